@@ -1,0 +1,23 @@
+"""Compiles every Cython module in src/rlmesh/_core. The rest is in pyproject.toml."""
+
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+CORE = Path("src/rlmesh/_core")
+
+extensions = [
+    Extension(
+        f"rlmesh._core.{source.stem}",
+        [str(source)],
+        include_dirs=[str(CORE), numpy.get_include()],
+        depends=[str(header) for header in sorted(CORE.glob("*.h"))],
+        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+        extra_compile_args=["-O3", "-g0"],
+    )
+    for source in sorted(CORE.glob("*.pyx"))
+]
+
+setup(ext_modules=cythonize(extensions, build_dir="build", language_level=3))
