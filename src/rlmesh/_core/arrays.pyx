@@ -1,0 +1,106 @@
+# cython: boundscheck=False, wraparound=False, cdivision=True
+"""Memory for the kernel's results, and the reading of a caller's values as arrays."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
+
+from rlmesh._core.loops cimport RL_BOOL, RL_F16, RL_U8
+
+import numpy as np
+
+cnp.import_array()
+
+cdef enum:
+    ALIGNMENT = 64
+    POOLED_FROM = 16384  # below this, malloc never goes back to the system for fresh pages
+
+
+@cython.final
+@cython.no_gc
+cdef class Block:
+    """Memory on loan from a pool. It goes back when the last array that views it is gone."""
+
+    def __dealloc__(self):
+        cdef Pool pool = self.pool
+        if self.memory == NULL:
+            return
+        if pool.spares == SPARES:  # the newest block is the likeliest to be wanted again
+            pool.spares -= 1
+            PyMem_RawFree(pool.spare[pool.spares])
+        pool.spare[pool.spares], pool.sizes[pool.spares] = self.memory, self.size
+        pool.spares += 1
+
+
+@cython.final
+cdef class Pool:
+    """Keeps a few freed blocks, since faulting in fresh pages can cost more than a resize.
+
+    The GIL guards it, so lanes on any thread may share one.
+    """
+
+    def __dealloc__(self):
+        cdef int i
+        for i in range(self.spares):
+            PyMem_RawFree(self.spare[i])
+
+    cdef Block take(self, Py_ssize_t size):
+        cdef Block block = Block.__new__(Block)
+        cdef int i
+        block.pool = self
+        for i in reversed(range(self.spares)):
+            if size <= self.sizes[i] <= 2 * size:
+                block.memory, block.size = self.spare[i], self.sizes[i]
+                self.spares -= 1
+                self.spare[i], self.sizes[i] = self.spare[self.spares], self.sizes[self.spares]
+                break
+        else:
+            block.memory, block.size = PyMem_RawMalloc(size + ALIGNMENT), size
+            if block.memory == NULL:
+                raise MemoryError(f"cannot allocate {size} bytes")
+        # Aligned from the far end, so that a sanitizer sees the smallest overrun.
+        block.data = <char*>((<size_t>block.memory + ALIGNMENT) & ~<size_t>(ALIGNMENT - 1))
+        return block
+
+    cdef cnp.ndarray array(self, int ndim, cnp.npy_intp* shape, int typenum, Py_ssize_t size):
+        """An uninitialised array of `size` bytes that shares memory with no live array."""
+        if size < POOLED_FROM:
+            return cnp.PyArray_EMPTY(ndim, shape, typenum, 0)
+        cdef Block block = self.take(size)
+        cdef cnp.ndarray array = cnp.PyArray_SimpleNewFromData(ndim, shape, typenum, block.data)
+        cnp.set_array_base(array, block)
+        return array
+
+
+cdef int dtype_code(cnp.dtype dtype) noexcept:
+    """The RL_* code of an element type, or -1."""
+    cdef Py_ssize_t size = dtype.itemsize
+    cdef int doublings = (size > 1) + (size > 2) + (size > 4)
+    if size > 8 or not cnp.PyArray_ISNBO(dtype.byteorder):
+        return -1
+    if dtype.kind == c"b":
+        return RL_BOOL
+    if dtype.kind == c"u" or dtype.kind == c"i":
+        return RL_U8 + 2 * doublings + (dtype.kind == c"i")
+    return RL_F16 + doublings - 1 if dtype.kind == c"f" else -1
+
+
+cdef cnp.ndarray numeric(object value, str what):
+    """`value` as an aligned array of a type that the loops can read."""
+    cdef cnp.ndarray array
+    if cnp.PyArray_CheckExact(value):
+        array = <cnp.ndarray>value
+    else:
+        try:
+            array = np.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{what} is not an array of numbers: {error}") from error
+    cdef int code = dtype_code(array.descr)
+    if code >= 0 and code != RL_F16 and cnp.PyArray_ISALIGNED(array):
+        return array
+    if array.dtype.kind in "iu":
+        return array.astype(array.dtype.newbyteorder("="))
+    # Casting would also turn None into NaN and "1" into 1. bfloat16 and its kin are of kind V.
+    if array.dtype.kind in "fV" and np.can_cast(array.dtype, np.float64, "same_kind"):
+        return array.astype(np.float64)
+    raise ValueError(f"{what} must hold numbers, got {type(value).__name__} of {array.dtype}")

@@ -1,0 +1,6 @@
+from typing import Any, Literal
+
+def instruction_set() -> Literal["avx2", "portable"]: ...
+
+class Canvas:
+    def __init__(self, height: int, width: int, channels: int, tone: Any) -> None: ...
