@@ -1,0 +1,177 @@
+"""The two whole declarations: an env's tags and a model's spec."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar, get_args
+
+from rlmesh.adapters import _json
+from rlmesh.adapters._actions import Action
+from rlmesh.adapters._errors import AdapterResolutionError
+from rlmesh.adapters._format import check_action, check_tree
+from rlmesh.adapters._freeze import assign
+from rlmesh.adapters._inputs import InputNode, ModelLeaf
+from rlmesh.adapters._roles import ENV_METADATA_KEY, MODEL_METADATA_KEY
+from rlmesh.adapters._tags import (
+    ImageTag,
+    ObservationRoles,
+    ObsLeaf,
+    ObsNode,
+    Split,
+    StateTag,
+    TextTag,
+    _LaterTag,
+    refuse_repeats,
+)
+from rlmesh.adapters._tree import checked_copy, hashable, leaves
+
+D = TypeVar("D", bound="_Document")
+
+
+@contextmanager
+def _parsing(what: str) -> Iterator[None]:
+    """Documents come from outside, so one of any wrong shape is a ValueError."""
+    try:
+        yield
+    except (TypeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"malformed {what}: {error}") from None
+
+
+class _Document:
+    __slots__ = ()
+    _METADATA_KEY: ClassVar[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    @classmethod
+    def from_dict(cls: type[D], data: Mapping[str, Any]) -> D:
+        raise NotImplementedError
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), sort_keys=True)
+
+    def to_metadata(self) -> dict[str, Any]:
+        return {self._METADATA_KEY: self.to_dict()}
+
+    @classmethod
+    def from_json(cls: type[D], text: str | bytes) -> D:
+        with _parsing(cls.__name__):
+            return cls.from_dict(json.loads(text))
+
+    @classmethod
+    def from_metadata(cls: type[D], metadata: Mapping[str, Any] | None) -> D | None:
+        """None if the metadata holds no such entry."""
+        entry = metadata_entry(metadata, cls._METADATA_KEY)
+        return None if entry is None else cls.from_dict(entry)
+
+
+def metadata_entry(metadata: Mapping[str, Any] | None, key: str) -> Mapping[str, Any] | None:
+    entry = (metadata or {}).get(key)
+    if entry is not None and not isinstance(entry, Mapping):
+        raise AdapterResolutionError(
+            f"metadata {key!r} must be a mapping, as to_dict() gives, not {type(entry).__name__}"
+        )
+    return entry
+
+
+def _require_action(action: object, what: str) -> None:
+    if not isinstance(action, Action):
+        raise TypeError(f"{what} must be an Action, got {type(action).__name__}")
+
+
+@dataclass(frozen=True, slots=True)
+class EnvTags(_Document):
+    """What an env's spaces mean. `observation` mirrors the space and may leave Dict keys out."""
+
+    observation: ObsNode
+    action: Action
+    _METADATA_KEY: ClassVar[str] = ENV_METADATA_KEY
+
+    def __post_init__(self) -> None:
+        kinds = (*get_args(ObsLeaf), _LaterTag)
+        assign(self, observation=checked_copy(self.observation, kinds, "observation tag"))
+        _require_action(self.action, "an env's action")
+        for tags in self._by_kind():
+            refuse_repeats(tags)
+
+    def __hash__(self) -> int:
+        return hash((hashable(self.observation), self.action))
+
+    def _by_kind(self) -> tuple[list[Any], list[Any], list[Any]]:
+        images, texts = [], []
+        states: list[Any] = []
+        for _, tag in leaves(self.observation):
+            if isinstance(tag, ImageTag):
+                images.append(tag)
+            elif isinstance(tag, TextTag):
+                texts.append(tag)
+            elif isinstance(tag, StateTag | Split):
+                states += tag.fields if isinstance(tag, Split) else [tag]
+        return images, [state for state in states if state.role is not None], texts
+
+    @property
+    def observation_roles(self) -> ObservationRoles:
+        return ObservationRoles(*(tuple(tag.role for tag in tags) for tags in self._by_kind()))
+
+    def to_dict(self) -> dict[str, Any]:
+        check_tags_format(self)
+        return {
+            "observation": _json.write_tree(self.observation),
+            "action": _json.write(self.action),
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> EnvTags:
+        return read_env_tags(data, keep_unknown=False)
+
+
+def read_env_tags(data: Mapping[str, Any], *, keep_unknown: bool) -> EnvTags:
+    with _parsing("env tags"):
+        given = _json.entries(data, ["observation", "action"], "env tags")
+        observation = _json.read_tags(given.get("observation"), keep_unknown=keep_unknown)
+        tags = EnvTags(observation, _json.read_action(given.get("action"), "env action"))
+    check_tags_format(tags)
+    return tags
+
+
+def check_tags_format(tags: EnvTags) -> None:
+    check_tree(tags.observation, "env leaf")
+    check_action(tags.action, "env")
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSpec(_Document):
+    """What a model takes and gives. Its payload is a tree of the same shape as `input`."""
+
+    input: InputNode
+    output: Action
+    _METADATA_KEY: ClassVar[str] = MODEL_METADATA_KEY
+
+    def __post_init__(self) -> None:
+        assign(self, input=checked_copy(self.input, get_args(ModelLeaf), "model input"))
+        _require_action(self.output, "a model's output")
+
+    def __hash__(self) -> int:
+        return hash((hashable(self.input), self.output))
+
+    def to_dict(self) -> dict[str, Any]:
+        check_spec_format(self)
+        return {"input": _json.write_tree(self.input), "output": _json.write(self.output)}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> ModelSpec:
+        with _parsing("model spec"):
+            given = _json.entries(data, ["input", "output"], "a model spec")
+            output = _json.read_action(given.get("output"), "model output")
+            spec = cls(_json.read_inputs(given.get("input")), output)
+        check_spec_format(spec)
+        return spec
+
+
+def check_spec_format(spec: ModelSpec) -> None:
+    check_tree(spec.input, "model input")
+    check_action(spec.output, "model")

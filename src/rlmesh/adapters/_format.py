@@ -1,0 +1,152 @@
+"""Whether a declaration is well formed, whatever it is later paired with.
+
+Names that a later release may add to (resample modes, encodings, dtypes) only have to be strings
+here, so that such a document still parses; resolution refuses the ones that it needs and lacks.
+"""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from rlmesh.adapters import _limits
+from rlmesh.adapters._actions import Action, Actuator
+from rlmesh.adapters._encodings import ROTATION_DIMS, CustomEncoding, Rotation
+from rlmesh.adapters._freeze import is_count, is_number, listed
+from rlmesh.adapters._image_input import Image
+from rlmesh.adapters._inputs import Concat, Constant, Text, parts_of
+from rlmesh.adapters._roles import ROLE_PREFIXES, role_name
+from rlmesh.adapters._tags import Field, Split, StateTag, _LaterTag
+from rlmesh.adapters._tree import leaves, path_name
+
+Rule = tuple[str, Callable[[Any], bool]]
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def _finite(value: Any) -> bool:
+    return is_number(value) and abs(value) <= _FLOAT32_MAX
+
+
+def _all(value: Any, test: Callable[[Any], bool]) -> bool:
+    return isinstance(value, tuple) and all(map(test, value))
+
+
+def _one_of(*names: str) -> Rule:
+    return f"one of {list(names)}", lambda value: value in names
+
+
+def _count(least: int, most: int) -> Rule:
+    return f"an integer from {least} to {most}", lambda v: is_count(v) and least <= v <= most
+
+
+def _is_rotation(value: Any) -> bool:
+    if not (isinstance(value, Rotation) and _TURNS[1](value.encoding)):
+        return False
+    if not _all(value.value, _finite) or len(value.value) != ROTATION_DIMS[value.encoding]:
+        return False
+    if len(value.value) != 6:
+        return True
+    pair = np.reshape(value.value, (2, 3), order="F" if value.encoding == "rot6d_rowmajor" else "C")
+    lengths = np.linalg.norm(pair, axis=1)
+    return bool(np.abs(lengths - 1).max() <= 1e-4 and abs(pair[0] @ pair[1]) <= 1e-4)
+
+
+_STRING: Rule = ("a string", lambda value: isinstance(value, str))
+_FLAG: Rule = ("True or False", lambda value: isinstance(value, bool | np.bool_))
+_NUMBER: Rule = ("a finite number", _finite)
+_NAMES: Rule = (
+    "a name or a non-empty list of names",
+    lambda value: bool(listed(value)) and _all(listed(value), _STRING[1]),
+)
+_PAIR: Rule = (
+    "a finite (low, high) in that order",
+    lambda value: _all(value, _finite) and len(value) == 2 and value[0] <= value[1],
+)
+_TURNS = _one_of(*(name for name in ROTATION_DIMS if name != "gravity_xyz"))
+
+_RULES: dict[str, Rule] = {
+    "role": (
+        f"a plain name, or one that begins with one of {list(ROLE_PREFIXES)}",
+        lambda role: isinstance(role, str) and ("/" not in role or role.startswith(ROLE_PREFIXES)),
+    ),
+    **dict.fromkeys(("part", "frame", "reference", "dtype", "resample"), _STRING),
+    **dict.fromkeys(("crop_mode", "channel_order", "entrypoint"), _STRING),
+    **dict.fromkeys(("upside_down", "flip_vertical", "allow_upscale", "optional"), _FLAG),
+    **dict.fromkeys(("binary", "invert"), _FLAG),
+    **dict.fromkeys(("fill", "threshold"), _NUMBER),
+    **dict.fromkeys(("fit", "provenance"), _NAMES),
+    **dict.fromkeys(("range", "clip"), _PAIR),
+    **dict.fromkeys(("height", "width", "channels", "dim", "index"), _count(0, 2**32 - 1)),
+    **dict.fromkeys(("pad_to", "lead_dims"), _count(0, 2**32 - 1)),
+    **dict.fromkeys(
+        ("scale", "offset", "mean", "std"),
+        ("a finite number or a list of them", lambda value: _all(listed(value), _finite)),
+    ),
+    "encoding": (_NAMES[0], lambda value: isinstance(value, CustomEncoding) or _NAMES[1](value)),
+    "normalize": (_PAIR[0], lambda value: isinstance(value, bool) or _PAIR[1](value)),
+    "layout": _one_of("hwc", "chw"),
+    "container": _one_of("array", "list"),
+    "stack_pad": _one_of("first", "black"),
+    "stack": _count(1, _limits.STACK),
+    "offsets": ("a list of integers", lambda value: _all(value, is_count)),
+    "reshape": (
+        "a list of sizes with at most one -1",
+        lambda value: _all(value, lambda n: is_count(n) and n >= -1) and value.count(-1) <= 1,
+    ),
+    "post_rotate": ("a true Rotation, of the width of its encoding", _is_rotation),
+    "transform": ("callable", callable),
+}
+_ENV_STATE = {"encoding": _NAMES, "provenance": _STRING}
+_OVERRIDES: dict[type, dict[str, Rule]] = {
+    Image: {"fill": _count(0, 255)},
+    Text: {"fill": _STRING, "container": _one_of("str", "list")},
+    Constant: {"dim": _count(1, 2**32 - 1)},
+    Actuator: {
+        "clip": _FLAG,
+        "encoding": (
+            _TURNS[0],
+            lambda value: _TURNS[1](value.base if isinstance(value, CustomEncoding) else value),
+        ),
+    },
+    StateTag: _ENV_STATE,
+    Field: _ENV_STATE,
+}
+
+
+def _check_fields(declaration: Any, where: str) -> None:
+    rules = _RULES | _OVERRIDES.get(type(declaration), {})
+    for field in fields(declaration):
+        value = getattr(declaration, field.name)
+        if field.name in rules and not (value is None and field.default is None):
+            wanted, test = rules[field.name]
+            if not test(value):
+                raise ValueError(f"{where}: {field.name} must be {wanted}, got {value!r}")
+
+
+def check_tree(tree: Any, side: str) -> None:
+    """Raises ValueError at the first malformed leaf of an env's tags or a model's inputs."""
+    for keys, leaf in leaves(tree):
+        where = f"{side} {path_name(keys)!r}"
+        if "type" in keys:
+            raise ValueError(f"{where}: the key 'type' marks a leaf in JSON; use another name")
+        if isinstance(leaf, _LaterTag):
+            continue
+        _check_fields(leaf, where)
+        for part in parts_of(leaf) if isinstance(leaf, Concat) else ():
+            _check_fields(part, where)
+        for field in leaf.fields if isinstance(leaf, Split) else ():
+            _check_fields(field, where)
+            if field.role is None and field != Field(dim=field.dim):
+                raise ValueError(f"{where}: a Field without a role takes only dim")
+
+
+def check_action(action: Action, side: str) -> None:
+    _check_fields(action, f"{side} action")
+    seen = set()
+    for actuator in action.components:
+        where = f"{side} actuator {role_name(actuator.role, actuator.part)}"
+        _check_fields(actuator, where)
+        if actuator.role is not None and (actuator.role, actuator.part) in seen:
+            raise ValueError(f"{where} is declared twice; give each its own part")
+        seen.add((actuator.role, actuator.part))

@@ -1,0 +1,94 @@
+"""Puts a declaration's arguments in one canonical, hashable form."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields
+from numbers import Real
+from typing import Any, TypeGuard
+
+import numpy as np
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def is_count(value: object) -> TypeGuard[int]:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
+def listed(value: Any) -> tuple[Any, ...]:
+    """An option that may be None, one choice or several, as a tuple."""
+    return () if value is None else value if isinstance(value, tuple) else (value,)
+
+
+def assign(declaration: object, **values: Any) -> None:
+    for name, value in values.items():
+        object.__setattr__(declaration, name, value)
+
+
+def freeze(declaration: Any) -> None:
+    """Canonicalises the fields whose names have a rule, and checks what all classes share."""
+    owner = type(declaration).__name__
+    for field in fields(declaration):
+        value = getattr(declaration, field.name)
+        if isinstance(value, np.generic | np.ndarray):
+            value = value.tolist()
+        if value is not None and field.name in _RULES:
+            value = _RULES[field.name](value, f"{owner} {field.name}")
+        object.__setattr__(declaration, field.name, value)
+    labels, dim = getattr(declaration, "labels", None), getattr(declaration, "dim", None)
+    if labels is not None and dim is not None and len(labels) != dim:
+        raise ValueError(f"{owner} has {len(labels)} labels but dim={dim}")
+
+
+def _sequence(value: Any, what: str = "") -> Any:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        return value
+    return tuple(item.item() if isinstance(item, np.generic) else item for item in value)
+
+
+def _floats(value: Any, what: str = "") -> Any:
+    value = _sequence(value)
+    if isinstance(value, tuple):
+        return tuple(float(item) if is_number(item) else item for item in value)
+    return float(value) if is_number(value) else value
+
+
+def _per_axis(value: Any, what: str) -> Any:
+    value = _floats(value)
+    if value == ():
+        raise ValueError(f"{what} must be a number or one number for each element, not empty")
+    return value
+
+
+def _choices(value: Any, what: str) -> Any:
+    value = _sequence(value)
+    if not isinstance(value, tuple):
+        return value
+    if not all(isinstance(item, str) for item in value):
+        raise ValueError(f"a list given for {what} may hold only names, got {value!r}")
+    return value[0] if len(value) == 1 else value
+
+
+def _labels(value: Any, what: str) -> Any:
+    value = _sequence(value)
+    if not (isinstance(value, tuple) and value and all(isinstance(item, str) for item in value)):
+        raise ValueError(f"{what} must be a non-empty sequence of names, got {value!r}")
+    if len(set(value)) != len(value):
+        raise ValueError(f"{what} must not repeat, got {value!r}")
+    return value
+
+
+def _dtype(value: Any, what: str) -> Any:
+    return np.dtype(value).name if isinstance(value, type | np.dtype) else value
+
+
+_RULES: dict[str, Callable[[Any, str], Any]] = {
+    **dict.fromkeys(("encoding", "fit", "provenance"), _choices),
+    **dict.fromkeys(("scale", "offset", "mean", "std"), _per_axis),
+    **dict.fromkeys(("range", "clip", "normalize", "value", "threshold"), _floats),
+    **dict.fromkeys(("crop", "crop_area"), _floats),
+    **dict.fromkeys(("offsets", "reshape", "render"), _sequence),
+    "labels": _labels,
+    "dtype": _dtype,
+}

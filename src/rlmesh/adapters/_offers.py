@@ -1,0 +1,215 @@
+"""What an env offers: its tags, checked against its spaces."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from gymnasium import spaces
+
+from rlmesh.adapters import _limits
+from rlmesh.adapters._actions import Action, Actuator
+from rlmesh.adapters._encodings import ROTATION_DIMS, CustomEncoding, known_encodings
+from rlmesh.adapters._errors import AdapterResolutionError, Notes
+from rlmesh.adapters._plan import Camera, Load, Placed, Vector
+from rlmesh.adapters._roles import ROLE_WIDTHS, Range, is_ad_hoc, role_name
+from rlmesh.adapters._tags import Field, ImageTag, Split, StateTag, TextTag, _LaterTag
+from rlmesh.adapters._tree import Keys, path_name
+
+Tag = TypeVar("Tag", bound=ImageTag | StateTag | Field | TextTag | Actuator, covariant=True)
+Source = TypeVar("Source", covariant=True)
+
+_NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
+_CONTAINERS = (spaces.Dict, spaces.Tuple, spaces.Sequence, spaces.Graph, spaces.OneOf)
+
+
+@dataclass(frozen=True, slots=True)
+class Offer(Generic[Tag, Source]):
+    """A declaration, where its values are found, and their range if they have one."""
+
+    what: str
+    tag: Tag
+    source: Source
+    range: Range | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Offers:
+    images: list[Offer[ImageTag, Camera]] = field(default_factory=list)
+    states: list[Offer[StateTag | Field, Load]] = field(default_factory=list)
+    texts: list[Offer[TextTag, Placed]] = field(default_factory=list)
+    later: list[_LaterTag] = field(default_factory=list)
+
+    def all(self) -> list[Offer[Any, Any]]:
+        return [*self.images, *self.states, *self.texts]
+
+
+def observation_offers(tree: Any, space: Any, notes: Notes) -> Offers:
+    offers = Offers()
+    for keys, tag, leaf_space in _pair_up(tree, space, ()):
+        what = f"env leaf {path_name(keys)!r}"
+        if isinstance(tag, _LaterTag):
+            notes.info(f"{what} has a tag of unknown type {tag.type!r}, and is ignored")
+            offers.later.append(tag)
+        elif isinstance(tag, ImageTag):
+            offers.images.append(Offer(what, tag, _camera(what, keys, tag, leaf_space, notes)))
+        elif isinstance(tag, TextTag):
+            # Envs also bring string spaces of their own, such as MiniGrid's missions.
+            if isinstance(leaf_space, _NUMERIC + _CONTAINERS):
+                raise _wrong_space(what, "text", "a Text space", leaf_space)
+            offers.texts.append(Offer(what, tag, Placed(keys)))
+        else:
+            offers.states.extend(_states(what, keys, tag, leaf_space))
+    for offer in offers.all():
+        if offer.tag.role.startswith("action/"):
+            raise AdapterResolutionError(
+                f"{offer.what} has the action role {offer.tag.role!r}; give it an observation "
+                "role, or let the model read its last action with Previous"
+            )
+        _note_ad_hoc(offer.what, offer.tag.role, notes)
+    return offers
+
+
+def env_actuators(action: Action, space: Any, notes: Notes) -> list[Offer[Actuator, Load]]:
+    if not isinstance(space, spaces.Box) or math.prod(space.shape) != action.dim:
+        raise AdapterResolutionError(
+            f"the env's action tags need a Box of {action.dim} elements, but its action space is "
+            f"{_brief(space)}; make the actuators' dims add up to the size of a Box"
+        )
+    offers = []
+    for offer in actuators(action, "env"):
+        if isinstance(offer.tag.encoding, CustomEncoding):
+            raise AdapterResolutionError(
+                f"{offer.what} cannot have a CustomEncoding; only models can"
+            )
+        if offer.tag.role is not None:
+            _note_ad_hoc(offer.what, offer.tag.role, notes)
+        span = _env_range(offer.what, offer.tag.range, space, offer.source)
+        offers.append(Offer(offer.what, offer.tag, offer.source, span))
+    return offers
+
+
+def actuators(action: Action, side: str) -> Iterator[Offer[Actuator, Load]]:
+    if action.dim > _limits.VECTOR_WIDTH:
+        raise AdapterResolutionError(
+            f"the {side}'s action has {action.dim} elements; the limit is {_limits.VECTOR_WIDTH}"
+        )
+    start = 0
+    for actuator in action.components:
+        what = f"{side} actuator {role_name(actuator.role, actuator.part)}"
+        _check_width(what, actuator, actuator.dim)
+        yield Offer(what, actuator, Load(None, start, actuator.dim), actuator.range)
+        start += actuator.dim
+
+
+def _pair_up(node: Any, space: Any, keys: Keys) -> Iterator[tuple[Keys, Any, Any]]:
+    what = f"env observation {path_name(keys)!r}"
+    if isinstance(node, dict):
+        if not isinstance(space, spaces.Dict):
+            raise _wrong_space(what, "a dict", "a Dict space", space)
+        for key, child in node.items():
+            if key not in space.spaces:
+                raise AdapterResolutionError(
+                    f"{what} has a tag for {key!r}, but its space has the keys {list(space.spaces)}"
+                )
+            yield from _pair_up(child, space[key], (*keys, key))
+    elif isinstance(node, tuple):
+        if not isinstance(space, spaces.Tuple) or len(space) != len(node):
+            raise _wrong_space(what, "a tuple", f"a Tuple space of {len(node)}", space)
+        for index, child in enumerate(node):
+            yield from _pair_up(child, space[index], (*keys, index))
+    else:
+        yield keys, node, space
+
+
+def _camera(what: str, keys: Keys, tag: ImageTag, space: Any, notes: Notes) -> Camera:
+    if not isinstance(space, spaces.Box) or len(space.shape) != 3 or 0 in space.shape:
+        raise _wrong_space(what, "an image", "a 3-D Box (with one channel for grey)", space)
+    first, middle, last = map(int, space.shape)
+    shape = (middle, last, first) if tag.layout == "chw" else (first, middle, last)
+    if shape[2] > 4 >= (last if tag.layout == "chw" else first):
+        other = "hwc" if tag.layout == "chw" else "chw"
+        notes.info(
+            f"{what} has {shape[2]} channels as {tag.layout} {space.shape}; "
+            f"should its tag say layout={other!r}?"
+        )
+    bounds = _uniform_bounds(space, slice(None))
+    if bounds is None or bounds[0] == bounds[1]:
+        bounds = (0.0, 1.0)
+    return Camera(keys, tag.role, *shape, tag.layout, bounds)
+
+
+def _states(
+    what: str, keys: Keys, tag: StateTag | Split, space: Any
+) -> Iterator[Offer[StateTag | Field, Load]]:
+    if not isinstance(space, _NUMERIC):
+        raise _wrong_space(what, "state", "a Box, Discrete, MultiBinary or MultiDiscrete", space)
+    vector = Vector(keys, int(math.prod(space.shape or ())))
+    members: list[tuple[StateTag | Field, int]]
+    members = [(f, f.dim) for f in tag.fields] if isinstance(tag, Split) else [(tag, vector.width)]
+    if (total := sum(width for _, width in members)) != vector.width:
+        raise AdapterResolutionError(
+            f"the fields of {what} add up to {total} elements, but its space has {vector.width}; "
+            "cover the rest with a Field that has no role"
+        )
+    start = 0
+    for member, width in members:
+        if member.role is not None:
+            name = f"{what}[{start}:{start + width}]" if isinstance(tag, Split) else what
+            _check_width(name, member, width)
+            load = Load(vector, start, width)
+            yield Offer(name, member, load, _env_range(name, member.range, space, load))
+        start += width
+
+
+def _check_width(what: str, tag: StateTag | Field | Actuator, width: int) -> None:
+    needs = {f"role {tag.role!r}": ROLE_WIDTHS.get(tag.role or "", width)}
+    if encodings := known_encodings(tag.encoding):
+        needs[f"encoding {encodings[0]!r}"] = ROTATION_DIMS[encodings[0]]
+    if tag.labels is not None:
+        needs["list of labels"] = len(tag.labels)
+    for reason, needed in needs.items():
+        if needed != width:
+            raise AdapterResolutionError(
+                f"{what} has {width} elements, but its {reason} has {needed}"
+            )
+
+
+def _uniform_bounds(space: Any, elements: slice) -> Range | None:
+    if not isinstance(space, spaces.Box):
+        return None
+    low, high = space.low.ravel()[elements], space.high.ravel()[elements]
+    if not low.size or (low != low[0]).any() or (high != high[0]).any():
+        return None
+    return (float(low[0]), float(high[0])) if np.isfinite([low[0], high[0]]).all() else None
+
+
+def _env_range(what: str, declared: Range | None, space: Any, load: Load) -> Range | None:
+    bounds = _uniform_bounds(space, slice(load.start, load.start + load.count))
+    if declared is not None and bounds is not None:
+        pairs = zip(declared, bounds, strict=True)
+        if not all(math.isclose(a, b, rel_tol=1e-6, abs_tol=1e-6) for a, b in pairs):
+            raise AdapterResolutionError(
+                f"{what} declares range {declared}, but its space has bounds {bounds}; "
+                "correct one, or leave the range out"
+            )
+    return declared or bounds
+
+
+def _note_ad_hoc(what: str, role: str, notes: Notes) -> None:
+    if is_ad_hoc(role):
+        notes.info(f"{what} has the unregistered role {role!r}; a role of your own can begin 'x/'")
+
+
+def _wrong_space(what: str, tagged: str, needed: str, space: Any) -> AdapterResolutionError:
+    return AdapterResolutionError(
+        f"{what} is tagged as {tagged}, which needs {needed}, but its space is {_brief(space)}"
+    )
+
+
+def _brief(space: Any) -> str:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return f"a {type(space).__name__} of {len(space)}"
+    shape = getattr(space, "shape", None)
+    return f"{type(space).__name__}{shape or ''}"

@@ -1,0 +1,179 @@
+"""Pairs an env's tags with a model's spec. All that can be known to fail, fails here."""
+
+import pkgutil
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeVar
+
+from rlmesh.adapters._adapter import Adapter
+from rlmesh.adapters._binding import Context, no_counterpart
+from rlmesh.adapters._documents import (
+    EnvTags,
+    ModelSpec,
+    check_spec_format,
+    check_tags_format,
+    metadata_entry,
+    read_env_tags,
+)
+from rlmesh.adapters._errors import AdapterResolutionError, Advisory, Notes
+from rlmesh.adapters._image_input import Image
+from rlmesh.adapters._inputs import Custom, ModelLeaf, Text
+from rlmesh.adapters._offers import actuators, env_actuators, observation_offers
+from rlmesh.adapters._plan import CustomPlan, LeafPlan, Plan, TextPlan
+from rlmesh.adapters._resolve_action import plan_action
+from rlmesh.adapters._resolve_image import plan_image
+from rlmesh.adapters._resolve_state import plan_state
+from rlmesh.adapters._roles import ENV_METADATA_KEY
+from rlmesh.adapters._tree import Keys, leaves, path_name
+
+Env = TypeVar("Env")
+
+
+class Contract(Protocol):
+    """What an env says of itself. A Gymnasium env is one."""
+
+    @property
+    def metadata(self) -> Mapping[str, Any] | None: ...
+    @property
+    def observation_space(self) -> Any: ...
+    @property
+    def action_space(self) -> Any: ...
+
+
+def resolve(
+    env_tags: EnvTags,
+    observation_space: Any,
+    action_space: Any,
+    model_spec: ModelSpec,
+    *,
+    trust_entrypoints: bool = False,
+    check_inverse: bool = True,
+    instruction: str | None = None,
+) -> Adapter:
+    """An adapter between this env and this model. `instruction` replaces every Text input."""
+    for name, value, kind in (
+        ("env_tags", env_tags, EnvTags),
+        ("model_spec", model_spec, ModelSpec),
+    ):
+        if not isinstance(value, kind):
+            raise TypeError(f"{name} must be of type {kind.__name__}, got {type(value).__name__}")
+    if instruction is not None and not isinstance(instruction, str):
+        raise TypeError(f"instruction must be a string, got {type(instruction).__name__}")
+    with as_resolution_error():
+        check_tags_format(env_tags)
+        check_spec_format(model_spec)
+    notes = Notes()
+    context = Context(
+        offers=observation_offers(env_tags.observation, observation_space, notes),
+        notes=notes,
+        outputs=list(actuators(model_spec.output, "model")),
+        instruction=instruction,
+        trust_entrypoints=trust_entrypoints,
+        check_inverse=check_inverse,
+    )
+    driven = env_actuators(env_tags.action, action_space, notes)
+    inputs = tuple(plan_input(keys, leaf, context) for keys, leaf in leaves(model_spec.input))
+    action = plan_action(env_tags.action, driven, model_spec.output, context)
+    return Adapter(Plan(inputs=inputs, action=action, advisories=tuple(notes)))
+
+
+def resolve_from_contract(
+    contract: Contract,
+    model_spec: ModelSpec,
+    *,
+    trust_entrypoints: bool = False,
+    check_inverse: bool = True,
+    instruction: str | None = None,
+) -> Adapter:
+    """As `resolve`, with the tags that `tag` left in the env's metadata."""
+    return resolve(
+        contract_tags(contract),
+        contract.observation_space,
+        contract.action_space,
+        model_spec,
+        trust_entrypoints=trust_entrypoints,
+        check_inverse=check_inverse,
+        instruction=instruction,
+    )
+
+
+def check_tags(tags: EnvTags, observation_space: Any, action_space: Any) -> list[Advisory]:
+    """Raises AdapterResolutionError unless the tags fit the spaces."""
+    with as_resolution_error():
+        check_tags_format(tags)
+    notes = Notes()
+    observation_offers(tags.observation, observation_space, notes)
+    env_actuators(tags.action, action_space, notes)
+    return list(notes)
+
+
+def tag(env: Env, tags: EnvTags, *, validate: bool = True) -> Env:
+    """Puts `tags` in the env's metadata, where sessions and servers look, and returns the env."""
+    target: Any = env
+    if validate:
+        if any(getattr(env, name, None) is None for name in ("observation_space", "action_space")):
+            raise AdapterResolutionError(
+                f"{type(env).__name__} needs an observation_space and an action_space to check "
+                "its tags against; add them, or pass validate=False"
+            )
+        for advisory in check_tags(tags, target.observation_space, target.action_space):
+            warnings.warn(advisory.message, UserWarning, stacklevel=2)
+    # A copy, since Gymnasium envs share one metadata dict across their class.
+    target.metadata = {**(getattr(env, "metadata", None) or {}), **tags.to_metadata()}
+    return env
+
+
+def contract_tags(contract: Contract) -> EnvTags:
+    entry = metadata_entry(contract.metadata, ENV_METADATA_KEY)
+    if entry is None:
+        raise AdapterResolutionError(
+            "env contract carries no adapter tags; add them with rlmesh.adapters.tag(env, tags)"
+        )
+    with as_resolution_error():
+        return read_env_tags(entry, keep_unknown=True)
+
+
+@contextmanager
+def as_resolution_error() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise AdapterResolutionError(str(error)) from None
+
+
+def plan_input(keys: Keys, leaf: ModelLeaf, context: Context) -> LeafPlan:
+    what = f"model input {path_name(keys)!r}"
+    if isinstance(leaf, Image):
+        return plan_image(what, keys, leaf, context)
+    if isinstance(leaf, Text):
+        return _plan_text(what, keys, leaf, context)
+    if isinstance(leaf, Custom):
+        return CustomPlan(keys, leaf.transform or _load(what, str(leaf.entrypoint), context))
+    return plan_state(what, keys, leaf, context)
+
+
+def _plan_text(what: str, keys: Keys, text: Text, context: Context) -> TextPlan:
+    source, fill = None, context.instruction
+    if fill is None:
+        offer, fill = context.find(what, text, context.offers.texts), text.fill
+        if offer is None and fill is None:
+            fix = "Tag such a leaf, give the input a fill, or pass instruction="
+            raise no_counterpart(what, text, context.offers.texts, "text roles", fix)
+        source = offer.source if offer else None
+    return TextPlan(
+        keys, role=text.role, source=source, fill=fill, as_list=text.container == "list"
+    )
+
+
+def _load(what: str, entrypoint: str, context: Context) -> Any:
+    if not context.trust_entrypoints:
+        raise AdapterResolutionError(
+            f"{what} would import and run {entrypoint!r}; pass trust_entrypoints=True to allow it"
+        )
+    if not all(entrypoint.partition(":")):
+        raise AdapterResolutionError(f'{what} needs a "module:callable", got {entrypoint!r}')
+    transform = pkgutil.resolve_name(entrypoint)
+    if not callable(transform):
+        raise AdapterResolutionError(f"{what} names {entrypoint!r}, which is not callable")
+    return transform

@@ -1,0 +1,133 @@
+"""Plans the action: a piece for each of the env's actuators, taken from the model's output."""
+
+from collections.abc import Sequence
+
+from rlmesh.adapters._actions import Action, Actuator
+from rlmesh.adapters._binding import (
+    Context,
+    check_conventions,
+    check_labels,
+    find,
+    no_counterpart,
+    reorder,
+)
+from rlmesh.adapters._encodings import CustomEncoding
+from rlmesh.adapters._errors import AdapterResolutionError, Notes
+from rlmesh.adapters._offers import Offer
+from rlmesh.adapters._plan import (
+    ActionPlan,
+    Clamp,
+    Fill,
+    Load,
+    Op,
+    Piece,
+    Rewrite,
+    Rotate,
+    Scale,
+    Shift,
+    Sign,
+)
+from rlmesh.adapters._resolve_vector import check_custom, paired_encodings, remap, scale_and_offset
+from rlmesh.adapters._roles import Range, role_name
+
+Side = Offer[Actuator, Load]
+
+
+def plan_action(
+    env_action: Action, inputs: Sequence[Side], output: Action, context: Context
+) -> ActionPlan:
+    if output.clip is not None or any(actuator.clip for actuator in output.components):
+        raise AdapterResolutionError(
+            "the model's output declares clip, but only the env's action is clipped; "
+            "move it to the env's tags"
+        )
+    rewrites = []
+    for model in context.outputs:
+        if isinstance(model.tag.encoding, CustomEncoding):
+            if model.tag.binary:
+                raise AdapterResolutionError(
+                    f"{model.what} cannot be binary with a custom encoding"
+                )
+            check_custom(model.what, model.tag.encoding, "to_base", context.check_inverse)
+            rewrites.append(Rewrite(model.what, model.source.start, model.tag.encoding))
+    return ActionPlan(
+        model_width=output.dim,
+        pieces=tuple(_piece(env, context) for env in inputs),
+        clip=env_action.clip,
+        rewrites=tuple(rewrites),
+    )
+
+
+def _piece(env: Side, context: Context) -> Piece:
+    actuator, fill = env.tag, (Fill(env.tag.fill, env.tag.dim),)
+    if actuator.role is None:
+        return Piece("no role", actuator.dim, fill)
+    title = role_name(actuator.role, actuator.part)
+    model = find(env.what, actuator, context.outputs, context.notes)
+    if model is not None:
+        return Piece(title, actuator.dim, tuple(_mapping(model, env, context.notes)))
+    if not actuator.optional:
+        fix = "Add it to the model's output, or tag it optional=True to hold it at its fill"
+        raise no_counterpart(env.what, actuator, context.outputs, "model actuators", fix)
+    context.notes.caution(f"{env.what} is held at {actuator.fill:g}; the model does not drive it")
+    return Piece(title, actuator.dim, fill)
+
+
+def _mapping(model: Side, env: Side, notes: Notes) -> list[Op]:
+    check_conventions(model.what, model.tag, env, notes)
+    ops: list[Op] = [model.source, *_rotation(model, env)]
+    binary = model.tag.binary or env.tag.binary
+    has_threshold = model.tag.threshold is not None or env.tag.threshold is not None
+    if has_threshold and not binary:
+        raise AdapterResolutionError(
+            f"{model.what} or {env.what} has a threshold, but neither is binary; pass binary=True"
+        )
+    # Such an env cannot take -1 and +1, so the choice is made about zero and sent to its ends.
+    ends = (
+        env.range if binary and env.range and not env.range[0] <= -1 < 1 <= env.range[1] else None
+    )
+    centred: Range = (-1.0, 1.0)
+    if ends and (model.range or not has_threshold):
+        ops += remap(model.what, model.range or ends, centred)
+    elif model.range and env.range:
+        ops += remap(model.what, model.range, env.range)
+    elif model.range:
+        notes.info(f"{model.what} has a range, but {env.what} has none to map it to")
+
+    ops += _adjust(model, env.tag.dim)
+    if model.tag.labels is not None:
+        check_labels(model.what, model.tag.labels, env)
+        ops += reorder(model.tag.labels, env.tag.labels or ())
+    ops += _adjust(env, env.tag.dim)
+    if binary:
+        low, high = ends or centred
+        ops.append(Sign(low, high if has_threshold else low if ends else 0.0, high))
+    if env.tag.clip and env.tag.range:
+        ops.append(Clamp(env.tag.range))
+    return ops
+
+
+def _rotation(model: Side, env: Side) -> list[Op]:
+    encodings = paired_encodings(model.what, model.tag.encoding, env)
+    if encodings is None or encodings[0] == encodings[1]:
+        if model.tag.dim != env.tag.dim:
+            raise AdapterResolutionError(
+                f"{model.what} has {model.tag.dim} elements, but {env.what} has {env.tag.dim}; "
+                "correct the dim, or split off the surplus as an Actuator with no role"
+            )
+        return []
+    if isinstance(model.tag.scale, tuple) or isinstance(model.tag.offset, tuple):
+        raise AdapterResolutionError(
+            f"{model.what} has a scale or offset for each axis of {encodings[1]}, but these apply "
+            f"after it becomes {encodings[0]}; give one number, or apply them in the model"
+        )
+    return [Rotate(encodings[1], encodings[0])]
+
+
+def _adjust(side: Side, width: int) -> list[Op]:
+    ops = scale_and_offset(side.what, side.tag, width)
+    if side.tag.invert:
+        ops.append(Scale(-1.0))
+    if side.tag.threshold:
+        ops.append(Shift(-side.tag.threshold))
+    return ops

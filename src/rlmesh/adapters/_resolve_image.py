@@ -1,0 +1,187 @@
+"""Plans an image input: which camera, what geometry, what numbers and how many frames."""
+
+import math
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, get_args
+
+import numpy as np
+
+from rlmesh.adapters import _limits
+from rlmesh.adapters._binding import Context, no_counterpart
+from rlmesh.adapters._errors import AdapterResolutionError
+from rlmesh.adapters._freeze import listed
+from rlmesh.adapters._geometry import plan_axes
+from rlmesh.adapters._image_input import Image
+from rlmesh.adapters._offers import Offer
+from rlmesh.adapters._plan import Axis, Camera, ImagePlan, Tone
+from rlmesh.adapters._resolve_vector import DTYPES
+from rlmesh.adapters._roles import Resample, is_ad_hoc
+from rlmesh.adapters._tags import ImageTag
+from rlmesh.adapters._tree import Keys
+
+_CHOICES = {
+    "resample": get_args(Resample),
+    "crop_mode": ("zoom", "slice"),
+    "channel_order": ("rgb", "bgr"),
+    "dtype": DTYPES,
+}
+
+
+def plan_image(what: str, keys: Keys, image: Image, context: Context) -> ImagePlan:
+    for name, choices in _CHOICES.items():
+        if getattr(image, name) not in choices:
+            raise AdapterResolutionError(
+                f"{what} has the unknown {name} {getattr(image, name)!r}; use one of {choices}"
+            )
+    if 0 in (image.height, image.width, image.channels):
+        raise AdapterResolutionError(f"{what} has a size of 0; leave it out to keep the camera's")
+    offer = _find_camera(what, image, context)
+    plan = _blank(what, keys, image) if offer is None else _view(what, keys, image, offer, context)
+    plan = replace(
+        plan,
+        tone=_tone(what, image, plan.camera.channels),
+        lead_dims=image.lead_dims,
+        offsets=_offsets(what, image),
+        stack_pad=image.stack_pad,
+    )
+    _check_size(what, plan)
+    return plan
+
+
+def _find_camera(what: str, image: Image, context: Context) -> Offer[ImageTag, Camera] | None:
+    cameras = context.offers.images
+    if (offer := context.find(what, image, cameras)) is not None:
+        return offer
+    if image.optional:
+        context.notes.caution(f"{what} gets blank frames, since the env has no {image.role!r}")
+        return None
+    if (
+        context.substitute_camera
+        and len(cameras) == 1
+        and not image.part
+        and not is_ad_hoc(image.role)
+    ):
+        context.notes.caution(
+            f"{what} wants {image.role!r} but gets the env's only camera, {cameras[0].tag.role!r}"
+        )
+        return cameras[0]
+    fix = "Tag such a camera, or pass optional=True with a size and channels for blank frames"
+    raise no_counterpart(what, image, cameras, "cameras", fix)
+
+
+def _blank(what: str, keys: Keys, image: Image) -> ImagePlan:
+    if image.height is None or image.width is None or image.channels is None:
+        raise AdapterResolutionError(
+            f"{what} is optional and the env has no {image.role!r}; "
+            "give it height, width and channels so that a blank frame can stand in"
+        )
+    return ImagePlan(
+        keys,
+        camera=Camera((), image.role, image.height, image.width, image.channels),
+        blank=image.fill or 0,
+        rows=Axis.whole(image.height),
+        columns=Axis.whole(image.width),
+    )
+
+
+def _view(
+    what: str, keys: Keys, image: Image, offer: Offer[ImageTag, Camera], context: Context
+) -> ImagePlan:
+    camera, swap = offer.source, image.channel_order == "bgr"
+    needs = {
+        f"channels={image.channels}": image.channels,
+        'channel_order="bgr"': 3 if swap else None,
+        "jpeg_quality": 3 if image.jpeg_quality else None,
+    }
+    for option, channels in needs.items():
+        if channels not in (None, camera.channels):
+            raise AdapterResolutionError(
+                f"{what} needs {channels} channels for {option}, but {offer.what} has "
+                f"{camera.channels} as {camera.layout}; check the tag's layout, or drop the option"
+            )
+    if image.render not in (None, (camera.height, camera.width)):
+        raise AdapterResolutionError(
+            f"{what} expects frames rendered at {image.render}, but {offer.what} is "
+            f"{camera.height}x{camera.width}; render the camera at that size"
+        )
+    rows, columns = plan_axes(what, image, camera, context.notes)
+    turn = image.upside_down != offer.tag.upside_down
+    return ImagePlan(
+        keys,
+        camera=camera,
+        flip_rows=turn != (image.flip_vertical != offer.tag.flip_vertical),
+        flip_columns=turn,
+        jpeg_quality=image.jpeg_quality,
+        rows=rows,
+        columns=columns,
+        resample=image.resample,
+        swap_channels=swap,
+    )
+
+
+def _tone(what: str, image: Image, channels: int) -> Tone:
+    def per_channel(name: str, given: Any, default: float) -> tuple[float, ...]:
+        if not isinstance(given, tuple):
+            return (default if given is None else given,) * min(channels, _limits.IMAGE_ROW)
+        if len(given) != channels:
+            raise AdapterResolutionError(
+                f"{what} has {len(given)} values for {name}, but {channels} channels"
+            )
+        return given
+
+    span = (0.0, 1.0) if image.normalize is True else image.normalize or None
+    tone = Tone(normalize=span, dtype=image.dtype, layout=image.layout)
+    if image.mean is not None or image.std is not None:
+        if not all(np.float32(std) > 0 for std in listed(image.std)):
+            raise AdapterResolutionError(f"{what} needs a positive std, got {image.std}")
+        mean, std = per_channel("mean", image.mean, 0.0), per_channel("std", image.std, 1.0)
+        tone = replace(tone, mean=mean, std=std)
+    if np.dtype(tone.dtype).kind != "f" and (tone.mean or (span and not _stays_whole(span, tone))):
+        raise AdapterResolutionError(
+            f'{what} is normalised to values that {tone.dtype} cannot hold; pass dtype="float32"'
+        )
+    return tone
+
+
+def _stays_whole(span: tuple[float, float], tone: Tone) -> bool:
+    low, high = np.array(span, np.float32)
+    values = low + np.arange(256, dtype=np.float32) / np.float32(255) * (high - low)
+    with np.errstate(invalid="ignore"):
+        return bool((values.astype(tone.dtype) == values).all())
+
+
+def _offsets(what: str, image: Image) -> tuple[int, ...]:
+    offsets = tuple(range(1 - image.stack, 1) if image.offsets is None else image.offsets)
+    if len(offsets) != image.stack or offsets[-1] != 0 or any(a >= b for a, b in pairwise(offsets)):
+        raise AdapterResolutionError(
+            f"{what} has stack={image.stack}, so needs as many offsets rising to 0, not {offsets}"
+        )
+    if 1 - offsets[0] > _limits.STACK_SPAN:
+        raise AdapterResolutionError(
+            f"{what} looks back over {1 - offsets[0]} steps; the limit is {_limits.STACK_SPAN}"
+        )
+    if image.stack_pad == "black" and image.stack == 1:
+        raise AdapterResolutionError(f'{what} has stack_pad="black" but no stack; set stack')
+    return offsets
+
+
+def _check_size(what: str, plan: ImagePlan) -> None:
+    camera = plan.camera
+    if plan.lead_dims > _limits.AXES:
+        raise AdapterResolutionError(f"{what} has lead_dims over the limit of {_limits.AXES}")
+    kept = plan.span * np.dtype(plan.tone.dtype).itemsize
+    for height, width, copies in (
+        (camera.height, camera.width, 1),
+        (plan.rows.size, plan.columns.size, kept),
+    ):
+        if (
+            max(height, width) > _limits.IMAGE_SIDE
+            or width * camera.channels > _limits.IMAGE_ROW
+            or math.prod((height, width, camera.channels, copies)) > _limits.LEAF_BYTES
+        ):
+            raise AdapterResolutionError(
+                f"{what} needs frames of {height}x{width}x{camera.channels} kept for {plan.span} "
+                f"steps; the limits are {_limits.IMAGE_SIDE} pixels a side, {_limits.IMAGE_ROW} "
+                f"values a row and {_limits.LEAF_BYTES} bytes in all"
+            )

@@ -1,0 +1,177 @@
+"""Plans a state input: a piece for each part, then the shape of the whole."""
+
+import math
+
+from rlmesh.adapters import _limits
+from rlmesh.adapters._binding import (
+    Context,
+    check_conventions,
+    check_labels,
+    find,
+    no_counterpart,
+    reorder,
+)
+from rlmesh.adapters._encodings import ROTATION_DIMS, CustomEncoding
+from rlmesh.adapters._errors import AdapterResolutionError
+from rlmesh.adapters._inputs import Concat, Constant, State, options_set, parts_of
+from rlmesh.adapters._offers import Offer
+from rlmesh.adapters._plan import Fill, Load, Op, Pick, Piece, Rewrite, Rotate, StatePlan
+from rlmesh.adapters._resolve_vector import (
+    DTYPES,
+    check_custom,
+    encodings_of,
+    paired_encodings,
+    remap,
+    scale_and_offset,
+)
+from rlmesh.adapters._roles import role_name
+from rlmesh.adapters._tags import Field, StateTag
+from rlmesh.adapters._tree import Keys
+
+
+def plan_state(what: str, keys: Keys, leaf: State | Concat, context: Context) -> StatePlan:
+    if leaf.dtype not in DTYPES:
+        raise AdapterResolutionError(
+            f"{what} has the unknown dtype {leaf.dtype!r}; use one of {DTYPES}"
+        )
+    pieces, rewrites, width = [], [], 0
+    absent, unmapped, rescaled = [], [], []
+    for part in parts_of(leaf):
+        if isinstance(part, Constant):
+            piece = Piece("constant", part.dim, (Fill(part.fill, part.dim),))
+        elif part.source == "action":
+            piece = _previous(what, part, context)
+        else:
+            name = what if part is leaf else f"{what} ({part.role})"
+            if isinstance(part.encoding, CustomEncoding):
+                _check_custom(name, leaf, part, part.encoding, context)
+                rewrites.append(Rewrite(name, width, part.encoding))
+            offer = context.find(what, part, context.offers.states)
+            if offer is None:
+                piece = _absent(what, part, context)
+                absent.append(part.role)
+            else:
+                piece = _observed(name, part, offer, context)
+                if part.range and not offer.range:
+                    unmapped.append(part.role)
+                if part.range and float in (type(part.scale), type(part.offset)):
+                    rescaled.append(part.role)
+        pieces.append(piece)
+        width += piece.width
+
+    if absent:
+        context.notes.caution(f"{what} is filled in for {absent}, which the env lacks")
+    if unmapped:
+        context.notes.info(f"{what} has a range for {unmapped}, but the env has none to map from")
+    if rescaled:
+        context.notes.info(f"{what} maps {rescaled} to a range, then scales or offsets it as well")
+    size = width if leaf.pad_to is None else leaf.pad_to
+    if size < width:
+        raise AdapterResolutionError(f"{what} has {width} elements, over its pad_to={size}")
+    if size > _limits.VECTOR_WIDTH:
+        raise AdapterResolutionError(
+            f"{what} has {size} elements; the limit is {_limits.VECTOR_WIDTH}"
+        )
+    shape, as_list = _shape(what, leaf, size), leaf.container == "list"
+    return StatePlan(
+        keys,
+        pieces=tuple(pieces),
+        clip=leaf.clip,
+        padding=size - width,
+        dtype="float32" if as_list else leaf.dtype,
+        shape=shape,
+        as_list=as_list,
+        rewrites=tuple(rewrites),
+    )
+
+
+def _observed(
+    what: str, part: State, env: Offer[StateTag | Field, Load], context: Context
+) -> Piece:
+    check_conventions(what, part, env, context.notes)
+    ops: list[Op] = [env.source]
+    width = env.source.count
+    if part.labels is not None:
+        check_labels(what, part.labels, env)
+        ops += reorder(env.tag.labels or (), part.labels)
+    encodings = paired_encodings(what, part.encoding, env)
+    if encodings and (encodings[0] != encodings[1] or part.post_rotate):
+        if encodings[0] == "gravity_xyz":
+            raise AdapterResolutionError(
+                f"{what} needs a whole rotation, but {env.what} is gravity_xyz, which has no yaw; "
+                "take it as gravity_xyz with no post_rotate, or tag a full rotation"
+            )
+        ops.append(Rotate(*encodings, part.post_rotate))
+        width = ROTATION_DIMS[encodings[1]]
+    if part.index is not None:
+        wanted = range(part.index, part.index + 1)
+    else:
+        wanted = range(width if part.dim is None else part.dim)
+    if not wanted or wanted.stop > width:
+        option = f"dim={part.dim}" if part.index is None else f"index={part.index}"
+        raise AdapterResolutionError(
+            f"{what} asks for {option}, but {env.what} gives {width} elements"
+        )
+    if len(wanted) != width:
+        ops.append(Pick(wanted))
+    if part.range and env.range:
+        ops += remap(what, env.range, part.range)
+    ops += scale_and_offset(what, part, len(wanted))
+    return Piece(role_name(env.tag.role, env.tag.part), len(wanted), tuple(ops))
+
+
+def _absent(what: str, part: State, context: Context) -> Piece:
+    if not part.optional:
+        fix = "Tag such a leaf, or pass optional=True to have it filled in"
+        raise no_counterpart(what, part, context.offers.states, "state roles", fix)
+    widths = [ROTATION_DIMS[name] for name in encodings_of(what, part.encoding)]
+    width = 1 if part.index is not None else len(part.labels or ()) or part.dim or sum(widths[:1])
+    if not width:
+        raise AdapterResolutionError(
+            f"{what} is optional and the env has no {part.role!r}; "
+            "give it a dim, labels or an encoding so that its width is known"
+        )
+    ops = (Fill(part.fill, width), *scale_and_offset(what, part, width))
+    return Piece(f"absent {role_name(part.role, part.part)}", width, ops)
+
+
+def _previous(what: str, part: State, context: Context) -> Piece:
+    own = find(what, part, context.outputs, context.notes)
+    if own is None:
+        fix = "Previous reads an actuator of the model's own output"
+        raise no_counterpart(what, part, context.outputs, "model actuators", fix)
+    if part.dim not in (None, own.tag.dim):
+        raise AdapterResolutionError(f"{what} has dim={part.dim}, but {own.what} has {own.tag.dim}")
+    ops: list[Op] = [Load(None, own.source.start, own.tag.dim, part.fill)]
+    if part.labels is not None:
+        check_labels(what, part.labels, own)
+        ops += reorder(own.tag.labels or (), part.labels)
+    return Piece(f"previous {role_name(part.role, own.tag.part)}", own.tag.dim, tuple(ops))
+
+
+def _check_custom(
+    what: str, leaf: State | Concat, part: State, encoding: CustomEncoding, context: Context
+) -> None:
+    extra = options_set(part, ("index", "optional")) + options_set(leaf, ("reshape", "container"))
+    if part.dim not in (None, encoding.width):
+        extra.append("dim")
+    if extra:
+        raise AdapterResolutionError(
+            f"{what} has a custom encoding, which rewrites a whole rotation within a flat array; "
+            f"drop {extra}"
+        )
+    check_custom(what, encoding, "from_base", context.check_inverse)
+
+
+def _shape(what: str, leaf: State | Concat, size: int) -> tuple[int, ...]:
+    if leaf.reshape is None or leaf.container == "list":
+        return (size,)
+    if len(leaf.reshape) > _limits.AXES:
+        raise AdapterResolutionError(f"{what} reshapes to more than {_limits.AXES} axes")
+    rest = math.prod(n for n in leaf.reshape if n != -1)
+    shape = tuple(size // max(rest, 1) if n == -1 else n for n in leaf.reshape)
+    if math.prod(shape) != size:
+        raise AdapterResolutionError(
+            f"{what} has {size} elements, which do not reshape to {leaf.reshape}"
+        )
+    return shape
