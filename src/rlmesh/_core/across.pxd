@@ -27,6 +27,7 @@ cdef class Across:
     cdef int32_t[::1] identity, code
     cdef Block tables
 
+    cdef compile_triples(self)
     cdef compile(self)
     cdef Py_ssize_t build(self, int pairs, int32_t* code, uint8_t* tables) noexcept
     cdef int build_half(self, Py_ssize_t byte, int plane, int pairs, int32_t* code,

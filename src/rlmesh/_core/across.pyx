@@ -7,8 +7,8 @@ the taps that each output still lacks, and adds them up. Since the shuffles are 
 serves every scale, channel count, mirror image, channel order and layout.
 
 `code` holds, for each group, its place in the output row and its number of steps, then the two
-window offsets of each step. `tables` holds, for each step, `pairs` of a shuffle and its weights,
-or a lone shuffle if `pairs` is 0.
+window offsets of each step; a group of no steps ends it. `tables` holds, for each step, `pairs` of
+a shuffle and its weights, or a lone shuffle if `pairs` is 0.
 """
 
 cimport cython
@@ -16,6 +16,7 @@ from libc.stdint cimport int16_t
 from libc.string cimport memset
 
 from rlmesh._core.arrays cimport Pool
+from rlmesh._core.loops cimport RL_MOVES, RL_TRIPLES
 from rlmesh._core.taps cimport Taps
 
 import numpy as np
@@ -41,7 +42,10 @@ cdef Across across(taps, int width, int channels, Steps source, Steps out, bint 
             self.data.weights = &known.weights[0, 0]
             self.data.reach, self.data.shift = known.reach, known.shift
     self.span = span_of(source, width if taps is None else known.extent, channels)
-    if avx2:
+    cdef bint dense = abs(source.xs) == 1 or (abs(source.xs) == 3 and abs(source.cs) == 1)
+    if avx2 and channels == 3 and dense and width >= 2 * WINDOW and (taps is None or known.copies):
+        self.compile_triples()
+    elif avx2:
         self.compile()
     return self
 
@@ -52,6 +56,26 @@ cdef inline Py_ssize_t table_size(int pairs) noexcept:
 
 @cython.final
 cdef class Across:
+    cdef compile_triples(self):
+        """`code` holds the offsets of the three vectors that make up the first 16 pixels.
+
+        `tables` holds the shuffle from each of them to each of the three written.
+        """
+        cdef rl_across* p = &self.data
+        cdef Py_ssize_t low = span_of(Steps(p.xs, p.cs), WINDOW, 1 if abs(p.xs) == 1 else 3).low
+        cdef int i, j, byte, x, c
+        self.code, self.tables = np.zeros(3, np.int32), Pool().take(9 * WINDOW)
+        memset(self.tables.data, NOTHING, 9 * WINDOW)
+        for i in range(3):
+            self.code[i] = low + i * (p.cs if abs(p.xs) == 1 else WINDOW)
+        for x in range(WINDOW):
+            for c in range(3):
+                i = c if abs(p.xs) == 1 else (x * p.xs + c * p.cs - low) // WINDOW
+                byte = c * WINDOW + x if self.planar else 3 * x + c
+                j, byte = byte // WINDOW, byte % WINDOW
+                self.tables.data[(3 * j + i) * WINDOW + byte] = x * p.xs + c * p.cs - self.code[i]
+        p.form, p.code, p.tables = RL_TRIPLES, &self.code[0], <uint8_t*>self.tables.data
+
     cdef compile(self):
         cdef int pairs = 0, planes = self.data.channels if self.planar else 1
         cdef int group = 8 if self.data.weights else 32
@@ -63,10 +87,10 @@ cdef class Across:
             pairs = 1 if 5 * self.build(1, NULL, NULL) <= 7 * self.build(2, NULL, NULL) else 2
         cdef Py_ssize_t steps = self.build(pairs, NULL, NULL)
         cdef int groups = planes * ((run + group - 1) // group)
-        self.code = np.zeros(2 * (groups + steps), np.int32)
+        self.code = np.zeros(2 * (groups + steps + 1), np.int32)
         self.tables = Pool().take(steps * table_size(pairs))
         self.build(pairs, &self.code[0], <uint8_t*>self.tables.data)
-        self.data.groups, self.data.pairs = groups, pairs
+        self.data.form = RL_MOVES + pairs
         self.data.code, self.data.tables = &self.code[0], <uint8_t*>self.tables.data
 
     cdef Py_ssize_t build(self, int pairs, int32_t* code, uint8_t* tables) noexcept:

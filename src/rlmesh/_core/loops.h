@@ -14,14 +14,16 @@
 
 #define RL_ROWS 4 /* a horizontal pass takes this many rows at once, to share its tables */
 
+enum { RL_PLAIN, RL_MOVES, RL_ONE_PAIR, RL_TWO_PAIRS, RL_TRIPLES };
+
 /* One horizontal pass. Byte (x, c) of a row is at x * xs + c * cs; either step may be negative. */
 typedef struct {
     int width, channels, shift, reach;
     const int32_t *first, *count;
     const int16_t *weights; /* `reach` for each output pixel; NULL when pixels are only moved */
     ptrdiff_t xs, cs, out_xs, out_cs;
-    /* The same pass as a list of byte shuffles; no groups when there is no such form. */
-    int groups, pairs;
+    /* The same pass as byte shuffles, unless the form is RL_PLAIN. */
+    int form;
     const int32_t *code;
     const uint8_t *tables;
 } rl_across;
@@ -47,20 +49,29 @@ static inline int rl_has_avx2(void) { return 0; }
 
 enum { RL_BLOCK = 512 }; /* sums of this many bytes stay in the first-level cache */
 
-/* Blend rows with non-negative weights that sum to 65536. */
+/* Kept out of line: once inlined, GCC merges the loops over rows and bytes and vectorises neither. */
+#define RL_OUT_OF_LINE static __attribute__((noinline, unused))
+
+/* Adds row * weight >> 8, in two halves so that every product fits 16 bits. */
+RL_OUT_OF_LINE void rl_add_short(uint16_t *restrict sums, const uint8_t *row, uint16_t weight, int n) {
+    const uint16_t high = weight >> 8, low = weight & 255;
+    for (int i = 0; i < n; i++) sums[i] += row[i] * high + ((uint16_t)(row[i] * low) >> 8);
+}
+
+RL_OUT_OF_LINE void rl_add(int32_t *restrict sums, const uint8_t *row, int16_t weight, int n) {
+    for (int i = 0; i < n; i++) sums[i] += (int16_t)row[i] * weight;
+}
+
+/* Blend rows with non-negative weights that sum to 65536. The bytes worth prefetching lie
+ * `ahead` of those being read. */
 static inline void rl_blend_short(int avx2, const uint8_t *const *rows, const uint16_t *weights,
-                                  int count, uint8_t *out, ptrdiff_t n) {
-    RL_TRY_AVX2(avx2 && n >= 32, rl_blend_short_avx2(rows, weights, count, out, n));
+                                  int count, ptrdiff_t ahead, uint8_t *out, ptrdiff_t n) {
+    RL_TRY_AVX2(avx2 && n >= 64, rl_blend_short_avx2(rows, weights, count, ahead, out, n));
     uint16_t sums[RL_BLOCK];
     for (ptrdiff_t at = 0; at < n; at += RL_BLOCK) {
         const int m = n - at < RL_BLOCK ? (int)(n - at) : RL_BLOCK;
         for (int i = 0; i < m; i++) sums[i] = rl_short_bias(count);
-        for (int k = 0; k < count; k++) {
-            const uint8_t *row = rows[k] + at;
-            const uint16_t weight = weights[k];
-            for (int i = 0; i < m; i++)
-                sums[i] += (uint16_t)(((uint32_t)(uint16_t)(row[i] << 8) * weight) >> 16);
-        }
+        for (int k = 0; k < count; k++) rl_add_short(sums, rows[k] + at, weights[k], m);
         for (int i = 0; i < m; i++) out[at + i] = (uint8_t)(sums[i] >> 8);
     }
 }
@@ -73,11 +84,7 @@ static inline void rl_blend(int avx2, const uint8_t *const *rows, const int16_t 
     for (ptrdiff_t at = 0; at < n; at += RL_BLOCK) {
         const int m = n - at < RL_BLOCK ? (int)(n - at) : RL_BLOCK;
         for (int i = 0; i < m; i++) sums[i] = 1 << (shift - 1);
-        for (int k = 0; k < count; k++) {
-            const uint8_t *row = rows[k] + at;
-            const int16_t weight = weights[k];
-            for (int i = 0; i < m; i++) sums[i] += (int16_t)row[i] * weight;
-        }
+        for (int k = 0; k < count; k++) rl_add(sums, rows[k] + at, weights[k], m);
         for (int i = 0; i < m; i++) out[at + i] = rl_level(sums[i], shift);
     }
 }
@@ -113,7 +120,7 @@ static inline void rl_move(const rl_across *pass, const uint8_t *const *in, uint
 }
 
 static inline void rl_run_across(const rl_across *p, const uint8_t *const *in, uint8_t *const *out) {
-    RL_TRY_AVX2(p->groups, rl_across_avx2(p, in, out));
+    RL_TRY_AVX2(p->form != RL_PLAIN, rl_across_avx2(p, in, out));
     if (p->weights) rl_filter(p, in, out);
     else rl_move(p, in, out);
 }

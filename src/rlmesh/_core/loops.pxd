@@ -5,6 +5,7 @@ ctypedef const uint8_t* Row
 
 cdef extern from "loops.h" nogil:
     enum: RL_ROWS
+    enum: RL_PLAIN, RL_MOVES, RL_ONE_PAIR, RL_TWO_PAIRS, RL_TRIPLES
     enum:
         RL_BOOL, RL_U8, RL_I8, RL_U16, RL_I16, RL_U32, RL_I32, RL_U64, RL_I64, RL_F16, RL_F32, RL_F64
 
@@ -14,13 +15,13 @@ cdef extern from "loops.h" nogil:
         const int32_t* count
         const int16_t* weights
         Py_ssize_t xs, cs, out_xs, out_cs
-        int groups, pairs
+        int form
         const int32_t* code
         const uint8_t* tables
 
     bint rl_has_avx2()
-    void rl_blend_short(bint avx2, Row* rows, const uint16_t* weights, int count, uint8_t* out,
-                        Py_ssize_t n)
+    void rl_blend_short(bint avx2, Row* rows, const uint16_t* weights, int count, Py_ssize_t ahead,
+                        uint8_t* out, Py_ssize_t n)
     void rl_blend(bint avx2, Row* rows, const int16_t* weights, int count, int shift, uint8_t* out,
                   Py_ssize_t n)
     void rl_run_across(const rl_across* across, Row* rows, uint8_t** out)

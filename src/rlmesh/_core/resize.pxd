@@ -32,7 +32,8 @@ cdef class Resizer:
                                 Scratch* scratch) noexcept nogil
     cdef bint resize_across_first(self, Row source, Py_ssize_t ys, char* out,
                                   Scratch* scratch) noexcept nogil
-    cdef void blend(self, int y, Row* taps, uint8_t* out, Py_ssize_t n) noexcept nogil
+    cdef Py_ssize_t prefetch_distance(self, int y, Py_ssize_t ys) noexcept nogil
+    cdef void blend(self, int y, Row* taps, Py_ssize_t ahead, uint8_t* out, Py_ssize_t n) noexcept nogil
     cdef void sweep(self, Row* lines, uint8_t** out, Scratch* scratch) noexcept nogil
 
 

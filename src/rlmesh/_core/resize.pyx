@@ -47,10 +47,8 @@ cdef Resizer resizer(Taps rows, Taps columns, Canvas canvas, Steps steps):
     cdef bint from_planes = self.source_planes > 1, to_planes = canvas.planes > 1
     self.across_first = goes_across_first(rows, columns)
     self.as_is = (
-        rows.moves_only and columns.moves_only and columns.extent == width
-        and from_planes == to_planes
+        rows.moves_only and columns.copies and from_planes == to_planes
         and (steps.xs == 1 if to_planes else steps.xs == channels and (channels == 1 or steps.cs == 1))
-        and (np.diff(columns.first) == 1).all()
     )
     self.line_size = self.staged_size = padded(<Py_ssize_t>width * channels)
     self.ring_rows = RL_ROWS
@@ -117,6 +115,7 @@ cdef class Resizer:
         cdef uint8_t* targets[RL_ROWS]
         cdef uint8_t* staged
         cdef int top = 0, r, y, k, plane, height
+        cdef Py_ssize_t ahead
         while top < self.rows.size:
             height = min(<int>RL_ROWS, self.rows.size - top)
             for r in range(height):
@@ -124,10 +123,11 @@ cdef class Resizer:
                 lines[r] = source + self.rows.first[y] * ys
                 if not self.rows.moves_only:
                     staged = scratch.staged + r * self.staged_size
+                    ahead = self.prefetch_distance(y, ys)
                     for plane in range(self.source_planes):
                         for k in range(self.rows.count[y]):
                             scratch.taps[k] = lines[r] + k * ys + plane * self.steps.cs + self.run.low
-                        self.blend(y, scratch.taps, staged + plane * self.run.size, self.run.size)
+                        self.blend(y, scratch.taps, ahead, staged + plane * self.run.size, self.run.size)
                     lines[r] = staged - self.run.low
                 targets[r] = (<uint8_t*>out + y * self.canvas.row_size if self.canvas.raw
                               else scratch.finished + r * self.line_size)
@@ -159,7 +159,7 @@ cdef class Resizer:
                 for k in range(self.rows.count[y]):
                     scratch.taps[k] = (
                         scratch.staged + ((self.slots[y] + k) & wrap) * self.staged_size + plane * run)
-                self.blend(y, scratch.taps, <uint8_t*>out + plane * self.canvas.plane_size
+                self.blend(y, scratch.taps, 0, <uint8_t*>out + plane * self.canvas.plane_size
                            if self.canvas.raw else scratch.finished, run)
             if not self.canvas.raw and not self.canvas.write(
                     scratch.finished, self.width, self.width, out, scratch.floats):
@@ -167,11 +167,17 @@ cdef class Resizer:
             out += self.canvas.row_size
         return True
 
-    cdef void blend(self, int y, Row* taps, uint8_t* out, Py_ssize_t n) noexcept nogil:
+    cdef Py_ssize_t prefetch_distance(self, int y, Py_ssize_t ys) noexcept nogil:
+        """To the rows of the next output, or along these if they alone would crowd the cache."""
+        if self.rows.count[y] * self.staged_size > 128 * 1024:
+            return 256
+        return (self.rows.first[min(y + 1, self.rows.size - 1)] - self.rows.first[y]) * ys
+
+    cdef void blend(self, int y, Row* taps, Py_ssize_t ahead, uint8_t* out, Py_ssize_t n) noexcept nogil:
         """The vertical pass for output row y."""
         if self.rows.has_short_weights:
             rl_blend_short(self.canvas.avx2, taps, &self.rows.short_weights[y, 0],
-                           self.rows.count[y], out, n)
+                           self.rows.count[y], ahead, out, n)
         else:
             rl_blend(self.canvas.avx2, taps, &self.rows.weights[y, 0], self.rows.count[y],
                      self.rows.shift, out, n)

@@ -83,6 +83,7 @@ cdef class Taps:
     cdef quantize(self, double[:, ::1] exact):
         counts, weights = np.asarray(self.count), np.asarray(exact)
         self.mean_count, self.moves_only = counts.mean(), counts.max() == 1
+        self.copies = self.moves_only and (np.diff(self.first) == 1).all()
         self.negative = weights.min() < 0
         # As many bits as int16 weights and int32 sums allow: wide filters have small weights.
         self.shift = min(22, int(np.log2(32766 / np.abs(weights).max())))
