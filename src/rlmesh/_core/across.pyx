@@ -1,4 +1,4 @@
-# cython: boundscheck=False, wraparound=False, cdivision=True
+# cython: auto_pickle=False, boundscheck=False, wraparound=False, cdivision=True
 """A horizontal pass, compiled to a list of byte shuffles.
 
 Output bytes are made in groups: 8 when filtering, 32 when pixels are only moved. Each half of a

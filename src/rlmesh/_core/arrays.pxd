@@ -15,7 +15,6 @@ cdef class Pool:
 
 cdef class Block:
     cdef Pool pool
-    cdef void* memory
     cdef char* data
     cdef Py_ssize_t size
 

@@ -1,9 +1,10 @@
-# cython: boundscheck=False, wraparound=False, cdivision=True
+# cython: auto_pickle=False, boundscheck=False, wraparound=False, cdivision=True
 """Memory for the kernel's results, and the reading of a caller's values as arrays."""
 
 cimport cython
 cimport numpy as cnp
-from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
+from libc.stdlib cimport free
+from posix.stdlib cimport posix_memalign
 
 from rlmesh._core.loops cimport RL_BOOL, RL_F16, RL_U8
 
@@ -11,9 +12,19 @@ import numpy as np
 
 cnp.import_array()
 
+cdef extern from "Python.h":
+    int PyTraceMalloc_Track(unsigned int domain, size_t address, size_t size)
+    int PyTraceMalloc_Untrack(unsigned int domain, size_t address)
+
 cdef enum:
+    TRACE_DOMAIN = 0x726C6D  # so that tracemalloc counts these blocks as it does NumPy's
     ALIGNMENT = 64
     POOLED_FROM = 16384  # below this, malloc never goes back to the system for fresh pages
+
+
+cdef void release(void* memory) noexcept:
+    PyTraceMalloc_Untrack(TRACE_DOMAIN, <size_t>memory)
+    free(memory)
 
 
 @cython.final
@@ -23,12 +34,12 @@ cdef class Block:
 
     def __dealloc__(self):
         cdef Pool pool = self.pool
-        if self.memory == NULL:
+        if self.data == NULL:
             return
         if pool.spares == SPARES:  # the newest block is the likeliest to be wanted again
             pool.spares -= 1
-            PyMem_RawFree(pool.spare[pool.spares])
-        pool.spare[pool.spares], pool.sizes[pool.spares] = self.memory, self.size
+            release(pool.spare[pool.spares])
+        pool.spare[pool.spares], pool.sizes[pool.spares] = self.data, self.size
         pool.spares += 1
 
 
@@ -42,24 +53,24 @@ cdef class Pool:
     def __dealloc__(self):
         cdef int i
         for i in range(self.spares):
-            PyMem_RawFree(self.spare[i])
+            release(self.spare[i])
 
     cdef Block take(self, Py_ssize_t size):
         cdef Block block = Block.__new__(Block)
+        cdef void* memory = NULL
         cdef int i
         block.pool = self
         for i in reversed(range(self.spares)):
             if size <= self.sizes[i] <= 2 * size:
-                block.memory, block.size = self.spare[i], self.sizes[i]
+                block.data, block.size = <char*>self.spare[i], self.sizes[i]
                 self.spares -= 1
                 self.spare[i], self.sizes[i] = self.spare[self.spares], self.sizes[self.spares]
                 break
         else:
-            block.memory, block.size = PyMem_RawMalloc(size + ALIGNMENT), size
-            if block.memory == NULL:
+            if posix_memalign(&memory, ALIGNMENT, max(size, 1)):
                 raise MemoryError(f"cannot allocate {size} bytes")
-        # Aligned from the far end, so that a sanitizer sees the smallest overrun.
-        block.data = <char*>((<size_t>block.memory + ALIGNMENT) & ~<size_t>(ALIGNMENT - 1))
+            PyTraceMalloc_Track(TRACE_DOMAIN, <size_t>memory, size)
+            block.data, block.size = <char*>memory, size
         return block
 
     cdef cnp.ndarray array(self, int ndim, cnp.npy_intp* shape, int typenum, Py_ssize_t size):

@@ -1,4 +1,4 @@
-# cython: boundscheck=False, wraparound=False, cdivision=True, initializedcheck=False
+# cython: auto_pickle=False, boundscheck=False, wraparound=False, cdivision=True, initializedcheck=False
 """The frame that a model gets: its size, layout and type, and the writing of levels into it."""
 
 cimport cython

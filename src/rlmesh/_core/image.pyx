@@ -1,4 +1,4 @@
-# cython: boundscheck=False, wraparound=False, cdivision=True, initializedcheck=False
+# cython: auto_pickle=False, boundscheck=False, wraparound=False, cdivision=True, initializedcheck=False
 """An image leaf: one camera's frame through a resizer, onto a canvas and into its stack."""
 
 cimport cython

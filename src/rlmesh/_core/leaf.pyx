@@ -1,4 +1,4 @@
-# cython: boundscheck=False, wraparound=False
+# cython: auto_pickle=False, boundscheck=False, wraparound=False
 """What every payload leaf shares: it checks its inputs with the GIL, then works without it."""
 
 cimport cython

@@ -1,4 +1,4 @@
-# cython: boundscheck=False, wraparound=False
+# cython: auto_pickle=False, boundscheck=False, wraparound=False
 """One step of any number of lanes: bind every leaf, run them all without the GIL, build the tree.
 
 An episode moves on only once the whole step has succeeded.

@@ -1,4 +1,4 @@
-# cython: boundscheck=False, wraparound=False, cdivision=True
+# cython: auto_pickle=False, boundscheck=False, wraparound=False, cdivision=True
 """The small float32 machine behind both states and actions.
 
 A program builds a vector piece by piece. `load` and `fill` begin a piece, and the other calls

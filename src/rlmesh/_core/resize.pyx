@@ -1,4 +1,4 @@
-# cython: boundscheck=False, wraparound=False, cdivision=True, initializedcheck=False
+# cython: auto_pickle=False, boundscheck=False, wraparound=False, cdivision=True, initializedcheck=False
 """Both passes of a resize, a few rows at a time, from a uint8 view straight into a canvas.
 
 A resizer is compiled for the steps between a view's pixels and channels. Mirroring, swapping

@@ -1,4 +1,4 @@
-# cython: boundscheck=False, wraparound=False, cdivision=True
+# cython: auto_pickle=False, boundscheck=False, wraparound=False, cdivision=True
 """Which source pixels make each output pixel along one axis, and with what weights."""
 
 cimport cython

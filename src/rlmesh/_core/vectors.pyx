@@ -1,4 +1,4 @@
-# cython: boundscheck=False, wraparound=False
+# cython: auto_pickle=False, boundscheck=False, wraparound=False
 """The two uses of a program: a state leaf of the payload, and the action."""
 
 cimport cython
@@ -125,7 +125,7 @@ cdef class ActionKernel:
             if isinstance(raw, Mapping) and "data" in raw:
                 raw = raw["data"]
         held = bind_vector(&given, raw, lanes * width, "the model's action")
-        if batched and (<cnp.ndarray>held).shape[0] != lanes:
+        if batched and held.shape[:1] != (lanes,):
             raise ValueError(f"{lanes} lanes need actions of shape ({lanes}, {width}), got {held.shape}")
         if self.prepare is not None:
             rows = held.astype(np.float64).reshape(lanes, width)

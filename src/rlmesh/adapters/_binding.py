@@ -9,7 +9,7 @@ from rlmesh.adapters._errors import AdapterResolutionError, Notes
 from rlmesh.adapters._freeze import listed
 from rlmesh.adapters._offers import Offer, Offers
 from rlmesh.adapters._plan import Load, Pick
-from rlmesh.adapters._roles import Frame, Provenance, Reference, is_ad_hoc, role_name
+from rlmesh.adapters._roles import Frame, Provenance, Reference, role_name
 
 Found = TypeVar("Found", bound=Offer[Any, Any])
 
@@ -42,8 +42,6 @@ class Context:
                     f"{what} wants {seeker.role!r}, which the env tags with the unknown type "
                     f"{tag.type!r}; upgrade rlmesh on this side"
                 )
-        if is_ad_hoc(seeker.role):
-            self.notes.info(f"{what} wants the unregistered role {seeker.role!r}; the env lacks it")
         return None
 
 

@@ -77,7 +77,7 @@ def _state(plan: plans.StatePlan, action_width: int) -> StateLeaf:
     program = _program(plan.pieces, plan.clip, sources, action_width)
     if plan.padding:
         program.fill(0.0, plan.padding)
-    finish: Callable[[Any], Any] | None = np.ndarray.tolist if plan.as_list else None
+    finish: Callable[[Any], Any] | None = _host.as_floats if plan.as_list else None
     if plan.rewrites:
         finish = _host.rewriter(plan.rewrites, "from_base")
     places = [(source.keys, source.name) if source else None for source in sources]

@@ -35,7 +35,8 @@ def _leaf(plan: plans.LeafPlan) -> str:
         steps = [" + ".join(pieces), *_clip(plan.clip)]
         if plan.padding:
             steps.append(f"pad with {plan.padding} zeros")
-        return f"{', '.join(steps)} => {'list' if plan.as_list else plan.dtype} {plan.shape}"
+        result = "list of floats" if plan.as_list else f"{plan.dtype} {plan.shape}"
+        return f"{', '.join(steps)} => {result}"
     if isinstance(plan, plans.CustomPlan):
         return f"custom {getattr(plan.transform, '__qualname__', type(plan.transform).__name__)}"
     choices = [f"{plan.role!r} from {plan.source.name}"] if plan.source else []
@@ -51,6 +52,8 @@ def _image(plan: plans.ImagePlan) -> Iterator[str]:
         yield f"{camera.role!r} from {camera.name} ({size}, {camera.layout})"
     else:
         yield f"absent {camera.role!r} ({size} of level {plan.blank})"
+    if camera.dtype.startswith("float"):
+        yield f"map {_numbers(camera.bounds)} to levels (0, 255)"
     if plan.flip_rows and plan.flip_columns:
         yield "turn 180 degrees"
     elif plan.flip_rows or plan.flip_columns:

@@ -138,6 +138,14 @@ def read_env_tags(data: Mapping[str, Any], *, keep_unknown: bool) -> EnvTags:
     return tags
 
 
+def read_observation_tags(data: Mapping[str, Any]) -> ObsNode:
+    """Half of an env's tags, whatever the other half holds."""
+    with _parsing("env tags"):
+        observation: ObsNode = _json.read_tags(data.get("observation"), keep_unknown=True)
+    check_tree(observation, "env leaf")
+    return observation
+
+
 def check_tags_format(tags: EnvTags) -> None:
     check_tree(tags.observation, "env leaf")
     check_action(tags.action, "env")

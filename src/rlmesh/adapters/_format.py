@@ -15,7 +15,7 @@ from rlmesh.adapters._actions import Action, Actuator
 from rlmesh.adapters._encodings import ROTATION_DIMS, CustomEncoding, Rotation
 from rlmesh.adapters._freeze import is_count, is_number, listed
 from rlmesh.adapters._image_input import Image
-from rlmesh.adapters._inputs import Concat, Constant, Text, parts_of
+from rlmesh.adapters._inputs import Concat, Text, parts_of
 from rlmesh.adapters._roles import ROLE_PREFIXES, role_name
 from rlmesh.adapters._tags import Field, Split, StateTag, _LaterTag
 from rlmesh.adapters._tree import leaves, path_name
@@ -53,7 +53,7 @@ def _is_rotation(value: Any) -> bool:
 
 
 _STRING: Rule = ("a string", lambda value: isinstance(value, str))
-_FLAG: Rule = ("True or False", lambda value: isinstance(value, bool | np.bool_))
+_FLAG: Rule = ("True or False", lambda value: isinstance(value, bool))
 _NUMBER: Rule = ("a finite number", _finite)
 _NAMES: Rule = (
     "a name or a non-empty list of names",
@@ -101,7 +101,6 @@ _ENV_STATE = {"encoding": _NAMES, "provenance": _STRING}
 _OVERRIDES: dict[type, dict[str, Rule]] = {
     Image: {"fill": _count(0, 255)},
     Text: {"fill": _STRING, "container": _one_of("str", "list")},
-    Constant: {"dim": _count(1, 2**32 - 1)},
     Actuator: {
         "clip": _FLAG,
         "encoding": (

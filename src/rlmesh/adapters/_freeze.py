@@ -67,6 +67,7 @@ def _choices(value: Any, what: str) -> Any:
         return value
     if not all(isinstance(item, str) for item in value):
         raise ValueError(f"a list given for {what} may hold only names, got {value!r}")
+    value = tuple(dict.fromkeys(value))
     return value[0] if len(value) == 1 else value
 
 

@@ -60,6 +60,10 @@ def _copy(value: Any) -> Any:
     return value
 
 
+def as_floats(values: NDArray[Any]) -> Any:
+    return values.ravel().astype(float).tolist()
+
+
 def rewriter(rewrites: Sequence[Rewrite], arm: str) -> Callable[[NDArray[Any]], NDArray[Any]]:
     """Applies one arm of each custom encoding to its slice of a flat array, in place."""
 

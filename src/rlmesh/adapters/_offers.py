@@ -134,10 +134,8 @@ def _camera(what: str, keys: Keys, tag: ImageTag, space: Any, notes: Notes) -> C
             f"{what} has {shape[2]} channels as {tag.layout} {space.shape}; "
             f"should its tag say layout={other!r}?"
         )
-    bounds = _uniform_bounds(space, slice(None))
-    if bounds is None or bounds[0] == bounds[1]:
-        bounds = (0.0, 1.0)
-    return Camera(keys, tag.role, *shape, tag.layout, bounds)
+    bounds = _uniform_bounds(space, slice(None)) or (0.0, 1.0)
+    return Camera(keys, tag.role, *shape, tag.layout, np.dtype(space.dtype).name, bounds)
 
 
 def _states(

@@ -31,6 +31,7 @@ class Camera(Placed):
     width: int
     channels: int
     layout: str = "hwc"
+    dtype: str = "uint8"
     bounds: Range = (0.0, 1.0)  # the floats that stand for levels 0 and 255
 
 

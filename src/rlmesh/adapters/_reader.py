@@ -5,13 +5,14 @@ from typing import Any, TypeAlias
 from rlmesh._core.leaf import Episode
 from rlmesh.adapters._binding import Context, no_counterpart
 from rlmesh.adapters._compile import compile_payload
+from rlmesh.adapters._documents import read_observation_tags
 from rlmesh.adapters._errors import AdapterResolutionError, Notes
 from rlmesh.adapters._format import check_tree
 from rlmesh.adapters._image_input import Image
 from rlmesh.adapters._inputs import State, Text
 from rlmesh.adapters._offers import Offers, observation_offers
 from rlmesh.adapters._plan import LeafPlan
-from rlmesh.adapters._resolve import Contract, as_resolution_error, contract_tags, plan_input
+from rlmesh.adapters._resolve import Contract, as_resolution_error, plan_input, tags_entry
 
 ReadItem: TypeAlias = str | Image | State | Text
 
@@ -36,9 +37,9 @@ def resolve_reader(contract: Contract, *items: ReadItem) -> Reader:
     if not items:
         raise TypeError("a reader needs at least one role or input leaf")
     notes = Notes()
-    offers = observation_offers(
-        contract_tags(contract).observation, contract.observation_space, notes
-    )
+    with as_resolution_error():
+        tags = read_observation_tags(tags_entry(contract))
+    offers = observation_offers(tags, contract.observation_space, notes)
     context = Context(offers=offers, notes=notes, substitute_camera=False)
     plans = {}
     for item in items:

@@ -18,13 +18,13 @@ from rlmesh.adapters._documents import (
 )
 from rlmesh.adapters._errors import AdapterResolutionError, Advisory, Notes
 from rlmesh.adapters._image_input import Image
-from rlmesh.adapters._inputs import Custom, ModelLeaf, Text
+from rlmesh.adapters._inputs import Concat, Custom, ModelLeaf, Text, parts_of
 from rlmesh.adapters._offers import actuators, env_actuators, observation_offers
 from rlmesh.adapters._plan import CustomPlan, LeafPlan, Plan, TextPlan
 from rlmesh.adapters._resolve_action import plan_action
 from rlmesh.adapters._resolve_image import plan_image
 from rlmesh.adapters._resolve_state import plan_state
-from rlmesh.adapters._roles import ENV_METADATA_KEY
+from rlmesh.adapters._roles import ENV_METADATA_KEY, is_ad_hoc
 from rlmesh.adapters._tree import Keys, leaves, path_name
 
 Env = TypeVar("Env")
@@ -75,6 +75,12 @@ def resolve(
     driven = env_actuators(env_tags.action, action_space, notes)
     inputs = tuple(plan_input(keys, leaf, context) for keys, leaf in leaves(model_spec.input))
     action = plan_action(env_tags.action, driven, model_spec.output, context)
+    offered = {offer.tag.role for offer in (*context.offers.all(), *driven)}
+    for role in dict.fromkeys(_roles(model_spec)):
+        if role is not None and is_ad_hoc(role) and role not in offered:
+            notes.info(
+                f"the model has the unregistered role {role!r}, which the env lacks; a typo?"
+            )
     return Adapter(Plan(inputs=inputs, action=action, advisories=tuple(notes)))
 
 
@@ -87,8 +93,10 @@ def resolve_from_contract(
     instruction: str | None = None,
 ) -> Adapter:
     """As `resolve`, with the tags that `tag` left in the env's metadata."""
+    with as_resolution_error():
+        tags = read_env_tags(tags_entry(contract), keep_unknown=True)
     return resolve(
-        contract_tags(contract),
+        tags,
         contract.observation_space,
         contract.action_space,
         model_spec,
@@ -124,14 +132,13 @@ def tag(env: Env, tags: EnvTags, *, validate: bool = True) -> Env:
     return env
 
 
-def contract_tags(contract: Contract) -> EnvTags:
+def tags_entry(contract: Contract) -> Mapping[str, Any]:
     entry = metadata_entry(contract.metadata, ENV_METADATA_KEY)
     if entry is None:
         raise AdapterResolutionError(
             "env contract carries no adapter tags; add them with rlmesh.adapters.tag(env, tags)"
         )
-    with as_resolution_error():
-        return read_env_tags(entry, keep_unknown=True)
+    return entry
 
 
 @contextmanager
@@ -151,6 +158,13 @@ def plan_input(keys: Keys, leaf: ModelLeaf, context: Context) -> LeafPlan:
     if isinstance(leaf, Custom):
         return CustomPlan(keys, leaf.transform or _load(what, str(leaf.entrypoint), context))
     return plan_state(what, keys, leaf, context)
+
+
+def _roles(spec: ModelSpec) -> Iterator[str | None]:
+    for _, leaf in leaves(spec.input):
+        for part in parts_of(leaf) if isinstance(leaf, Concat) else [leaf]:
+            yield getattr(part, "role", None)
+    yield from (actuator.role for actuator in spec.output.components)
 
 
 def _plan_text(what: str, keys: Keys, text: Text, context: Context) -> TextPlan:

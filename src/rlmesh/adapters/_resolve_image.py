@@ -59,7 +59,7 @@ def _find_camera(what: str, image: Image, context: Context) -> Offer[ImageTag, C
     if (
         context.substitute_camera
         and len(cameras) == 1
-        and not image.part
+        and image.part is None
         and not is_ad_hoc(image.role)
     ):
         context.notes.caution(
@@ -100,6 +100,11 @@ def _view(
                 f"{what} needs {channels} channels for {option}, but {offer.what} has "
                 f"{camera.channels} as {camera.layout}; check the tag's layout, or drop the option"
             )
+    if camera.dtype.startswith("float") and not 0 < camera.bounds[1] - camera.bounds[0] < 1e38:
+        raise AdapterResolutionError(
+            f"{what} cannot tell black from white in {offer.what}, whose bounds are "
+            f"{camera.bounds}; give its Box the bounds of its pixels"
+        )
     if image.render not in (None, (camera.height, camera.width)):
         raise AdapterResolutionError(
             f"{what} expects frames rendered at {image.render}, but {offer.what} is "

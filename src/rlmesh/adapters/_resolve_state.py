@@ -72,15 +72,14 @@ def plan_state(what: str, keys: Keys, leaf: State | Concat, context: Context) ->
         raise AdapterResolutionError(
             f"{what} has {size} elements; the limit is {_limits.VECTOR_WIDTH}"
         )
-    shape, as_list = _shape(what, leaf, size), leaf.container == "list"
     return StatePlan(
         keys,
         pieces=tuple(pieces),
         clip=leaf.clip,
         padding=size - width,
-        dtype="float32" if as_list else leaf.dtype,
-        shape=shape,
-        as_list=as_list,
+        dtype=leaf.dtype,
+        shape=_shape(what, leaf, size),
+        as_list=leaf.container == "list",
         rewrites=tuple(rewrites),
     )
 
@@ -164,7 +163,7 @@ def _check_custom(
 
 
 def _shape(what: str, leaf: State | Concat, size: int) -> tuple[int, ...]:
-    if leaf.reshape is None or leaf.container == "list":
+    if leaf.reshape is None:
         return (size,)
     if len(leaf.reshape) > _limits.AXES:
         raise AdapterResolutionError(f"{what} reshapes to more than {_limits.AXES} axes")
