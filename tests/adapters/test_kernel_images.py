@@ -219,4 +219,7 @@ def test_padding_is_black_before_it_is_normalised():
 
     got = adapter.transform_obs(np.full((8, 16, 2), 255, np.uint8))
 
-    assert got[:, :, 0].tolist() == [[-1] * 2 + [1] * 4 + [-1] * 2, [-0.5] * 2 + [1.5] * 4 + [-0.5] * 2]
+    assert got[:, :, 0].tolist() == [
+        [-1] * 2 + [1] * 4 + [-1] * 2,
+        [-0.5] * 2 + [1.5] * 4 + [-0.5] * 2,
+    ]

@@ -65,7 +65,9 @@ def test_an_action_converts_as_scipy_does(model, env):
 def test_a_half_turn_survives_the_matrix(axis):
     rotation = Rotation.from_rotvec(np.pi * axis)
 
-    assert_encodes(converter("rot6d", "quat_xyzw")(ENCODE["rot6d"](rotation)), "quat_xyzw", rotation)
+    assert_encodes(
+        converter("rot6d", "quat_xyzw")(ENCODE["rot6d"](rotation)), "quat_xyzw", rotation
+    )
 
 
 @pytest.mark.parametrize("pitch", [np.pi / 2, -np.pi / 2])
