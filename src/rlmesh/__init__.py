@@ -1,1 +1,74 @@
 """Serve envs and policies over gRPC, match them by role, and evaluate one on the other."""
+
+from rlmesh import _core as _core  # first, so that a missing build is the error that users see
+from rlmesh import adapters, params, spaces
+from rlmesh._api.describe import DESCRIBE_SCHEMA_VERSION, describe, describe_json
+from rlmesh._api.entry import run, run_async, session
+from rlmesh._api.env_factory import EnvFactory
+from rlmesh._api.env_server import EnvServer
+from rlmesh._api.model import Model
+from rlmesh._api.model_core import NO_ADAPTER, RANDOM_SAMPLE
+from rlmesh._api.remote_env import RemoteEnv
+from rlmesh._api.session import Session
+from rlmesh._contract import (
+    ENV_RESET_OPTIONS_KEY,
+    EnvContract,
+    current_workflow_edition,
+    trial_index,
+)
+from rlmesh._metadata import sanitize_metadata
+from rlmesh._remote.options import ServeOptions
+from rlmesh._rlmesh import Cancelled, EnvironmentException, ProtocolException, RLMeshException
+from rlmesh._run.cancel import CancelToken
+from rlmesh._run.hooks import FrameSources, RunContext, RunHooks, StepEvent
+from rlmesh._run.methods import predict_seed
+from rlmesh._version import __version__
+from rlmesh.adapters import AdapterResolutionError, ObservationRoles, Reader
+from rlmesh.params import Param, ParamSpec, Variant, Vector
+from rlmesh.results import EpisodeResult, RunResult, TelemetryRow
+
+__all__ = [
+    "DESCRIBE_SCHEMA_VERSION",
+    "ENV_RESET_OPTIONS_KEY",
+    "NO_ADAPTER",
+    "RANDOM_SAMPLE",
+    "AdapterResolutionError",
+    "CancelToken",
+    "Cancelled",
+    "EnvContract",
+    "EnvFactory",
+    "EnvServer",
+    "EnvironmentException",
+    "EpisodeResult",
+    "FrameSources",
+    "Model",
+    "ObservationRoles",
+    "Param",
+    "ParamSpec",
+    "ProtocolException",
+    "RLMeshException",
+    "Reader",
+    "RemoteEnv",
+    "RunContext",
+    "RunHooks",
+    "RunResult",
+    "ServeOptions",
+    "Session",
+    "StepEvent",
+    "TelemetryRow",
+    "Variant",
+    "Vector",
+    "__version__",
+    "adapters",
+    "current_workflow_edition",
+    "describe",
+    "describe_json",
+    "params",
+    "predict_seed",
+    "run",
+    "run_async",
+    "sanitize_metadata",
+    "session",
+    "spaces",
+    "trial_index",
+]

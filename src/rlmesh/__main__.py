@@ -1,0 +1,5 @@
+"""`python -m rlmesh` is `rlmesh`."""
+
+from rlmesh._cli import main
+
+main()

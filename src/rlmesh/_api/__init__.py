@@ -1,0 +1,1 @@
+"""What users hold: models, factories, sessions, servers and handles."""

@@ -1,0 +1,36 @@
+"""`run`, `run_async` and `session`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rlmesh._api.keywords import after_two
+from rlmesh._api.session import Session
+from rlmesh._run.options import RunOptions, SessionOptions
+from rlmesh.results import RunResult
+
+
+@after_two(SessionOptions)
+def session(model: Any, env: Any, **options: Any) -> Session:
+    """Pair a model with an env, to step by hand or run more than once. It connects on first use.
+
+    `model` is a Model, a Model subclass or RANDOM_SAMPLE. `env` is an env, an EnvFactory, an
+    EnvServer or an address. What the session builds, it closes; what it is given, it leaves open.
+    """
+    return Session(model, env, SessionOptions(**options))
+
+
+@after_two(RunOptions)
+def run(model: Any, env: Any, **options: Any) -> RunResult:
+    """Evaluate `model` on `env`, which are as for `session`.
+
+    Nothing is retried. An exception carries the finished episodes as its `partial_result`.
+    """
+    return Session(model, env, checked := RunOptions(**options))._run_and_close(checked)
+
+
+@after_two(RunOptions)
+async def run_async(model: Any, env: Any, **options: Any) -> RunResult:
+    """`run`, leaving the event loop free while the env or the model works."""
+    checked = RunOptions(**options)
+    return await Session(model, env, checked)._run_and_close_async(checked)

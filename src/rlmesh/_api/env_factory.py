@@ -1,0 +1,41 @@
+"""EnvFactory, as users subclass it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rlmesh._api.describe import describe
+from rlmesh._api.env_server import serve_factory
+from rlmesh._api.factory import FactoryCore
+from rlmesh._contract import choose_edition
+from rlmesh._remote.options import ServeOptions
+
+
+class EnvFactory(FactoryCore):
+    """Override `make`, and declare the env's `tags`, `success` rule and `params` beside it.
+
+    Prefer a factory to an env object for anything that renders: the env is then built on the
+    thread that will step it, and each client of a server gets its own.
+    """
+
+    def serve(
+        self,
+        address: str | int,
+        *,
+        options: ServeOptions | None = None,
+        framework: str | None = None,
+        device: Any = None,
+        workflow_edition: str | None = None,
+        **make_kwargs: Any,
+    ) -> None:
+        """Serve until stopped, building an env for each client."""
+        choose_edition(
+            workflow_edition, (options or ServeOptions()).workflow_edition, self.workflow_edition
+        )
+        serve_factory(
+            self, make_kwargs, address, options=options, framework=framework, device=device
+        )
+
+    @classmethod
+    def describe(cls) -> dict[str, Any]:
+        return describe(cls)

@@ -1,0 +1,168 @@
+"""What `env=` may be, and how each kind is opened, released and stopped."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+from rlmesh._api.factory import Recipe, is_factory
+from rlmesh._api.remote_env import RemoteEnv
+from rlmesh._env import Env, core_of, is_env
+from rlmesh._remote.address import Address
+from rlmesh._remote.options import DialOptions
+from rlmesh._run.driver import Driver
+from rlmesh._run.local_env import LocalEnv
+from rlmesh._run.options import DEFAULT_REQUEST_TIMEOUT, SessionOptions
+from rlmesh._run.ports import EnvPort
+from rlmesh._run.worker import Worker, worker_of
+from rlmesh.results.advisories import Advisories
+from rlmesh.results.telemetry import Telemetry
+
+if TYPE_CHECKING:
+    from rlmesh._remote.env_client import EnvClient
+
+
+class EnvTarget(Protocol):
+    @property
+    def edition(self) -> str | None:
+        """None for a local env."""
+
+    async def open(self, telemetry: Telemetry, advisories: Advisories) -> EnvPort:
+        """May be called again after it has failed or been cancelled."""
+
+    async def close(self) -> None:
+        """Release what the session made, and with `close_env`, stop what it borrowed."""
+
+
+def env_target(env: Any, options: SessionOptions, driver: Driver) -> EnvTarget:
+    if isinstance(env, str):
+        return _Dialled(env, options, driver)
+    if isinstance(env, RemoteEnv):
+        return _Handle(env, options)
+    if is_env(env):
+        return _Borrowed(env, options, driver)
+    if is_factory(env):
+        return _Made(Recipe(env).build, driver)
+    if isinstance(getattr(env, "address", None), str):
+        return _Dialled(env.address, options, driver, getattr(env, "shutdown", None))
+    raise TypeError(
+        "env must be an address, an env with reset() and step(), an EnvFactory or an EnvServer, "
+        f"got {env!r}" + ("; call it to get an env" if callable(env) else "")
+    )
+
+
+class _Borrowed:
+    edition = None
+
+    def __init__(self, env: Any, options: SessionOptions, driver: Driver) -> None:
+        self._env = Env(env)
+        self._port = LocalEnv(self._env, worker_of(core_of(env)), driver)
+        self._stops = options.close_env
+
+    async def open(self, telemetry: Telemetry, advisories: Advisories) -> EnvPort:
+        return self._port
+
+    async def close(self) -> None:
+        if self._stops:
+            await self._port.call(getattr(self._env.source, "shutdown", self._env.close))
+
+
+class _Made:
+    edition = None
+
+    def __init__(self, make: Callable[[], Env], driver: Driver) -> None:
+        self._make, self._driver = make, driver
+        self._worker = Worker("env")
+        self._env: Env | None = None
+
+    def _build(self) -> Env:
+        # Kept here, not returned only, so that it is closed even if its caller was cancelled.
+        self._env = self._env or self._make()
+        return self._env
+
+    def _destroy(self) -> None:
+        env, self._env = self._env, None
+        if env is not None:
+            env.destroy()
+
+    async def open(self, telemetry: Telemetry, advisories: Advisories) -> EnvPort:
+        if self._env is None and not self._driver.blocking:
+            self._worker.pinned = True
+        env = await self._driver.call(self._worker, self._build)
+        self._port = LocalEnv(env, self._worker, self._driver)
+        return self._port
+
+    async def close(self) -> None:
+        try:
+            if hasattr(self, "_port"):
+                await self._port.call(self._destroy)
+            elif self._worker.pinned:
+                await self._driver.call(self._worker, self._destroy)
+        finally:
+            self._worker.stop()
+
+
+class _Dialled:
+    def __init__(
+        self,
+        address: str,
+        options: SessionOptions,
+        driver: Driver,
+        stop_server: Callable[[], object] | None = None,
+    ) -> None:
+        from rlmesh._remote.env_client import EnvClient  # a local run never imports grpc
+
+        dialling = DialOptions(
+            request_timeout_seconds=options.request_timeout_seconds,
+            workflow_edition=options.workflow_edition,
+        )
+        self._client = EnvClient(Address.parse(address), dialling)
+        self._stops, self._stop_server, self._driver = options.close_env, stop_server, driver
+
+    @property
+    def edition(self) -> str:
+        return self._client.dialer.edition
+
+    async def open(self, telemetry: Telemetry, advisories: Advisories) -> EnvPort:
+        self._client.report_to(telemetry, advisories)
+        await self._client.connect()
+        return self._client
+
+    async def close(self) -> None:
+        try:
+            if self._stops and self._stop_server is None:
+                await _ask_to_stop(self._client)
+        finally:
+            await self._client.close()
+        if self._stops and self._stop_server is not None:
+            worker = Worker("shutdown")
+            try:
+                await self._driver.call(worker, self._stop_server)
+            finally:
+                worker.stop()
+
+
+class _Handle:
+    def __init__(self, handle: RemoteEnv, options: SessionOptions) -> None:
+        self._client, self._options = handle._client, options
+        self._own_settings = self._client.dialer.options
+        self.edition = handle.selected_workflow_edition
+
+    async def open(self, telemetry: Telemetry, advisories: Advisories) -> EnvPort:
+        self._client.report_to(telemetry, advisories)
+        if (seconds := self._options.request_timeout_seconds) != DEFAULT_REQUEST_TIMEOUT:
+            settings = dataclasses.replace(self._own_settings, request_timeout_seconds=seconds)
+            self._client.dialer.options = settings
+        return self._client
+
+    async def close(self) -> None:
+        self._client.dialer.options = self._own_settings
+        if self._options.close_env:
+            await _ask_to_stop(self._client)
+
+
+async def _ask_to_stop(client: EnvClient) -> None:
+    with contextlib.suppress(ConnectionError):  # it has stopped already
+        await client.shutdown("the session ended with close_env=True")

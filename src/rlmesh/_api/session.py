@@ -1,0 +1,261 @@
+"""Session. Each call is one coroutine, which its sync form blocks on and its twin awaits."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from rlmesh._api.env_targets import env_target
+from rlmesh._api.keywords import after_one
+from rlmesh._api.model_targets import model_target
+from rlmesh._api.pair import Pair
+from rlmesh._contract import EnvContract
+from rlmesh._run.cancel import CancelToken
+from rlmesh._run.driver import Driver
+from rlmesh._run.evaluation import Evaluation
+from rlmesh._run.hooks import FrameSources, RunContext
+from rlmesh._run.lane import Lane, Rules
+from rlmesh._run.options import PlayOptions, SessionOptions, as_seed, whole_number
+from rlmesh._watch.progress import progress_hooks
+from rlmesh.adapters import ObservationRoles, Reader, ReadItem
+from rlmesh.results import RunResult
+from rlmesh.results.advisories import Advisories
+from rlmesh.results.telemetry import Telemetry
+
+T = TypeVar("T")
+Step = tuple[Any, float, bool, bool, dict[str, Any]]
+
+
+def _closed_error() -> RuntimeError:
+    return RuntimeError("the session is closed")
+
+
+class Session:
+    """One model paired with one env. Made by `rlmesh.session`; it connects on first use.
+
+    Each `_async` twin has the same arguments, results and errors as its sync form, and leaves the
+    event loop free. The two may be mixed. A session makes one call at a time.
+    """
+
+    _closed = True  # until __init__ has succeeded, there is nothing to close
+
+    def __init__(self, model: Any, env: Any, options: SessionOptions) -> None:
+        self._token = options.cancel or CancelToken()
+        self._driver = Driver(self._token)
+        self._model = model_target(model, options, self._driver)
+        self._env = env_target(env, options, self._driver)
+        self._pair: Pair | None = None
+        self._closed = False
+
+    def reset(self, seed: int | None = None, trial_index: int | None = None) -> tuple[Any, Any]:
+        """End the open episode and start another. Returns its observation and info."""
+        return self._driver.run(self._by_hand(self._reset, seed, trial_index))
+
+    async def reset_async(
+        self, seed: int | None = None, trial_index: int | None = None
+    ) -> tuple[Any, Any]:
+        return await self._driver.run_async(self._by_hand(self._reset, seed, trial_index))
+
+    def predict(self, observation: Any) -> Any:
+        """The next action, ready for the env. Call it once for each step."""
+        return self._driver.run(self._by_hand(Lane.predict, observation))
+
+    async def predict_async(self, observation: Any) -> Any:
+        return await self._driver.run_async(self._by_hand(Lane.predict, observation))
+
+    def step(self, action: Any) -> Step:
+        """As Gymnasium's. After a cancelled call, `reset` must come first."""
+        return self._driver.run(self._by_hand(Lane.step, action))
+
+    async def step_async(self, action: Any) -> Step:
+        return await self._driver.run_async(self._by_hand(Lane.step, action))
+
+    @property
+    def done(self) -> bool:
+        """Whether this episode has terminated or been truncated."""
+        return self._pair is not None and self._pair.lane.done
+
+    @after_one(PlayOptions)
+    def run(self, **options: Any) -> RunResult:
+        """Play whole episodes, and stay open."""
+        return self._driver.run(self._evaluate(PlayOptions(**options), close=False))
+
+    @after_one(PlayOptions)
+    async def run_async(self, **options: Any) -> RunResult:
+        return await self._driver.run_async(self._evaluate(PlayOptions(**options), close=False))
+
+    @property
+    def contract(self) -> EnvContract:
+        return self._connected().contract
+
+    async def contract_async(self) -> EnvContract:
+        return (await self._connected_async()).contract
+
+    @property
+    def num_envs(self) -> int:
+        return self.contract.num_envs
+
+    async def num_envs_async(self) -> int:
+        return (await self.contract_async()).num_envs
+
+    @property
+    def selected_workflow_edition(self) -> str:
+        """The edition agreed with the env's server."""
+        self._connected()
+        if self._env.edition is None:
+            raise RuntimeError("a local env has no negotiated workflow edition")
+        return self._env.edition
+
+    async def selected_workflow_edition_async(self) -> str:
+        await self._connected_async()
+        return self.selected_workflow_edition
+
+    def reader(self, *items: ReadItem) -> Reader:
+        """A function from an observation to `{role: value}`, for roles or input leaves."""
+        return self._connected().reader(*items)
+
+    async def reader_async(self, *items: ReadItem) -> Reader:
+        return (await self._connected_async()).reader(*items)
+
+    def read(self, observation: Any, item: ReadItem) -> Any:
+        """One role as the env has it, or one input leaf converted as it declares."""
+        return self._connected().read(observation, item)
+
+    async def read_async(self, observation: Any, item: ReadItem) -> Any:
+        return (await self._connected_async()).read(observation, item)
+
+    def observation_roles(self) -> ObservationRoles:
+        return self._connected().observation_roles()
+
+    async def observation_roles_async(self) -> ObservationRoles:
+        return (await self._connected_async()).observation_roles()
+
+    def frame_sources(self) -> FrameSources:
+        return self._connected().frame_sources()
+
+    async def frame_sources_async(self) -> FrameSources:
+        return (await self._connected_async()).frame_sources()
+
+    def run_context(self) -> RunContext:
+        """What hooks are given."""
+        self._connected()
+        return self
+
+    async def run_context_async(self) -> RunContext:
+        await self._connected_async()
+        return self
+
+    def cancel_handle(self) -> CancelToken:
+        return self._token
+
+    def close(self) -> None:
+        """End the open episode and release what the session made. A call in progress is ended."""
+        if self._driver.busy:
+            Driver().run(self._interrupt(blocking=True))
+        self._driver.run(self._close())
+
+    async def close_async(self) -> None:
+        while self._driver.busy:
+            await Driver().run_async(self._interrupt(blocking=False))
+        await self._driver.run_async(self._close())
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        with self._leaving(error):
+            self.close()
+
+    async def __aenter__(self) -> Session:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        with self._leaving(error):
+            await self.close_async()
+
+    def __del__(self) -> None:
+        # At exit, the threads that cleanup would wait for no longer run.
+        if not self._closed and not sys.is_finalizing():
+            with self._leaving(GeneratorExit()):
+                self.close()
+
+    def _leaving(self, error: BaseException | None) -> contextlib.AbstractContextManager[None]:
+        """An error in closing must not hide the one that is already on its way out."""
+        if not isinstance(error, Exception | None):
+            self._driver.hurry()
+        return contextlib.nullcontext() if error is None else contextlib.suppress(Exception)
+
+    def _connected(self) -> Pair:
+        # Not through the driver once connected: hooks ask while it is busy.
+        return self._pair or self._driver.run(self._connect())
+
+    async def _connected_async(self) -> Pair:
+        return self._pair or await self._driver.run_async(self._connect())
+
+    async def _connect(self) -> Pair:
+        if self._closed:
+            raise _closed_error()
+        if self._pair is None:
+            if self._driver.stopped:
+                self._driver.raise_stop()
+            telemetry, advisories = Telemetry(), Advisories()
+            env = await self._env.open(telemetry, advisories)
+            if env.contract.num_envs != 1:
+                raise ValueError(
+                    f"the env reports num_envs={env.contract.num_envs}; a session drives one"
+                )
+            model = await self._model.open(env.contract, advisories)
+            lane = Lane(env, model, self._driver, telemetry)
+            self._pair = Pair(lane, telemetry, advisories, chunked=self._model.chunked)
+        return self._pair
+
+    async def _by_hand(self, call: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
+        lane = (self._pair or await self._connect()).lane
+        try:
+            result = await call(lane, *arguments)
+            if self._driver.stopped:
+                self._driver.raise_stop()
+        except BaseException as error:
+            await lane.fail(error)
+            raise
+        return result
+
+    async def _reset(self, lane: Lane, seed: int | None, trial: int | None) -> tuple[Any, Any]:
+        if trial is not None:
+            trial = whole_number("trial_index", trial, 0)
+            if not lane.env.contract.wants_trial_index:
+                warnings.warn(
+                    'trial_index is left out, as the env does not declare "trial_index" among its '
+                    "reset_options",
+                    stacklevel=5,
+                )
+        return await lane.reset(as_seed(seed), trial, Rules())
+
+    async def _evaluate(self, options: PlayOptions, *, close: bool) -> RunResult:
+        if self._closed:
+            raise _closed_error()
+        hooks = [*options.all_hooks, *progress_hooks(options.progress, options.count)]
+        evaluation = Evaluation(options, hooks, self, self._driver)
+        return await evaluation.run(self._connect, self._close if close else None)
+
+    def _run_and_close(self, options: PlayOptions) -> RunResult:
+        return self._driver.run(self._evaluate(options, close=True))
+
+    async def _run_and_close_async(self, options: PlayOptions) -> RunResult:
+        return await self._driver.run_async(self._evaluate(options, close=True))
+
+    async def _interrupt(self, *, blocking: bool) -> None:
+        idle = self._driver.when_idle(blocking=blocking)
+        self._driver.stop(_closed_error)
+        await idle
+
+    async def _close(self) -> None:
+        if self._closed:
+            return
+        pair, self._pair, self._closed = self._pair, None, True
+        steps = [self._model.close, self._env.close]
+        if error := await self._driver.tidy([pair.lane.end, *steps] if pair else steps):
+            raise error

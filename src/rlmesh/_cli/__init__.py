@@ -1,0 +1,68 @@
+"""The `rlmesh` command."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from rlmesh._cli.run import run
+from rlmesh._cli.serve import serve
+from rlmesh._version import __version__
+from rlmesh.params import ParamError
+from rlmesh.results.run import printable
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="rlmesh")
+@click.option("--traceback", "verbose", is_flag=True, help="Show the whole traceback of an error.")
+@click.pass_obj
+def cli(settings: dict[str, bool], verbose: bool) -> None:
+    """Serve envs over gRPC, and evaluate policies on them."""
+    settings["verbose"] = verbose
+
+
+cli.add_command(serve)
+cli.add_command(run)
+
+
+def _one_line(error: BaseException) -> str:
+    """The cause, and the innermost place in the user's own code."""
+    text = str(error).partition("\n\nOn the server:")[0]
+    if isinstance(error, click.ClickException):
+        return " ".join(error.format_message().split())
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if Path(frame.filename).is_file()
+        and not Path(frame.filename).is_relative_to(_PACKAGE)
+        and not Path(frame.filename).is_relative_to(sys.prefix)
+        and not Path(frame.filename).is_relative_to(sys.base_prefix)
+    ]
+    where = [f"{Path(frames[-1].filename).name}, line {frames[-1].lineno}"] if frames else []
+    if frames or not text or isinstance(error, LookupError | SyntaxError):
+        text = f"{type(error).__name__}: {text}"
+    details = "; ".join([*where, *getattr(error, "__notes__", ())])
+    return " ".join(text.split()) + (f" ({details})" if details else "")
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    warnings.formatwarning = lambda message, *_: f"warning: {printable(str(message))}\n"
+    settings = {"verbose": False}
+    try:
+        sys.exit(cli.main(arguments or ["--help"], "rlmesh", standalone_mode=False, obj=settings))
+    except (click.Abort, KeyboardInterrupt):
+        sys.exit(130)
+    except Exception as error:
+        if settings["verbose"]:
+            raise
+        click.echo(f"error: {printable(_one_line(error))}", err=True)
+        sys.exit(2 if isinstance(error, click.UsageError | ParamError) else 1)

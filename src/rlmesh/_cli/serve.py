@@ -1,0 +1,119 @@
+"""`rlmesh serve`."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from rlmesh._api.env_server import EnvServer, serve_factory
+from rlmesh._cli.targets import as_env, find, json_object
+from rlmesh._env import is_env
+from rlmesh._remote.address import Address
+from rlmesh._remote.options import DEFAULT_MESSAGE_BYTES, ServeOptions
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_DEFAULT_PORT = 5555
+_SERVING = ("address", "num_envs", "vectorization_mode", "framework", "device", "workflow_edition")
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def _option(*names: str, variable: str | None = None, **settings: Any) -> Callable[[F], F]:
+    envvar = variable and f"RLMESH_{variable}"
+    return click.option(*names, envvar=envvar, show_envvar=True, **settings)
+
+
+@click.command()
+@click.argument("target", required=False)
+@_option("--env", "env_target", metavar="TARGET", help="The same as TARGET, for an env.")
+@_option("--port", type=click.IntRange(0, 65535), help="5555 by default; 0 picks a free one.")
+@_option("--host", help="127.0.0.1 by default. Any other needs a token or --allow-anonymous.")
+@_option("--address", help="host:port or unix:///path.  [env var: RLMESH_ADDRESS]")
+@_option(
+    "--kwargs-json",
+    "keywords",
+    variable="MAKE_KWARGS",
+    metavar="JSON",
+    callback=json_object,
+    help="Keywords for building the target, as a JSON object.",
+)
+@_option("--framework", variable="FRAMEWORK", help="The type of the env's actions: numpy.")
+@_option("--device", variable="DEVICE", help="Where the env's actions are put.")
+@_option("--workflow-edition", variable="WORKFLOW_EDITION", help="The edition to ask for.")
+@_option(
+    "--allow-remote-shutdown",
+    variable="ALLOW_REMOTE_SHUTDOWN",
+    is_flag=True,
+    help="Let a client stop the server.",
+)
+@_option("--token-file", type=_FILE, help="Clients must present this token.  [or RLMESH_TOKEN]")
+@_option("--allow-anonymous", is_flag=True, help="Let other machines in without a token.")
+@_option("--tls-cert", type=_FILE, help="A PEM certificate chain.")
+@_option("--tls-key", type=_FILE, help="Its PEM key.")
+@_option("--max-sessions", default=16, show_default=True, help="Most clients with an env at once.")
+@_option("--max-message-bytes", default=DEFAULT_MESSAGE_BYTES, help="1 GiB by default.")
+@_option(
+    "--idle-timeout",
+    "idle_timeout_seconds",
+    type=float,
+    metavar="SECONDS",
+    help="Stop after this long without a client.",
+)
+def serve(
+    target: str | None,
+    env_target: str | None,
+    keywords: dict[str, Any],
+    framework: str | None,
+    device: str | None,
+    **flags: Any,
+) -> None:
+    """Host an env until SIGTERM or Ctrl-C.
+
+    TARGET is env.py, env.py:name, module:name or a Gymnasium id. In a bare file it is the one
+    EnvFactory subclass defined there, else `make_env`, else `env`. Unless it is an env that is
+    already built, each client gets its own.
+
+    \b
+      rlmesh serve env.py --port 5555
+      rlmesh serve CartPole-v1 --kwargs-json '{"render_mode": "rgb_array"}'
+    """
+    word = target or env_target
+    if word is None or (target and env_target):
+        raise click.UsageError("name one TARGET to serve, such as env.py or CartPole-v1")
+    if misplaced := [name for name in _SERVING if name in keywords]:
+        raise click.UsageError(f"{misplaced} are serving options, not keywords; use their flags")
+    if device is not None and framework in (None, "numpy"):
+        raise click.UsageError("--device requires --framework torch or jax")
+    address, options = _settings(**flags)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    env = as_env(find(word, "env")[0], word, keywords)
+    settings = {"options": options, "framework": framework, "device": device}
+    if is_env(env):
+        EnvServer(env, address, **settings)._serve(announce=True)  # type: ignore[arg-type]
+    else:
+        serve_factory(env, keywords, address, **settings)
+
+
+def _settings(
+    address: str | None, host: str | None, port: int | None, token_file: Path | None, **flags: Any
+) -> tuple[str, ServeOptions]:
+    from rlmesh._remote.endpoint import check_exposure
+
+    token = os.environ.get("RLMESH_TOKEN", "").strip() or None
+    try:
+        if token_file is not None:
+            token = token_file.read_text("utf-8-sig").strip()
+        if address is None and host is None and port is None:
+            address = os.environ.get("RLMESH_ADDRESS") or None
+        where = Address.of(
+            address, host, _DEFAULT_PORT if address is None and port is None else port
+        )
+        check_exposure(where, options := ServeOptions(token=token, **flags))
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    return str(where), options

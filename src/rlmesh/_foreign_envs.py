@@ -1,0 +1,139 @@
+"""Old Gym and dm_env envs, seen through Gymnasium's interface."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rlmesh import spaces
+
+Reset = Callable[[int | None, dict[str, Any] | None], tuple[Any, dict[str, Any]]]
+
+
+def is_dm_env(env: Any) -> bool:
+    return not hasattr(env, "action_space") and callable(getattr(env, "action_spec", None))
+
+
+def spaces_of(env: Any) -> tuple[Any, Any]:
+    """The observation and action spaces as Gymnasium's, or None where the env has none."""
+    if is_dm_env(env):
+        return _from_dm_spec(env.observation_spec()), _from_dm_spec(env.action_spec())
+    observation, action = (
+        getattr(env, f"{side}_space", None) for side in ("observation", "action")
+    )
+    return _from_old_gym(observation), _from_old_gym(action)
+
+
+def _from_dm_spec(spec: Any) -> spaces.Space[Any]:
+    if isinstance(spec, Mapping):
+        return spaces.Dict([(key, _from_dm_spec(child)) for key, child in spec.items()])
+    if isinstance(spec, list | tuple):
+        return spaces.Tuple(_from_dm_spec(child) for child in spec)
+    if hasattr(spec, "num_values"):
+        return spaces.Discrete(int(spec.num_values))
+    dtype = np.dtype(spec.dtype)
+    if dtype.kind not in "biuf":
+        return spaces.Opaque(type(spec).__name__)
+    ends: tuple[Any, Any]
+    if hasattr(spec, "minimum"):
+        ends = spec.minimum, spec.maximum
+    elif dtype.kind in "iu":
+        ends = np.iinfo(dtype).min, np.iinfo(dtype).max
+    else:
+        ends = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1)
+    low, high = (np.full(spec.shape, end, dtype) for end in ends)
+    return spaces.Box(low, high, spec.shape, dtype.type)
+
+
+def _from_old_gym(space: Any) -> Any:
+    if space is None or isinstance(space, spaces.Space):
+        return space
+    match type(space).__name__:
+        case "Box":
+            return spaces.Box(space.low, space.high, space.shape, space.dtype)
+        case "Discrete":
+            return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(space.nvec, space.dtype)
+        case "MultiBinary":
+            return spaces.MultiBinary(space.n)
+        case "Dict":
+            return spaces.Dict([(key, _from_old_gym(child)) for key, child in space.spaces.items()])
+        case "Tuple":
+            return spaces.Tuple(_from_old_gym(child) for child in space.spaces)
+        case name:
+            return spaces.Opaque(name)
+
+
+def _takes(function: Callable[..., Any], keyword: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _seeder(env: Any) -> Callable[[int], object] | None:
+    """How to seed an env whose `reset` takes no seed."""
+    if callable(seed := getattr(env, "seed", None)):
+        return seed  # type: ignore[no-any-return]
+    # dm_control keeps a RandomState on the env (composer) or on its task (the suite).
+    state = getattr(env, "random_state", None) or getattr(
+        getattr(env, "task", None), "random", None
+    )
+    if not isinstance(state, np.random.RandomState):
+        return None
+    return lambda seed: state.seed(seed if seed < 2**32 else divmod(seed, 2**32))
+
+
+def reset_of(env: Any, observation_space: Any) -> Reset:
+    """`reset(seed, options)` for any style of env, returning the observation and the info."""
+    # An old Gym wrapper passes any keyword on, so the env inside must take it too.
+    layers = [env, getattr(env, "unwrapped", env)]
+    takes_seed = all(_takes(layer.reset, "seed") for layer in layers if hasattr(layer, "reset"))
+    pairs = isinstance(observation_space, spaces.Tuple) and len(observation_space) == 2
+    ends_in_dict = pairs and isinstance(observation_space[1], spaces.Dict)
+
+    def reset(seed: int | None, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+        keywords: dict[str, Any] = {} if options is None else {"options": options}
+        if seed is None:
+            pass
+        elif takes_seed:
+            keywords["seed"] = seed
+        elif seeder := _seeder(env):
+            seeder(seed)
+        else:
+            warnings.warn(
+                f"{type(env).__name__} cannot be seeded: its reset() takes no `seed` and it has "
+                "no seed() method, so its episodes will not follow the seeds given",
+                stacklevel=2,
+            )
+        result = env.reset(**keywords)
+        if hasattr(result, "last") and hasattr(result, "observation"):
+            return result.observation, {}
+        paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+        if paired and not (ends_in_dict and result[1].keys() == observation_space[1].keys()):
+            return result[0], result[1]
+        return result, {}
+
+    return reset
+
+
+def five_tuple(result: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    """Gymnasium's form of a step that came back as a timestep or as old Gym's four items."""
+    if hasattr(result, "last"):
+        # dm_env marks a true ending with a discount of zero, and a time limit with any other.
+        ended = bool(result.last())
+        terminated = ended and not np.any(getattr(result, "discount", 0))
+        reward = 0.0 if result.reward is None else result.reward
+        return result.observation, reward, terminated, ended and not terminated, {}
+    if not isinstance(result, tuple | list) or len(result) != 4:
+        raise TypeError(
+            "the env's step() must return (observation, reward, terminated, truncated, info), "
+            f"got {type(result).__name__}"
+            + (f" of {len(result)}" if isinstance(result, tuple | list) else "")
+        )
+    observation, reward, done, info = result
+    truncated = bool(done) and bool(info.get("TimeLimit.truncated", False))
+    return observation, reward, bool(done) and not truncated, truncated, info

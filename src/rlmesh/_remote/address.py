@@ -1,0 +1,80 @@
+"""Where a server listens."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+_FORMS = "tcp://host:port, host:port, a port, tls://host:port or unix:///path"
+_NETWORK = re.compile(r"(?:(tcp|http|tls)://)?(?:(\[[\w:.%]+\]|[\w.-]*):)?([0-9]{1,5})/?")
+_LONGEST_PATH = 103  # macOS's limit; Linux allows 107
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    host: str = "127.0.0.1"
+    port: int = 0
+    path: str | None = None
+    tls: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> Address:
+        text = text.strip()
+        if text.startswith("unix:") and (path := text.removeprefix("unix:").removeprefix("//")):
+            path = os.path.abspath(path)
+            if len(os.fsencode(path)) > _LONGEST_PATH:
+                raise ValueError(f"a Unix socket's path may have {_LONGEST_PATH} bytes: {path!r}")
+            return cls(path=path)
+        if not (found := _NETWORK.fullmatch(text)) or int(found[3]) > 65535:
+            raise ValueError(f"{text!r} is not an address; write {_FORMS}")
+        return cls((found[2] or "127.0.0.1").strip("[]"), int(found[3]), tls=found[1] == "tls")
+
+    @classmethod
+    def of(
+        cls,
+        address: Any,
+        host: str | None = None,
+        port: int | None = None,
+        path: str | os.PathLike[str] | None = None,
+        transport: str | None = None,
+    ) -> Address:
+        """From the keywords that servers and handles share."""
+        if address is not None:
+            if any(part is not None for part in (host, port, path, transport)):
+                raise ValueError("address cannot be combined with host, port, path or transport")
+            return cls.parse(str(address))
+        if transport not in (None, "tcp", "unix"):
+            raise ValueError(f'transport must be "tcp" or "unix", got {transport!r}')
+        if path is None:
+            if transport == "unix":
+                raise ValueError('transport="unix" needs a path')
+            host = (host or "127.0.0.1").strip("[]")
+            return cls.parse(f"{f'[{host}]' if ':' in host else host}:{port or 0}")
+        if host is not None or port is not None or transport == "tcp":
+            raise ValueError('path cannot be combined with host, port or transport="tcp"')
+        return cls.parse(f"unix://{os.fspath(path)}")
+
+    @property
+    def target(self) -> str:
+        """As gRPC spells it."""
+        if self.path is not None:
+            return f"unix:{self.path}"
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_local(self) -> bool:
+        """Whether only this machine can reach it."""
+        if self.path is not None or self.host == "localhost":
+            return True
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return False
+
+    def __str__(self) -> str:
+        if self.path is not None:
+            return f"unix://{self.path}"
+        return f"{'tls' if self.tls else 'tcp'}://{self.target}"

@@ -1,0 +1,153 @@
+"""The life of a server, whatever it hosts: binding, the handshake, idling, and stopping."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+from google.protobuf.message import DecodeError
+
+from rlmesh._contract import EDITIONS, choose_edition
+from rlmesh._remote.address import Address
+from rlmesh._remote.alarm import Alarm
+from rlmesh._remote.grpc_listener import Listener, Refusal, ServerStream
+from rlmesh._remote.grpc_stream import Status
+from rlmesh._remote.options import DEFAULT_GRACE, ServeOptions
+from rlmesh._remote.schema import GENERATION, peer_info
+
+_log = logging.getLogger("rlmesh")
+
+
+class Guest(Protocol):
+    """One Join stream."""
+
+    @property
+    def working(self) -> bool: ...
+
+    def run(self) -> None: ...
+
+
+class Service(Protocol):
+    name: str
+    component: str
+    messages: Any
+    capabilities: Iterable[str]
+
+    def introduce(self, request: Any, response: Any) -> None:
+        """Add to a compatible handshake."""
+
+    def admit(self, stream: ServerStream, stopping: threading.Event) -> Guest: ...
+
+    def close(self, seconds: float) -> None: ...
+
+
+def check_exposure(address: Address, options: ServeOptions) -> None:
+    """Called before an env or a model is built, which can take minutes."""
+    if not (address.is_local or options.token or options.allow_anonymous):
+        raise ValueError(
+            f"{address} can be reached from other machines, so set a token, or pass "
+            "allow_anonymous=True to let anyone in (--token-file or --allow-anonymous)"
+        )
+    if address.tls and not options.tls_cert:
+        raise ValueError(f"{address} asks for TLS, which needs tls_cert and tls_key")
+
+
+class Endpoint:
+    def __init__(self, service: Service, address: Address, options: ServeOptions) -> None:
+        self.stopping, self.stopped = threading.Event(), threading.Event()
+        self.on_overdue: Callable[[], None] = lambda: None
+        """Called if a call is still in flight when the drain timeout runs out."""
+        self.close_error: Exception | None = None
+        self._service, self._options = service, options
+        self._edition = choose_edition(None, options.workflow_edition)
+        self._guests: set[Guest] = set()
+        self._first_to_stop = threading.Lock()
+        self._idle = Alarm(self._idled)
+        handlers = {"Handshake": self._handshake, "Join": self._join, "Shutdown": self._shutdown}
+        self._listener = Listener(
+            address, options, {f"/{service.name}/{name}": run for name, run in handlers.items()}
+        )
+        self.address = self._listener.address
+
+    def start(self) -> None:
+        self._listener.start()
+        self._touch()
+
+    def _touch(self) -> None:
+        self._idle.set(time.monotonic() + (self._options.idle_timeout_seconds or math.inf))
+
+    def _idled(self) -> None:
+        if not self._guests:
+            self.stop()
+
+    def _request(self, stream: ServerStream, message_type: Any) -> Any:
+        try:
+            return message_type.FromString(stream.receive() or b"")
+        except DecodeError as error:
+            raise Refusal(Status.invalid_argument, f"malformed request: {error}") from None
+
+    def _handshake(self, stream: ServerStream) -> None:
+        self._touch()
+        service = self._service
+        request = self._request(stream, service.messages.HandshakeRequest)
+        response = service.messages.HandshakeResponse()
+        base, generation = response.base, request.base.protocol_generation
+        base.compatible = generation == GENERATION
+        base.peer_info.CopyFrom(peer_info(service.component))
+        base.supported_workflow_editions.extend(EDITIONS)
+        base.preferred_workflow_edition = self._edition
+        if base.compatible:
+            base.capabilities.update(dict.fromkeys(service.capabilities, "true"))
+            service.introduce(request, response)
+        else:
+            base.error_message = f"this server speaks {GENERATION}, not {generation[:80]!r}"
+        stream.send(response.SerializeToString())
+
+    def _join(self, stream: ServerStream) -> None:
+        guest = self._service.admit(stream, self.stopping)
+        self._guests.add(guest)
+        try:
+            guest.run()
+        finally:
+            self._touch()
+            self._guests.discard(guest)
+
+    def _shutdown(self, stream: ServerStream) -> None:
+        messages = self._service.messages
+        self._request(stream, messages.ShutdownRequest)
+        response = messages.ShutdownResponse()
+        response.base.accepted = accepted = self._options.allow_remote_shutdown
+        response.base.message = "stopping" if accepted else "remote shutdown is not allowed here"
+        stream.send(response.SerializeToString())
+        if accepted:
+            stream.finish(Status.ok, "")  # so that stopping cannot cut the answer off
+            self.stop()
+
+    def stop(self) -> None:
+        """Begin to drain and close, and return at once. `stopped` is set at the end."""
+        if self._first_to_stop.acquire(blocking=False):
+            self.stopping.set()
+            threading.Thread(target=self._wind_down, name="rlmesh-stop", daemon=True).start()
+
+    def _wind_down(self) -> None:
+        try:
+            self._idle.close()
+            self._listener.stop_accepting()
+            deadline = time.monotonic() + (self._options.drain_timeout_seconds or DEFAULT_GRACE)
+            while any(guest.working for guest in self._guests.copy()):
+                if time.monotonic() > deadline:
+                    _log.warning("%s is stopping with a call still in flight", self.address)
+                    self.on_overdue()
+                    break
+                time.sleep(0.005)
+            self._listener.cancel_calls()
+            self._service.close(self._options.close_timeout_seconds or DEFAULT_GRACE)
+            self._listener.join(0.5)
+        except Exception as error:
+            self.close_error = error
+        finally:
+            self.stopped.set()

@@ -1,0 +1,93 @@
+"""The settings of servers and of their clients."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass, field
+
+from rlmesh._contract import choose_edition
+from rlmesh._run.options import DEFAULT_REQUEST_TIMEOUT, check_seconds, whole_number
+
+DEFAULT_MESSAGE_BYTES = 1 << 30
+DEFAULT_CONNECT_TIMEOUT = 10.0
+DEFAULT_GRACE = 5.0
+_POLICIES = ("warn", "strict", "off")
+
+
+def _check_link(token: str | None, max_message_bytes: int) -> None:
+    if token is not None and not (token.strip() == token != "" and token.isascii()):
+        raise ValueError("token must be non-empty ASCII with no space at either end")
+    if token is not None and not token.isprintable():
+        raise ValueError("token must not hold control characters")
+    if whole_number("max_message_bytes", max_message_bytes, 1) >= 1 << 31:
+        raise ValueError("max_message_bytes must be below 2 GiB, which is protobuf's limit")
+
+
+def validation_policy() -> str:
+    """This process's choice of what to do with out-of-bounds values; empty if it has none."""
+    policy = os.environ.get("RLMESH_VALIDATION_POLICY", "").strip().lower()
+    if policy and policy not in _POLICIES:
+        raise ValueError(f"RLMESH_VALIDATION_POLICY must be one of {_POLICIES}, got {policy!r}")
+    return policy
+
+
+def too_large(what: str, size: int, limit: int) -> ValueError:
+    return ValueError(
+        f"{what} takes {size:,} bytes, over the limit of {limit:,} for one message; "
+        "raise max_message_bytes on the server and on the client"
+    )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServeOptions:
+    allow_remote_shutdown: bool = False
+    idle_timeout_seconds: float | None = None
+    """Stop once no client has had a session open for this long."""
+    drain_timeout_seconds: float | None = None
+    """On stopping, how long calls in flight may take to finish: 5 s by default."""
+    close_timeout_seconds: float | None = None
+    """And then how long closing may take: 5 s by default."""
+    workflow_edition: str | None = None
+    token: str | None = field(default=None, repr=False)
+    """Every client must present it."""
+    tls_cert: str | os.PathLike[str] | None = None
+    """The path of a PEM certificate chain."""
+    tls_key: str | os.PathLike[str] | None = None
+    allow_anonymous: bool = False
+    """Allow listening beyond this machine without a token."""
+    max_sessions: int = 16
+    """How many envs a factory may have made at once."""
+    max_message_bytes: int = DEFAULT_MESSAGE_BYTES
+
+    def __post_init__(self) -> None:
+        for name in ("idle_timeout_seconds", "drain_timeout_seconds", "close_timeout_seconds"):
+            check_seconds(name, seconds := getattr(self, name))
+            if seconds == math.inf:
+                raise ValueError(f"{name} must be positive and finite, or None")
+        choose_edition(self.workflow_edition)
+        whole_number("max_sessions", self.max_sessions, 1)
+        _check_link(self.token, self.max_message_bytes)
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise ValueError("tls_cert and tls_key must be given together")
+
+
+@dataclass(slots=True, kw_only=True)
+class DialOptions:
+    connect_timeout_seconds: float | None = DEFAULT_CONNECT_TIMEOUT
+    """How long to wait for a server that is still starting. None waits for ever."""
+    request_timeout_seconds: float | None = DEFAULT_REQUEST_TIMEOUT
+    workflow_edition: str | None = None
+    token: str | None = field(default=None, repr=False)
+    """By default, RLMESH_TOKEN."""
+    tls_ca: str | os.PathLike[str] | None = None
+    """The path of the PEM certificates to trust. By default, RLMESH_TLS_CA."""
+    max_message_bytes: int = DEFAULT_MESSAGE_BYTES
+
+    def __post_init__(self) -> None:
+        check_seconds("connect_timeout_seconds", self.connect_timeout_seconds)
+        check_seconds("request_timeout_seconds", self.request_timeout_seconds)
+        self.workflow_edition = choose_edition(self.workflow_edition)
+        self.token = self.token or os.environ.get("RLMESH_TOKEN", "").strip() or None
+        self.tls_ca = self.tls_ca or os.environ.get("RLMESH_TLS_CA") or None
+        _check_link(self.token, self.max_message_bytes)

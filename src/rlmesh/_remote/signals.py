@@ -1,0 +1,80 @@
+"""Turns Ctrl-C and SIGTERM into an orderly stop, even while the main thread is stuck in a call."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+
+from rlmesh._remote.endpoint import Endpoint
+from rlmesh._run.worker import Worker
+
+_STOPPING = (signal.SIGINT, signal.SIGTERM)
+
+
+class _Overdue(BaseException):
+    """Raised inside a call that has outlasted the drain timeout."""
+
+
+@contextlib.contextmanager
+def stop_on_signals(endpoint: Endpoint, worker: Worker) -> Iterator[None]:
+    """After SIGINT the block ends in KeyboardInterrupt; after SIGTERM it just ends."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received: list[int] = []
+    returned = threading.Event()
+    overdue = False
+
+    def handle(number: int, frame: object) -> None:
+        if overdue:
+            if worker.running is not None:
+                raise _Overdue("the server stopped before the call had finished")
+            return
+        again = bool(received)
+        received.append(number)
+        if again and number == signal.SIGINT:
+            raise KeyboardInterrupt
+
+    def interrupt_call() -> None:
+        nonlocal overdue
+        overdue = True
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    def watch() -> None:
+        # Python runs handlers only on the main thread, between bytecodes. The byte comes at once.
+        with heard:
+            while (data := heard.recv(1)) and data[0] not in _STOPPING:
+                pass
+            if overdue or not data:
+                return
+            endpoint.stop()
+            endpoint.stopped.wait()
+            if not returned.wait(1) and data[0] == signal.SIGTERM:
+                print(
+                    "rlmesh: a call is stuck in native code; exiting", file=sys.stderr, flush=True
+                )
+                os._exit(0)
+
+    heard, sounded = socket.socketpair()
+    sounded.setblocking(False)
+    previous_fd = signal.set_wakeup_fd(sounded.fileno(), warn_on_full_buffer=False)
+    previous = {number: signal.signal(number, handle) for number in _STOPPING}
+    endpoint.on_overdue = interrupt_call
+    threading.Thread(target=watch, name="rlmesh-signals", daemon=True).start()
+    try:
+        with contextlib.suppress(_Overdue):
+            yield
+    finally:
+        endpoint.on_overdue = lambda: None
+        returned.set()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        signal.set_wakeup_fd(previous_fd)
+        sounded.close()
+    if signal.SIGINT in received:
+        raise KeyboardInterrupt

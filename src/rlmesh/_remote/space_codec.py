@@ -1,0 +1,199 @@
+"""Spaces and contracts on the wire."""
+
+from __future__ import annotations
+
+import math
+import string
+from typing import Any
+
+import numpy as np
+
+from rlmesh import spaces
+from rlmesh._contract import EnvContract, uniform_bounds
+from rlmesh._core.codec import array_from
+from rlmesh._remote.meta import MetaWriter, read_map, read_value
+from rlmesh._remote.options import too_large
+from rlmesh._remote.schema import spaces_pb
+from rlmesh._values import MAX_NESTING
+
+_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
+DTYPES = {getattr(spaces_pb, f"DATA_TYPE_{n.upper()}"): np.dtype(n) for n in _NAMES.split()}
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+_ANY_LENGTH = 2**31 - 1
+
+
+def _code(dtype: Any) -> int:
+    if (code := _CODES.get(np.dtype(dtype))) is None:
+        raise ValueError(f"a space of {dtype} cannot be served; the dtypes are: {_NAMES}")
+    return int(code)
+
+
+def write_space(space: Any, spec: Any) -> None:
+    if isinstance(space, spaces.Box):
+        spec.dtype, spec.box.scalar = _code(space.dtype), not space.shape
+        spec.shape.extend(space.shape or [1])
+        if not uniform_bounds(space):
+            bounds = spec.box.elementwise
+            bounds.low, bounds.high = space.low.tobytes(), space.high.tobytes()
+        elif (space.low.flat[0], space.high.flat[0]) == (-np.inf, np.inf):
+            spec.box.unbounded = True
+        else:
+            bounds = spec.box.uniform
+            bounds.low, bounds.high = space.low.flat[0].tobytes(), space.high.flat[0].tobytes()
+    elif isinstance(space, spaces.Discrete):
+        spec.dtype = _code(space.dtype)
+        spec.discrete.n, spec.discrete.start = int(space.n), int(space.start)
+    elif isinstance(space, spaces.MultiBinary):
+        spec.dtype = _code(np.uint8)
+        spec.shape.extend(space.shape)
+        spec.multi_binary.SetInParent()
+    elif isinstance(space, spaces.MultiDiscrete):
+        spec.dtype = _code(space.dtype)
+        spec.shape.extend(space.shape)
+        spec.multi_discrete.nvec.extend(space.nvec.ravel().tolist())
+        spec.multi_discrete.start.extend(space.start.ravel().tolist() if space.start.any() else ())
+    elif isinstance(space, spaces.Dict):
+        spec.dict.SetInParent()
+        plain = all(isinstance(key, str) for key in space.spaces)
+        for key, child in space.spaces.items():
+            spec.dict.keys.append(str(key))
+            write_space(child, spec.dict.spaces.add())
+            if not plain:
+                _lenient(exact=True).write(key, spec.dict.other_keys.add(), ())
+    elif isinstance(space, spaces.Tuple):
+        _write_all(space.spaces, spec.tuple)
+    else:
+        spec.dtype, text = _code(np.uint8), spec.text
+        text.min_length, text.max_length = 1, _ANY_LENGTH
+        if isinstance(space, spaces.Text):
+            text.min_length, text.may_be_empty = max(space.min_length, 1), space.min_length == 0
+            text.max_length, text.charset = space.max_length, "".join(space.character_list)
+        else:
+            _write_other(space, spec.other)
+
+
+def _write_all(children: Any, message: Any) -> None:
+    message.SetInParent()
+    for child in children:
+        write_space(child, message.spaces.add())
+
+
+def _write_other(space: Any, other: Any) -> None:
+    if isinstance(space, spaces.Sequence):
+        other.sequence.stack = space.stack
+        write_space(space.feature_space, other.sequence.item)
+    elif isinstance(space, spaces.Graph):
+        write_space(space.node_space, other.graph.node)
+        if space.edge_space is not None:
+            write_space(space.edge_space, other.graph.edge)
+    elif isinstance(space, spaces.OneOf):
+        _write_all(space.spaces, other.one_of)
+    else:
+        other.custom = space.name if isinstance(space, spaces.Opaque) else type(space).__name__
+
+
+def fixed_bytes(spec: Any) -> int:
+    """The least that one value of a space takes. It allocates nothing, so a peer's spec is safe."""
+    inner = [*spec.dict.spaces, *spec.tuple.spaces, *spec.other.one_of.spaces]
+    if spec.other.HasField("sequence") or spec.other.HasField("graph"):
+        inner += [spec.other.sequence.item, spec.other.graph.node, spec.other.graph.edge]
+    width = DTYPES[spec.dtype].itemsize if spec.dtype in DTYPES else 0
+    return abs(math.prod(spec.shape)) * width + sum(map(fixed_bytes, inner))
+
+
+def read_space(spec: Any, depth: int = 0) -> spaces.Space[Any]:
+    if depth > MAX_NESTING:
+        raise ValueError(f"a space nests deeper than the limit of {MAX_NESTING}")
+    if spec.other.WhichOneof("kind"):
+        return _read_other(spec.other, depth + 1)
+    arm = spec.WhichOneof("spec")
+    if arm == "dict":
+        keys = [read_value(key) for key in spec.dict.other_keys] or list(spec.dict.keys)
+        if not len(set(keys)) == len(keys) == len(spec.dict.spaces):
+            raise ValueError(f"a dict space's keys, {keys}, do not name its spaces one to one")
+        inner = [read_space(child, depth + 1) for child in spec.dict.spaces]
+        return spaces.Dict(list(zip(keys, inner, strict=True)))  # as pairs, they are not sorted
+    if arm == "tuple":
+        return spaces.Tuple([read_space(child, depth + 1) for child in spec.tuple.spaces])
+    if arm == "text":
+        least = 0 if spec.text.may_be_empty else spec.text.min_length
+        charset = spec.text.charset or string.printable
+        return spaces.Text(spec.text.max_length, min_length=least, charset=charset)
+    if arm is None or spec.dtype not in DTYPES:
+        raise ValueError(f"a space has an unknown kind, or the unknown dtype {spec.dtype}")
+    dtype, shape = DTYPES[spec.dtype], tuple(spec.shape)
+    if arm == "box":
+        return _read_box(spec.box, dtype, () if spec.box.scalar else shape)
+    if arm == "discrete":
+        # Gymnasium 1.0 has no dtype argument, so pass it only for a server that has used one.
+        narrow: dict[str, Any] = {} if dtype == np.int64 else {"dtype": dtype}
+        return spaces.Discrete(spec.discrete.n, start=spec.discrete.start, **narrow)
+    if arm == "multi_binary":
+        return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+    nvec, start = (list(part) for part in (spec.multi_discrete.nvec, spec.multi_discrete.start))
+    first = np.reshape(start, shape) if start else None
+    return spaces.MultiDiscrete(np.reshape(nvec, shape), dtype.type, start=first)
+
+
+def _read_box(box: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> spaces.Box:
+    arm = box.WhichOneof("bounds")
+    if arm is None:
+        raise ValueError("a box space has no bounds")
+    ends: list[Any] = [-np.inf, np.inf] if dtype.kind == "f" else [False, True]
+    if arm != "unbounded":
+        bounds, each = getattr(box, arm), shape if arm == "elementwise" else ()
+        ends = [array_from(end, dtype, each) for end in (bounds.low, bounds.high)]
+    elif dtype.kind in "iu":
+        ends = [np.iinfo(dtype).min, np.iinfo(dtype).max]
+    low, high = (np.broadcast_to(np.asarray(end, dtype), shape) for end in ends)
+    return spaces.Box(low, high, shape, dtype.type)
+
+
+def _read_other(other: Any, depth: int) -> spaces.Space[Any]:
+    match other.WhichOneof("kind"):
+        case "sequence":
+            item = read_space(other.sequence.item, depth)
+            return spaces.Sequence(item, stack=other.sequence.stack)
+        case "graph":
+            node: Any = read_space(other.graph.node, depth)
+            edge: Any = (
+                read_space(other.graph.edge, depth) if other.graph.HasField("edge") else None
+            )
+            return spaces.Graph(node, edge)
+        case "one_of":
+            return spaces.OneOf([read_space(child, depth) for child in other.one_of.spaces])
+    return spaces.Opaque(other.custom)
+
+
+def _lenient(*, exact: bool) -> MetaWriter:
+    return MetaWriter(exact=exact, lossy=lambda key, what: None)
+
+
+def write_env_spec(contract: EnvContract, spec: Any, *, exact: bool) -> None:
+    spec.id = contract.id
+    for side in ("observation_space", "action_space"):
+        if getattr(contract, side) is None:
+            raise ValueError(f"an env needs an {side} to be used across a socket")
+        write_space(getattr(contract, side), getattr(spec, side))
+    _lenient(exact=exact).write_map(contract.metadata, spec.metadata)
+
+
+def check_size(spec: Any, rows: int, limit: int) -> None:
+    for side in ("observation", "action"):
+        if (size := fixed_bytes(getattr(spec, f"{side}_space")) * rows) > limit:
+            raise too_large(f"an {side}", size, limit)
+
+
+def read_env_spec(spec: Any, limit: int, **rest: Any) -> EnvContract:
+    check_size(spec, 1, limit)
+    try:
+        observation, action = read_space(spec.observation_space), read_space(spec.action_space)
+    except (AssertionError, TypeError, OverflowError) as error:  # Gymnasium's own checks
+        raise ValueError(f"a space is not valid: {error}") from None
+    return EnvContract(
+        id=spec.id,
+        metadata=read_map(spec.metadata),
+        observation_space=observation,
+        action_space=action,
+        **rest,
+    )

@@ -1,0 +1,229 @@
+"""Runs rlmesh's coroutines, by blocking or inside an asyncio task.
+
+Invariants:
+- A driver runs one coroutine at a time.
+- An interruption (a token, a cancelled task, Ctrl-C) abandons the wait in progress and is raised
+  inside the coroutine, which then cleans up through `tidy`.
+- Cleanup is never abandoned. After an interruption it is in a hurry: what is stuck behind a call
+  still in flight stays queued there, and the caller gets control back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from queue import Empty, SimpleQueue
+from types import CoroutineType
+from typing import Any, NoReturn, TypeVar
+
+from rlmesh._rlmesh import Cancelled
+from rlmesh._run.caller import Caller
+from rlmesh._run.cancel import CancelToken
+from rlmesh._run.pending import InTask, Pending
+from rlmesh._run.worker import Worker
+
+T = TypeVar("T")
+Cleanup = Callable[[], Awaitable[object]]
+
+_HURRY_SECONDS = 0.25
+_GLANCE_SECONDS = 0.02
+
+
+class _LeftQueued(Exception):
+    """Cleanup in a hurry has stopped waiting for a step, which will still happen."""
+
+
+class Driver:
+    def __init__(self, token: CancelToken | None = None) -> None:
+        self.blocking = True
+        """Whether the present caller is a sync one."""
+        self.busy = False
+        self.stopped = False
+        """Checked before each piece of work; if set, call `raise_stop`."""
+        self._stop_error: Callable[[], Exception] = lambda: Cancelled("the session was cancelled")
+        self._waiting: Pending[Any] | None = None
+        self._tidying = 0
+        self._hurry_until: float | None = None
+        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._idle: list[Pending[None]] = []
+        self._caller = Caller(0, None)
+        if token is not None:
+            token._subscribe(self.stop)
+
+    def stop(self, error: Callable[[], Exception] | None = None) -> None:
+        """Interrupt the present and all later work, cleanup aside. Any thread may call this."""
+        self._stop_error = error or self._stop_error
+        self.stopped = True
+        if (pending := self._waiting) is not None and not self._tidying:
+            pending.abandon()
+            if wake := pending.wake:
+                wake()
+
+    def raise_stop(self) -> NoReturn:
+        self.hurry()
+        raise self._stop_error() from None
+
+    def hurry(self) -> None:
+        self._hurry_until = self._hurry_until or time.monotonic() + _HURRY_SECONDS
+
+    def relax(self) -> None:
+        """New work is starting, so an earlier interruption no longer hurries cleanup."""
+        self._hurry_until = None
+
+    def when_idle(self, *, blocking: bool) -> Pending[None]:
+        """For another driver to wait on until the present coroutine has ended."""
+        if Caller.now(blocking=blocking).would_block(self._caller):
+            raise RuntimeError(
+                "the session is in use further up this thread; to end its run from here, call "
+                "cancel_handle().cancel()"
+            )
+        self._idle.append(idle := Pending[None]())
+        if not self.busy:
+            idle.finish()
+        return idle
+
+    async def call(self, worker: Worker, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call user code: on the spot for a sync caller, else on its owner's thread."""
+        if (self.blocking and not (worker.pinned or worker.backlog)) or worker.is_current:
+            result = function(*arguments)
+        else:
+            result = await worker.submit(function, *arguments)
+        return await self.launch(result) if type(result) is CoroutineType else result
+
+    def launch(self, coroutine: Coroutine[Any, Any, T]) -> Pending[T]:
+        from rlmesh._run.tasks import Task  # asyncio is slow to import, and often not needed
+
+        return Task(coroutine, blocking=self.blocking)
+
+    async def tidy(
+        self, steps: Iterable[Cleanup], error: BaseException | None = None
+    ) -> BaseException | None:
+        """Run every step. Returns the first error, counting `error`, but an interruption wins."""
+        if error is not None and not isinstance(error, Exception):
+            self.hurry()
+        self._tidying += 1
+        try:
+            for step in steps:
+                try:
+                    await step()
+                except _LeftQueued:
+                    pass
+                except Exception as later:
+                    error = error or later
+                except GeneratorExit:
+                    raise
+                except BaseException as interruption:
+                    error = interruption if isinstance(error, Exception | None) else error
+        finally:
+            self._tidying -= 1
+        return error
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        self._enter(coroutine, blocking=True)
+        try:
+            pending = coroutine.send(None)
+            while True:
+                try:
+                    self._block(pending)
+                except BaseException as error:
+                    pending = coroutine.throw(self._interrupted(pending, error))
+                else:
+                    self._waiting = None
+                    pending = coroutine.send(None)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        except RuntimeError as error:
+            # Python turns a user's StopIteration into this on its way out of a coroutine.
+            if isinstance(error.__cause__, StopIteration) and "StopIteration" in str(error):
+                vars(error.__cause__).update(vars(error))
+                raise error.__cause__ from None
+            raise
+        finally:
+            self._leave()
+
+    async def run_async(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        self._enter(coroutine, blocking=False)
+        try:
+            pending = coroutine.send(None)
+            while True:
+                try:
+                    await self._await(pending)
+                except GeneratorExit:
+                    coroutine.close()
+                    raise
+                except BaseException as error:
+                    pending = coroutine.throw(self._interrupted(pending, error))
+                else:
+                    self._waiting = None
+                    pending = coroutine.send(None)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        finally:
+            self._leave()
+
+    def _enter(self, coroutine: Coroutine[Any, Any, Any], *, blocking: bool) -> None:
+        if self.busy:
+            coroutine.close()
+            raise RuntimeError(
+                "another call is still in progress here; a session or a handle does one thing at "
+                "a time, so give each task or thread its own"
+            )
+        self.busy, self.blocking, self._caller = True, blocking, Caller.now(blocking=blocking)
+
+    def _leave(self) -> None:
+        self.busy, self._waiting = False, None
+        while self._idle:
+            self._idle.pop().finish()
+
+    def _interrupted(self, pending: Pending[Any], error: BaseException) -> BaseException:
+        self._waiting = None
+        if not isinstance(error, Exception):
+            self.hurry()
+        if not self._tidying:
+            pending.abandon()
+        return error
+
+    def _patience(self, pending: Pending[Any], waited: bool) -> float | None:
+        """How long to wait before looking again. Raises if the wait must end."""
+        if not self._tidying:
+            if self.stopped:
+                self.raise_stop()
+            return None
+        if self._hurry_until is None:
+            return None
+        left = self._hurry_until - time.monotonic()
+        if left <= 0 and waited and pending.stalled:
+            raise _LeftQueued
+        return max(left, _GLANCE_SECONDS)
+
+    def _block(self, pending: Pending[Any]) -> None:
+        self._waiting, bell = pending, self._bell
+        if self._patience(pending, False) is None:
+            pending.pump()
+        waited = False
+        if not pending.done:
+            pending.wake = lambda: bell.put(None)
+            pending.start()
+        while not pending.done:
+            with contextlib.suppress(Empty):
+                bell.get(timeout=self._patience(pending, waited))
+            waited = True
+        self._patience(pending, False)
+
+    async def _await(self, pending: Pending[Any]) -> None:
+        from rlmesh._run.bell import Bell
+
+        if isinstance(pending, InTask):
+            try:
+                pending.finish(await pending.awaitable)
+            except Exception as error:
+                pending.finish(error=error)
+            return
+        self._waiting, bell, waited = pending, Bell(), False
+        pending.wake = bell.ring
+        pending.start()
+        while not pending.done:
+            await bell.wait(self._patience(pending, waited))
+            waited = True
+        self._patience(pending, False)

@@ -1,0 +1,112 @@
+"""A run: its episodes in turn, its hooks, and what is kept when it fails."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Protocol
+
+from rlmesh._rlmesh import add_note
+from rlmesh._run.driver import Cleanup, Driver
+from rlmesh._run.hooks import Listeners, RunContext, StepEvent
+from rlmesh._run.lane import Lane, Rules
+from rlmesh._run.options import PlayOptions
+from rlmesh._run.scorecard import Scorecard
+from rlmesh._values import snapshot
+from rlmesh.results import RunResult
+from rlmesh.results.advisories import Advisories
+from rlmesh.results.telemetry import Telemetry
+
+
+class Connected(Protocol):
+    """An env and a model, ready to play."""
+
+    lane: Lane
+    chunked: bool
+    advisories: Advisories
+    telemetry: Telemetry
+
+    def read(self, observation: Any, item: Any) -> Any: ...
+
+
+class Evaluation:
+    def __init__(
+        self, options: PlayOptions, hooks: Sequence[Any], context: RunContext, driver: Driver
+    ) -> None:
+        self._options, self._context, self._driver = options, context, driver
+        self._listeners = Listeners(hooks, driver)
+        self._card = Scorecard(options)
+        self._pair: Connected | None = None
+
+    async def run(
+        self, connect: Callable[[], Awaitable[Connected]], release: Cleanup | None
+    ) -> RunResult:
+        """Play every episode. With `release`, the pair exists for this run alone."""
+        error: BaseException | None = None
+        try:
+            self._pair = pair = await connect()
+            self._card.meet(pair.lane.env.contract)
+            await self._listeners.fire("on_run_start", self._context)
+            rules = self._options.rules(chunked=pair.chunked)
+            for index in range(self._options.count):
+                await self._play(pair, pair.lane, index, rules)
+            if self._driver.stopped:
+                self._driver.raise_stop()
+            self._card.conclude()
+        except GeneratorExit:
+            raise
+        except BaseException as raised:
+            error = raised
+        result = self._result(with_telemetry=release is not None)
+        steps: list[Cleanup] = [self._pair.lane.end] if self._pair else []
+        for method in self._listeners.methods["on_run_end"]:
+            steps.append(functools.partial(self._listeners.call, method, result))
+        if error := await self._driver.tidy([*steps, *filter(None, [release])], error):
+            vars(error)["partial_result"] = result
+            try:
+                raise error
+            finally:
+                error = None  # else it would hold this frame, and this frame it
+        return result
+
+    def _result(self, *, with_telemetry: bool) -> RunResult:
+        if self._pair is None:
+            return self._card.result()
+        for advisory in self._pair.advisories:
+            self._card.advisories.add(advisory, severity=advisory.severity)
+        return self._card.result(self._pair.telemetry.rows() if with_telemetry else ())
+
+    async def _play(self, pair: Connected, lane: Lane, index: int, rules: Rules) -> None:
+        seed, fire = self._options.seed(index), self._listeners.fire
+        tally = None
+        try:
+            observation, _ = await lane.reset(seed, self._options.trial_index_base + index, rules)
+            tally = lane.tally
+            self._card.started(seed, observation)
+            await fire("on_episode_start", episode=index, seed=seed)
+            watched = bool(self._listeners.methods["on_step"])
+            while not lane.done:
+                if watched:
+                    last = await self._watched_step(pair, lane, index, observation)
+                else:
+                    last = await lane.step(await lane.predict(observation))
+                observation = last[0]
+            await fire("on_episode_end", self._card.finished(index, tally, last))
+            await lane.end()
+        except BaseException as error:
+            moment = "at its reset" if tally is None else f"at step {tally.steps}"
+            add_note(error, f"in episode {index} (seed {seed}), {moment}")
+            raise
+
+    async def _watched_step(self, pair: Connected, lane: Lane, index: int, observation: Any) -> Any:
+        # Copied first: a policy may change its observation, and an env its action.
+        seen = snapshot(observation)
+        action = await lane.predict(observation)
+        sent = snapshot(action)
+        _, reward, terminated, truncated, info = last = await lane.step(action)
+        seed, step = self._options.seed(index), lane.tally.steps - 1
+        outcome = reward, terminated, truncated, snapshot(info)
+        read = functools.partial(pair.read, seen)
+        event = StepEvent(index, seed, step, seen, sent, *outcome, *lane.tally.last_ms, read)
+        await self._listeners.fire("on_step", event)
+        return last

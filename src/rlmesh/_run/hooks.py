@@ -1,0 +1,115 @@
+"""Watching a run as it goes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from rlmesh._contract import EnvContract
+from rlmesh._run.driver import Driver
+from rlmesh._run.pending import InTask
+from rlmesh.results import EpisodeResult, RunResult
+
+
+@dataclass(frozen=True, slots=True)
+class FrameSources:
+    """Where pictures of an env can come from."""
+
+    roles: tuple[str, ...] = ()
+    """The image roles of its observations, to pass to `read`."""
+    render_label: str | None = None
+    render: Callable[[], Any] | None = None
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.roles if self.render_label is None else (self.render_label, *self.roles)
+
+
+class RunContext(Protocol):
+    """What hooks may ask about the env of their run."""
+
+    @property
+    def contract(self) -> EnvContract: ...
+
+    @property
+    def num_envs(self) -> int: ...
+
+    def read(self, observation: Any, item: Any) -> Any: ...
+
+    def frame_sources(self) -> FrameSources: ...
+
+
+@dataclass(frozen=True, slots=True)
+class StepEvent:
+    """One step. Its values are copies, so they may be kept."""
+
+    episode: int
+    seed: int | None
+    step: int
+    observation: Any
+    """As the env sent it, before the step."""
+    action: Any
+    """As the env received it."""
+    reward: float
+    terminated: bool
+    truncated: bool
+    info: dict[str, Any]
+    predict_ms: float
+    step_ms: float
+    read: Callable[[Any], Any] = field(repr=False, compare=False)
+    """Reads a role, or an input leaf, from `observation`."""
+
+
+class RunHooks:
+    """Override any of these, with `def` or `async def`. An exception in one ends the run."""
+
+    def on_run_start(self, context: RunContext) -> Any:
+        """The env and the model are connected."""
+
+    def on_episode_start(self, *, episode: int, seed: int | None) -> Any:
+        """The env has been reset."""
+
+    def on_step(self, event: StepEvent) -> Any:
+        """The env has been stepped. Overriding this costs a copy of each observation."""
+
+    def on_episode_end(self, result: EpisodeResult) -> Any:
+        """An episode has finished. The model's own episode-end hook comes after this."""
+
+    def on_run_end(self, result: RunResult) -> Any:
+        """Called exactly once, with the finished episodes, however the run ended."""
+
+
+_EVENTS = tuple(name for name in vars(RunHooks) if name.startswith("on_"))
+
+
+def as_hooks(hooks: Any) -> tuple[Any, ...]:
+    """The `hooks=` argument as a tuple, having checked that each could hear something."""
+    listed = () if hooks is None else tuple(hooks) if isinstance(hooks, list | tuple) else (hooks,)
+    for hook in listed:
+        if isinstance(hook, type) or not any(hasattr(hook, event) for event in _EVENTS):
+            raise TypeError(f"hooks must be a RunHooks instance or a list of them, got {hook!r}")
+    return listed
+
+
+class Listeners:
+    """For each event, the hook methods that do something."""
+
+    def __init__(self, hooks: Iterable[Any], driver: Driver) -> None:
+        self._driver = driver
+        self.methods: dict[str, list[Callable[..., Any]]] = {event: [] for event in _EVENTS}
+        for hook in hooks:
+            for event, methods in self.methods.items():
+                method = getattr(hook, event, None)
+                if method and getattr(method, "__func__", None) is not getattr(RunHooks, event):
+                    methods.append(method)
+
+    async def fire(self, event: str, *arguments: Any, **keywords: Any) -> None:
+        for method in self.methods[event]:
+            await self.call(method, *arguments, **keywords)
+
+    async def call(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
+        result = method(*arguments, **keywords)
+        if result is not None and inspect.iscoroutine(result):
+            await (self._driver.launch(result) if self._driver.blocking else InTask(result))

@@ -1,0 +1,168 @@
+"""The episode: reset, predict, step. Every way of running an evaluation goes through here.
+
+Invariants:
+- `episode` is set from the model's `begin` to its `end`, which is called exactly once.
+- `step` needs a `reset` that finished and no interruption since: a cancelled step may still have
+  advanced the env.
+- The model hears of every step exactly once: by `infer`, `infer_ahead` or `observe`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from rlmesh._contract import TRIAL_INDEX
+from rlmesh._core.tally import Tally
+from rlmesh._rlmesh import Cancelled
+from rlmesh._run.driver import Driver
+from rlmesh._run.pending import Pending
+from rlmesh._run.ports import EnvPort, Episode, ModelPort
+from rlmesh.results.telemetry import Telemetry
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Rules:
+    """How an episode is played. One that reaches a limit is truncated, not failed."""
+
+    max_steps: int = 2**63 - 1
+    max_seconds: float = math.inf
+    stop_on_success: bool = False
+    prefetch_lead: int = 0
+
+
+class Lane:
+    def __init__(
+        self, env: EnvPort, model: ModelPort, driver: Driver, telemetry: Telemetry
+    ) -> None:
+        self.env = env
+        self.episode: Episode | None = None
+        self.done = False
+        self._model, self._driver = model, driver
+        self._reset_series = telemetry.series("env.reset")
+        self._series = [
+            telemetry.series(op) for op in ("model.predict", "env.step", "runner.round")
+        ]
+        self._queue: deque[Any] = deque()
+        self._ahead: Pending[list[Any]] | None = None
+        self._steppable = False
+        self._start_tally(Rules())
+
+    def _start_tally(self, rules: Rules) -> None:
+        predict, step, whole = self._series
+        self._lead = rules.prefetch_lead
+        self.tally = Tally(
+            predict, step, whole, rules.max_steps, rules.max_seconds, rules.stop_on_success
+        )
+
+    async def reset(
+        self, seed: int | None, trial: int | None, rules: Rules
+    ) -> tuple[Any, dict[str, Any]]:
+        await self.end()
+        if self._driver.stopped:
+            self._driver.raise_stop()
+        self._driver.relax()
+        episode = Episode(seed, prefetches=rules.prefetch_lead > 0)
+        wanted = trial is not None and self.env.contract.wants_trial_index
+        began = time.perf_counter_ns()
+        observation, episode.info = await self.env.reset(
+            episode, {TRIAL_INDEX: trial} if wanted else None
+        )
+        self._reset_series.add(time.perf_counter_ns() - began)
+        await self._begin(episode, rules)
+        self._steppable = True
+        return observation, episode.info
+
+    async def _begin(self, episode: Episode, rules: Rules) -> None:
+        await self._model.begin(episode)
+        self.episode, self.done = episode, False
+        self._start_tally(rules)
+
+    async def predict(self, observation: Any) -> Any:
+        if self._driver.stopped:
+            self._driver.raise_stop()
+        if self.episode is None:  # the caller steps an env of its own
+            await self._begin(Episode(), Rules())
+        queue, model = self._queue, self._model
+        self.tally.start()
+        if self._lead:
+            return await self._predict_and_prefetch(observation)
+        replayed = bool(queue)
+        if replayed:
+            model.observe(observation)
+        else:
+            queue.extend(await model.infer(observation))
+        action = model.ready(queue.popleft())
+        self.tally.predicted(replayed)
+        return action
+
+    async def _predict_and_prefetch(self, observation: Any) -> Any:
+        queue, model = self._queue, self._model
+        replayed, seen = bool(queue), False
+        if not queue and self._ahead is not None:
+            queue.extend(await self._ahead)
+            self._ahead = None
+        elif not queue:
+            queue.extend(await model.infer(observation))
+            seen = True
+        raw = queue.popleft()
+        if self._ahead is None and len(queue) <= self._lead:
+            self._ahead = await model.infer_ahead(observation, seen=seen)
+        elif not seen:
+            model.observe(observation)
+        action = model.ready(raw)
+        self.tally.predicted(replayed)
+        return action
+
+    async def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if self._driver.stopped:
+            self._driver.raise_stop()
+        episode, tally = self.episode, self.tally
+        if episode is None or not self._steppable:
+            raise RuntimeError(
+                "the episode is done; call reset() before step()"
+                if self.done
+                else "no episode is in progress; call reset() before step()"
+            )
+        tally.start()
+        observation, reward, terminated, truncated, info = await self.env.step(action)
+        at_limit = tally.stepped(reward, info)
+        episode.info = info
+        if not (terminated or truncated or at_limit):
+            return observation, tally.last_reward, False, False, info
+        self.done = episode.done = True
+        self._steppable = False
+        return (
+            observation,
+            tally.last_reward,
+            bool(terminated),
+            bool(truncated or not terminated),
+            info,
+        )
+
+    async def end(self) -> None:
+        """End the open episode for the model, if there is one."""
+        self._steppable = False
+        if self.episode is None:
+            return
+        self.episode = None
+        self._queue.clear()
+        if error := await self._driver.tidy([self._drop_prefetch, self._model.end]):
+            raise error
+
+    async def _drop_prefetch(self) -> None:
+        # It runs to its end, so that the model's calls do not depend on timing.
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None:
+            with contextlib.suppress(Exception):
+                await ahead
+
+    async def fail(self, error: BaseException) -> None:
+        """Called when a reset, predict or step made by hand has raised."""
+        interrupted = isinstance(error, Cancelled) or not isinstance(error, Exception)
+        if interrupted and not isinstance(error, GeneratorExit):
+            await self._driver.tidy([self.end], error)

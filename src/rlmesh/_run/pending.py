@@ -1,0 +1,67 @@
+"""The only things that rlmesh's own coroutines wait for.
+
+They yield a `Pending` to their driver, which blocks on it or awaits it. So each piece of logic is
+written once, and knows nothing of event loops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, Generic, TypeVar, cast
+
+T = TypeVar("T")
+
+
+class Pending(Generic[T]):
+    """A result that another thread, task or process will supply."""
+
+    __slots__ = ("_error", "_value", "done", "wake")
+
+    def __init__(self) -> None:
+        self.done = False
+        self._value: T | None = None
+        self._error: BaseException | None = None
+        # The waiter sets `wake` and then reads `done`; `finish` does the reverse. So no lock is
+        # needed, at the price that a waiter may be woken when it has already gone on.
+        self.wake: Callable[[], object] | None = None
+
+    def __await__(self) -> Generator[Pending[T], None, T]:
+        yield self
+        return self.result()
+
+    def result(self) -> T:
+        if self._error is not None:
+            try:
+                raise self._error
+            finally:
+                self._error = None  # its traceback holds this frame, which holds us
+        return cast(T, self._value)
+
+    def finish(self, value: T | None = None, error: BaseException | None = None) -> None:
+        self._value, self._error, self.done = value, error, True
+        if (wake := self.wake) is not None:
+            wake()
+
+    def pump(self) -> None:
+        """Spare a thread hop by fetching the result on the waiter's thread, if that is possible."""
+
+    def start(self) -> None:
+        """Make sure that the result will arrive although nobody pumps."""
+
+    def abandon(self) -> None:
+        """The waiter has been cancelled. Any thread may call this, more than once."""
+
+    @property
+    def stalled(self) -> bool:
+        """Whether cleanup that is in a hurry should leave this to finish by itself."""
+        return True
+
+
+class InTask(Pending[T]):
+    """A user's awaitable, for the async driver to await in the caller's own task."""
+
+    __slots__ = ("awaitable",)
+
+    def __init__(self, awaitable: Awaitable[Any]) -> None:
+        super().__init__()
+        self.awaitable = awaitable

@@ -1,0 +1,66 @@
+"""The two seams of a lane. Local and served envs and models all sit behind them."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from rlmesh._contract import EnvContract
+from rlmesh._env import Transition
+from rlmesh._run.pending import Pending
+
+
+def uuid7() -> str:
+    """A unique id that sorts by its time of making."""
+    noise = os.urandom(10).hex()
+    stamp = f"{time.time_ns() // 1_000_000:012x}"
+    variant = "89ab"[int(noise[3], 16) % 4]
+    return f"{stamp[:8]}-{stamp[8:]}-7{noise[:3]}-{variant}{noise[4:7]}-{noise[7:19]}"
+
+
+@dataclass(slots=True, eq=False)
+class Episode:
+    """What the env and the model may know about the episode in progress."""
+
+    seed: int | None = None
+    id: str = field(default_factory=uuid7)
+    info: dict[str, Any] = field(default_factory=dict)
+    done: bool = False
+    prefetches: bool = False
+    """Whether `infer_ahead` may follow an `infer` of the same step."""
+
+
+class EnvPort(Protocol):
+    """One lane of an env."""
+
+    @property
+    def contract(self) -> EnvContract: ...
+
+    async def reset(
+        self, episode: Episode, options: dict[str, Any] | None
+    ) -> tuple[Any, dict[str, Any]]: ...
+
+    async def step(self, action: Any) -> Transition: ...
+
+    async def render(self) -> Any: ...
+
+
+class ModelPort(Protocol):
+    """One lane's use of a model. Its actions are raw until they have been through `ready`."""
+
+    async def begin(self, episode: Episode) -> None: ...
+
+    async def infer(self, observation: Any) -> list[Any]:
+        """The actions to play from this step on: at least one, and at most the horizon."""
+
+    async def infer_ahead(self, observation: Any, *, seen: bool) -> Pending[list[Any]]:
+        """Start `infer` in the background. `seen`: it has had this very step already."""
+
+    def observe(self, observation: Any) -> None:
+        """Note a step that is played without inferring."""
+
+    def ready(self, action: Any) -> Any: ...
+
+    async def end(self) -> None: ...

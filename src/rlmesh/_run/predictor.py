@@ -1,0 +1,113 @@
+"""A model in this process, bound to one horizon: from payloads to lists of raw actions."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rlmesh._rlmesh import add_note
+from rlmesh._run.methods import PredictMethod, choose
+from rlmesh._run.rows import split_rows
+from rlmesh._run.turns import Turns
+from rlmesh._run.worker import Worker
+from rlmesh._values import signature, snapshot
+
+MAX_HORIZON = 1024
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelParts:
+    """All that the loop needs of a Model."""
+
+    methods: Mapping[str, PredictMethod]
+    on_episode_end: Callable[[str], object] | None
+    native_chunk: int | None
+    chunk_start: int
+    ensemble: float | None
+    worker: Worker
+    turns: Turns
+
+
+class Predictor:
+    def __init__(self, parts: ModelParts, horizon: int, *, tuple_actions: bool) -> None:
+        self.parts = parts
+        blends = parts.ensemble is not None
+        self.method = method = choose(parts.methods, chunk=horizon > 1 or blends, batch=False)
+        self.takes_context = method.takes("context")
+        self._tuple_actions = tuple_actions
+        self._stop: int | None = parts.chunk_start + horizon
+        self._asked = parts.chunk_start + horizon
+        self._plain = not (method.positional or method.keywords)
+        if blends:
+            _check_ensemble(parts, method, horizon)
+            self._stop, self._asked = None, parts.native_chunk or 1
+        elif not method.chunked and horizon > 1:
+            warnings.warn(
+                f"execution_horizon={horizon}, but the model has no predict_chunk or "
+                "predict_chunk_batch: running un-chunked",
+                stacklevel=2,
+            )
+        elif method.chunked and parts.native_chunk and self._asked > parts.native_chunk:
+            start = f" from chunk_start={parts.chunk_start}" if parts.chunk_start else ""
+            raise ValueError(
+                f"execution_horizon={horizon}{start} is more than the model's "
+                f"native_chunk={parts.native_chunk}"
+            )
+
+    def call(self, payload: Any, context: Any) -> Any:
+        """The model's own result, which is a coroutine if it is async."""
+        try:
+            if self._plain:
+                return self.method.function(payload)
+            return self.method.call(payload, self._asked, context)
+        except Exception as error:
+            self.explain(error, payload)
+            raise
+
+    def explain(self, error: Exception, payload: Any) -> None:
+        add_note(error, f"{self.method.name} was given {signature(payload)}")
+
+    def actions(self, result: Any, rows: int) -> list[list[Any]]:
+        """For each row that was asked about, the actions to play."""
+        name = self.method.name
+        results = [result]
+        if self.method.batched:
+            results = split_rows(snapshot(result), name, tuple_is_tree=self._tuple_actions)
+            if len(results) != rows:
+                raise ValueError(f"{name} was given {rows} rows but returned {len(results)}")
+        if not self.method.chunked:
+            return [[action] for action in results]
+        # Copied, as the model may write its next chunk into the same buffer while this one plays.
+        return [self._playable(snapshot(chunk)) for chunk in results]
+
+    def _playable(self, chunk: Any) -> list[Any]:
+        name, parts = self.method.name, self.parts
+        actions = split_rows(chunk, name, tuple_is_tree=self._tuple_actions)
+        if not actions:
+            raise ValueError(f"{name} returned an empty chunk")
+        if parts.native_chunk not in (None, len(actions)):
+            raise ValueError(
+                f"{name} returned {len(actions)} actions, but the model declares "
+                f"native_chunk={parts.native_chunk}"
+            )
+        if len(actions) <= parts.chunk_start:
+            raise ValueError(
+                f"{name} returned {len(actions)} actions, which leaves none to play from "
+                f"chunk_start={parts.chunk_start}"
+            )
+        return actions[parts.chunk_start : self._stop]
+
+
+def _check_ensemble(parts: ModelParts, method: PredictMethod, horizon: int) -> None:
+    if not method.chunked:
+        raise ValueError("ensemble= averages overlapping chunks, so it needs a predict_chunk")
+    if horizon > 1:
+        raise ValueError(
+            f"ensemble= predicts at every step, so execution_horizon must be 1, not {horizon}"
+        )
+    if method.takes("execution_horizon") and not parts.native_chunk:
+        raise ValueError(
+            f"with ensemble=, set native_chunk= to say what horizon {method.name} is asked for"
+        )

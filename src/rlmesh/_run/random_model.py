@@ -1,0 +1,42 @@
+"""The policy behind RANDOM_SAMPLE, as a port."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from rlmesh._run.pending import Pending
+from rlmesh._run.ports import Episode
+
+
+class RandomModel:
+    """Samples the action space, from the episode's seed."""
+
+    def __init__(self, action_space: Any) -> None:
+        if action_space is None:
+            raise ValueError("RANDOM_SAMPLE needs an env that has an action_space")
+        self._unseeded = self._space = action_space
+        self._seeded = copy.deepcopy(action_space)
+
+    async def begin(self, episode: Episode) -> None:
+        self._space = self._unseeded
+        if episode.seed is not None:
+            self._space = self._seeded
+            self._space.seed(episode.seed % 2**64)
+
+    async def infer(self, observation: Any) -> list[Any]:
+        return [self._space.sample()]
+
+    async def infer_ahead(self, observation: Any, *, seen: bool) -> Pending[list[Any]]:
+        ahead = Pending[list[Any]]()
+        ahead.finish(await self.infer(observation))
+        return ahead
+
+    def observe(self, observation: Any) -> None:
+        pass
+
+    def ready(self, action: Any) -> Any:
+        return action
+
+    async def end(self) -> None:
+        pass

@@ -1,0 +1,40 @@
+"""Stacking values along a first axis, and taking them apart again: batches and chunks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlmesh._values import map_leaves, path_name, value_leaves
+
+
+def stack_rows(rows: Sequence[Any]) -> Any:
+    """One value whose leaves hold every row's. Leaves that are not numbers become lists."""
+    first = rows[0]
+    if isinstance(first, Mapping):
+        return {key: stack_rows([row[key] for row in rows]) for key in first}
+    if type(first) is tuple:
+        return tuple(stack_rows(column) for column in zip(*rows, strict=True))
+    if isinstance(first, int | float | list) or hasattr(first, "__array__"):
+        return np.array(rows)
+    return list(rows)
+
+
+def split_rows(value: Any, what: str, *, tuple_is_tree: bool) -> list[Any]:
+    """The rows of a list, or of a value whose leaves share a first axis."""
+    if isinstance(value, list) or (isinstance(value, tuple) and not tuple_is_tree):
+        return list(value)
+    lengths = {}
+    for path, leaf in value_leaves(value):
+        if not isinstance(leaf, list) and getattr(leaf, "ndim", 0) == 0:
+            raise ValueError(
+                f"{what} must return a list, or arrays with a leading axis, but "
+                f"{path_name('its result', path)} is {leaf!r}"
+            )
+        lengths[path_name("", path)] = len(leaf)
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"{what} returned leaves of unequal length: {lengths}")
+    count = next(iter(lengths.values()), 0)
+    return [map_leaves(lambda leaf: leaf[i], value) for i in range(count)]  # noqa: B023

@@ -1,0 +1,43 @@
+"""Runs users' coroutines, such as an `async def predict`, beside the one loop."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+import threading
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from rlmesh._run.pending import Pending
+
+T = TypeVar("T")
+
+
+@functools.cache
+def _spare_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """The loop for sync callers, who may have none or be blocking their own. One per process."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="rlmesh-coroutines", daemon=True).start()
+    return loop
+
+
+class Task(Pending[T]):
+    __slots__ = ("_future",)
+
+    def __init__(self, coroutine: Coroutine[Any, Any, T], *, blocking: bool) -> None:
+        super().__init__()
+        loop = _spare_loop(os.getpid()) if blocking else asyncio.get_running_loop()
+        self._future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+        self._future.add_done_callback(self._report)
+
+    def _report(self, future: Any) -> None:
+        try:
+            value = future.result()
+        except BaseException as error:
+            self.finish(error=error)
+        else:
+            self.finish(value)
+
+    def abandon(self) -> None:
+        self._future.cancel()

@@ -1,0 +1,102 @@
+"""Observations and actions as trees: containers, with arrays, numbers or text at the leaves."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from rlmesh import spaces
+
+MAX_NESTING = 32
+
+Path = tuple[Any, ...]
+_IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
+
+
+def path_name(root: str, path: Path) -> str:
+    return root + "".join(f"[{key!r}]" for key in path)
+
+
+def children(space: spaces.Space[Any]) -> dict[Any, spaces.Space[Any]] | None:
+    """A container's spaces by key or position. None for a leaf."""
+    if isinstance(space, spaces.Dict):
+        return space.spaces
+    return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
+
+
+def space_leaves(space: spaces.Space[Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Every leaf space with its path, depth first."""
+    if (inner := children(space)) is None:
+        yield path, space
+    else:
+        for key, child in inner.items():
+            yield from space_leaves(child, (*path, key))
+
+
+def value_leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Every leaf of a value with its path. A list is a leaf: it stands for an array."""
+    if isinstance(value, Mapping | tuple):
+        for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from value_leaves(child, (*path, key))
+    else:
+        yield path, value
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: map_leaves(change, child) for key, child in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map_leaves(change, child) for child in value)
+    return change(value)
+
+
+def is_image(space: spaces.Space[Any]) -> bool:
+    """Whether a leaf could be a camera's: colour, depth or grey, in either layout."""
+    if not isinstance(space, spaces.Box):
+        return False
+    return len(space.shape) >= 3 or (len(space.shape) == 2 and min(space.shape) >= 16)
+
+
+def snapshot(value: Any, enclosing: tuple[int, ...] = ()) -> Any:
+    """A copy that later writes to `value` cannot reach. Objects that are not data are shared."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value.copy()
+    if kind in _IMMUTABLE or id(value) in enclosing or len(enclosing) > MAX_NESTING:
+        return value
+    enclosing = (*enclosing, id(value))
+    if isinstance(value, dict):
+        clone = {} if kind is dict else copy.copy(value)
+        for key, child in value.items():
+            clone[key] = snapshot(child, enclosing)
+        return clone
+    if isinstance(value, list | tuple):
+        items = [snapshot(child, enclosing) for child in value]
+        return kind._make(items) if hasattr(kind, "_make") else kind(items)
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    return value.clone() if hasattr(value, "__dlpack__") and hasattr(value, "clone") else value
+
+
+def digest(value: Any) -> str:
+    """A short fingerprint of a value's contents, whatever the order of its keys."""
+    hasher = hashlib.blake2b(digest_size=8)
+    for _, leaf in sorted(value_leaves(value), key=lambda item: repr(item[0])):
+        if isinstance(leaf, np.ndarray | np.generic | int | float):
+            hasher.update(np.ascontiguousarray(leaf).tobytes())
+        else:
+            hasher.update(repr(leaf).encode())
+    return hasher.hexdigest()
+
+
+def signature(value: Any) -> str:
+    """The dtypes and shapes of a value's leaves, for error messages."""
+    return ", ".join(
+        f"{path_name('obs', path)}: "
+        + (f"{leaf.dtype}{list(leaf.shape)}" if hasattr(leaf, "dtype") else type(leaf).__name__)
+        for path, leaf in value_leaves(value)
+    )

@@ -1,0 +1,24 @@
+"""This package's version, and those of what it runs on."""
+
+from __future__ import annotations
+
+import platform
+import sys
+from typing import Any
+
+__version__ = "0.2.0"
+
+_FRAMEWORKS = ("numpy", "gymnasium", "torch", "jax")
+
+
+def runtime_versions() -> dict[str, Any]:
+    loaded = {name: sys.modules[name] for name in _FRAMEWORKS if name in sys.modules}
+    return {
+        "package_version": __version__,
+        "language": "python",
+        "language_version": platform.python_version(),
+        "os": sys.platform,
+        "os_version": platform.release(),
+        "arch": platform.machine(),
+        "framework_versions": {name: str(module.__version__) for name, module in loaded.items()},
+    }

@@ -1,0 +1,1 @@
+"""Ways of watching a run. All of them are RunHooks."""

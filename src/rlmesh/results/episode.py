@@ -1,0 +1,31 @@
+"""The outcome of one episode."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class EpisodeResult:
+    """One finished episode. Its success fields are None if the env gave no success flag."""
+
+    index: int
+    seed: int | None
+    steps: int
+    reward: float
+    """The sum over the episode."""
+    terminated: bool
+    truncated: bool
+    success: bool | None = None
+    """The verdict under the run's success rule."""
+    duration_s: float = 0.0
+    """From the end of the reset."""
+    predict_ms: float | None = None
+    """The mean for one step."""
+    step_ms: float | None = None
+    trial: int | None = None
+    success_final: bool | None = None
+    """The last flag seen."""
+    success_any: bool | None = None
+    first_success_step: int | None = None
+    """Counted from 0, like `StepEvent.step`."""
