@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -100,3 +100,17 @@ def signature(value: Any) -> str:
         + (f"{leaf.dtype}{list(leaf.shape)}" if hasattr(leaf, "dtype") else type(leaf).__name__)
         for path, leaf in value_leaves(value)
     )
+
+
+def shape_error(name: str, shape: Sequence[int], wanted: Sequence[int]) -> ValueError:
+    return ValueError(f"{name} has shape {tuple(shape)}, but its space has {tuple(wanted)}")
+
+
+def refuse_transposed_frames(space: Any, observation: Any) -> None:
+    """Catch a CHW frame in an HWC space, or the reverse. A local env may have other slack."""
+    cameras = {path: leaf.shape for path, leaf in space_leaves(space) if is_image(leaf)}
+    for path, frame in value_leaves(observation) if cameras else ():
+        shape = tuple(getattr(frame, "shape", ()))
+        wanted = cameras.get(path, shape)
+        if shape != wanted and sorted(shape) == sorted(wanted):
+            raise shape_error(path_name("observation", path), shape, wanted)

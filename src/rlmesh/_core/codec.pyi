@@ -1,10 +1,33 @@
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
-class Bounds:
-    def __init__(self, low: ArrayLike, high: ArrayLike) -> None: ...
-    def check(self, array: NDArray[Any]) -> int: ...
+from rlmesh._core.bounds import Bounds
+from rlmesh._core.meta import MetaWriter
+from rlmesh._core.wire import Data, Writer
 
-def array_from(data: bytes, dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]: ...
+class Leaf:
+    def __init__(
+        self,
+        rules: object,
+        *,
+        dtype: np.dtype[Any] | None = None,
+        shape: tuple[int, ...] = (),
+        bounds: Bounds | None = None,
+        choices: range | None = None,
+    ) -> None: ...
+
+class Branch:
+    def __init__(
+        self, name: str, keys: tuple[Any, ...] | None, children: tuple[Branch | None, ...]
+    ) -> None: ...
+
+class ValueCodec:
+    def __init__(
+        self, name: str, top: Branch | None, leaves: list[Leaf], exact: MetaWriter
+    ) -> None: ...
+    def encode(
+        self, value: Any, exact: bool, audit: Callable[[Any, Any], None] | None = None
+    ) -> Writer: ...
+    def decode(self, data: Data | None, audit: Callable[[Any, Any], None] | None = None) -> Any: ...

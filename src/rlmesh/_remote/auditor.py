@@ -4,28 +4,27 @@ from __future__ import annotations
 
 from typing import Any
 
-from rlmesh._remote.leaves import Leaf
-from rlmesh._remote.meta import MetaWriter
+from rlmesh._remote.leaves import Rules
 
 CONFORMANCE_KEY = "rlmesh.conformance.warning"
 _MOST = 100  # infos with ever new keys must not grow this without end
 
 
 class Auditor:
-    def __init__(self, policy: str, *, exact: bool) -> None:
-        self._policy, self._exact = policy, exact
+    def __init__(self, policy: str) -> None:
+        self.unsent: list[dict[str, str]] = []
+        self._policy = policy
         self._reported: set[tuple[str, str]] = set()
-        self._unsent: list[dict[str, str]] = []
 
-    def observed(self, leaf: Leaf, value: Any) -> None:
-        if fault := leaf.audit(value):
-            self.fault(leaf.name, *fault)
+    def observed(self, rules: Rules, value: Any) -> None:
+        if fault := rules.audit(value):
+            self.fault(rules.name, *fault)
 
-    def commanded(self, leaf: Leaf, value: Any) -> None:
-        if fault := leaf.audit(value):
+    def commanded(self, rules: Rules, value: Any) -> None:
+        if fault := rules.audit(value):
             if fault[0] == "nan":
-                raise ValueError(f"{leaf.name} {fault[1]}")
-            self.fault(leaf.name, *fault)
+                raise ValueError(f"{rules.name} {fault[1]}")
+            self.fault(rules.name, *fault)
 
     def fault(self, path: str, kind: str, detail: str) -> None:
         if self._policy == "strict":
@@ -39,15 +38,12 @@ class Auditor:
     def _note(self, path: str, kind: str, detail: str) -> None:
         if (path, kind) not in self._reported and len(self._reported) < _MOST:
             self._reported.add((path, kind))
-            self._unsent.append({"kind": kind, "path": path, "detail": detail})
+            self.unsent.append({"kind": kind, "path": path, "detail": detail})
 
-    def report(self, response: Any, arm: str) -> None:
-        """Our own clients get advisories. Others expect to find them in the info."""
-        if not self._unsent or not (self._exact or arm in ("reset", "step")):
-            return
-        notes, self._unsent = self._unsent, []
-        if self._exact:
-            response.advisories.extend(f"{note['path']} {note['detail']}" for note in notes)
-        else:
-            writer = MetaWriter(exact=False, lossy=self.lossy_info)
-            writer.write_map({CONFORMANCE_KEY: notes}, getattr(response, arm).infos)
+    def take(self) -> list[dict[str, str]]:
+        notes, self.unsent = self.unsent, []
+        return notes
+
+
+def as_sentence(note: dict[str, str]) -> str:
+    return f"{note.get('path')} {note.get('detail')}"

@@ -14,7 +14,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsBytes
 
 from google.protobuf.message import DecodeError
 
@@ -45,18 +45,17 @@ class Reply(Pending[Any]):
 
 
 class Conversation:
-    def __init__(self, stream: ClientStream, response_type: Any, peer: object) -> None:
+    def __init__(self, stream: ClientStream, parse: Callable[[bytes], Any], peer: object) -> None:
         self.failure: Exception | None = None
         self.has_reader = False
-        self._stream, self._parse, self._peer = stream, response_type.FromString, peer
-        self._has_ids = hasattr(response_type(), "request_id")
+        self._stream, self._parse, self._peer = stream, parse, peer
         self._waiting: dict[str, Reply] = {}
         self._alarm = Alarm(self._expire)
         self._lock = threading.RLock()
 
     def ask(
         self,
-        data: bytes,
+        data: SupportsBytes,
         request_id: str = "",
         seconds: float | None = None,
         overdue: Callable[[], str] = str,
@@ -89,10 +88,10 @@ class Conversation:
             return
         try:
             message = self._parse(data)
-        except DecodeError as error:
+        except (DecodeError, ValueError) as error:
             self.fail(ProtocolException(f"{self._peer} sent a malformed reply: {error}"))
             return
-        request_id = message.request_id if self._has_ids else ""
+        request_id = getattr(message, "request_id", "")
         with self._lock:
             reply = self._waiting.pop(request_id, None)
         if reply is None:

@@ -12,7 +12,7 @@ from rlmesh._remote.address import Address
 from rlmesh._remote.conversation import Conversation
 from rlmesh._remote.grpc_channel import Channel
 from rlmesh._remote.options import DialOptions, too_large
-from rlmesh._remote.schema import GENERATION, capabilities_of, core_pb, peer_info
+from rlmesh._remote.schema import GENERATION, capabilities_of, core_pb, peer_info, table
 from rlmesh._rlmesh import ProtocolException
 from rlmesh._run.ports import uuid7
 from rlmesh.results.telemetry import Telemetry
@@ -52,6 +52,10 @@ class Dialer:
         self.capabilities: frozenset[str] = frozenset()
         self.conversation: Conversation | None = None
         self._service, self._messages = service, messages
+        package = service.rpartition(".")[0]
+        self._requests, self._responses = (
+            table(f"{package}.Join{x}") for x in ("Request", "Response")
+        )
         self._channel: Channel | None = None
         self._numbers = itertools.count(1)
         self._pid = os.getpid()
@@ -106,7 +110,8 @@ class Dialer:
         stream = self._channel.open(
             f"/{self._service}/{method}", seconds=self.options.connect_timeout_seconds, wait=wait
         )
-        call = Conversation(stream, getattr(self._messages, f"{method}Response"), self.address)
+        parse = getattr(self._messages, f"{method}Response").FromString
+        call = Conversation(stream, parse, self.address)
         try:
             request = getattr(self._messages, f"{method}Request")(base=base)
             reply = call.ask(request.SerializeToString())
@@ -125,16 +130,20 @@ class Dialer:
     def join(self) -> None:
         assert self._channel is not None
         stream = self._channel.open(f"/{self._service}/Join")
-        self.conversation = Conversation(stream, self._messages.JoinResponse, self.address)
+        self.conversation = Conversation(stream, self._responses.decode, self.address)
 
     async def ask(
-        self, op: str, request: Any, meter: Meter | None = None, seconds: float | None = None
+        self,
+        op: str,
+        body: dict[str, Any],
+        meter: Meter | None = None,
+        seconds: float | None = None,
     ) -> Any:
         """Send a request on the Join stream. Returns a response with that arm or an error."""
         self._check_process()
         assert self.conversation is not None
-        request.request_id = request_id = f"{self.env_id}:{op}:{next(self._numbers):06d}"
-        data = request.SerializeToString()
+        request_id = f"{self.env_id}:{op}:{next(self._numbers):06d}"
+        data = self._requests.encode({op: body, "request_id": request_id})
         if len(data) > self.options.max_message_bytes:
             raise too_large(f"the {op} request", len(data), self.options.max_message_bytes)
         seconds = seconds or self.options.request_timeout_seconds
@@ -148,8 +157,8 @@ class Dialer:
         response = await (reply := self.conversation.ask(data, request_id, seconds, overdue))
         if meter is not None:
             meter.record(len(data), reply.size, response)
-        if (arm := response.WhichOneof("kind")) not in (op, "error"):
-            raise ProtocolException(f"{self.address} answered {op} with {arm}")
+        if response.kind not in (op, "error"):
+            raise ProtocolException(f"{self.address} answered {op} with {response.kind}")
         return response
 
     def hang_up(self) -> None:

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from rlmesh._contract import EnvContract
+from rlmesh._core.meta import read_map, read_value
 from rlmesh._env import Transition
 from rlmesh._remote.address import Address
-from rlmesh._remote.auditor import CONFORMANCE_KEY
+from rlmesh._remote.auditor import CONFORMANCE_KEY, as_sentence
 from rlmesh._remote.dialer import Dialer, Meter
-from rlmesh._remote.meta import MetaWriter, read_map, read_value
 from rlmesh._remote.options import DEFAULT_GRACE, DialOptions, validation_policy
 from rlmesh._remote.schema import EXACT_VALUES, env_pb
 from rlmesh._remote.space_codec import read_env_spec
-from rlmesh._remote.value_codec import ValueCodec
+from rlmesh._remote.value_codec import meta_writer, value_codec
 from rlmesh._rlmesh import EnvironmentException, ProtocolException
 from rlmesh._run.ports import Episode
 from rlmesh.results.advisories import Advisories
@@ -63,7 +63,7 @@ class EnvClient:
         if self._spec is None:
             self.contract, self._spec = contract, message.spec
             self._observations, self._actions = (
-                ValueCodec(side, getattr(contract, name), getattr(message.spec, name))
+                value_codec(side, getattr(contract, name), getattr(message.spec, name))
                 for side, name in (("observation", "observation_space"), ("action", "action_space"))
             )
         elif changed := _differences(self.contract, contract):
@@ -83,10 +83,11 @@ class EnvClient:
             # A loss that no call has reported yet must not hide behind a long wait.
             await self.connect(wait=conversation is None or conversation.failure is not None)
         dialer.join()
-        request = env_pb.JoinRequest()
-        request.configure.selected_workflow_edition = dialer.edition
-        request.configure.validation_policy = validation_policy()
-        request.configure.extensions.extend(dialer.capabilities & {EXACT_VALUES})
+        request = {
+            "selected_workflow_edition": dialer.edition,
+            "validation_policy": validation_policy(),
+            "extensions": dialer.capabilities & {EXACT_VALUES},
+        }
         try:
             self._exact = EXACT_VALUES in (await self._ask("configure", request)).extensions
         except BaseException:
@@ -97,11 +98,11 @@ class EnvClient:
         if self.closed:
             raise ConnectionError(f"the handle to {self.dialer.address} is closed")
 
-    async def _ask(self, op: str, request: Any) -> Any:
+    async def _ask(self, op: str, request: dict[str, Any]) -> Any:
         response = await self.dialer.ask(op, request, self._meters.get(op))
         for advisory in response.advisories:
             self._advisories.warn(advisory)
-        if not response.HasField("error"):
+        if response.kind == op:
             return getattr(response, op)
         error, where = response.error, self.dialer.address
         if error.code != env_pb.ENV_ERROR_CODE_INVALID_ACTION or not error.is_recoverable:
@@ -114,14 +115,14 @@ class EnvClient:
 
     def _read(self, response: Any) -> tuple[Any, dict[str, Any]]:
         try:
-            observation = self._observations.read(response.observation)
+            observation = self._observations.decode(response.observation)
             info = read_map(response.infos)
         except ValueError as error:
             self._episode_id = None
             raise ProtocolException(f"{self.dialer.address} sent a bad reply: {error}") from None
         if not self._exact:
             for note in info.pop(CONFORMANCE_KEY, ()):
-                self._advisories.warn(f"{note.get('path')}: {note.get('detail')}")
+                self._advisories.warn(as_sentence(note))
         return observation, info
 
     def _note_lossy(self, key: str, what: str) -> None:
@@ -131,17 +132,17 @@ class EnvClient:
         self, episode: Episode, options: dict[str, Any] | None
     ) -> tuple[Any, dict[str, Any]]:
         await self._join()
-        request = env_pb.JoinRequest()
-        reset = request.reset
-        reset.episode_ids.append(episode.id)
+        request: dict[str, Any] = {"episode_ids": [episode.id]}
         if (seed := episode.seed) is not None:
-            reset.unsigned_seeds = seed >= 2**63
-            if reset.unsigned_seeds and not self._exact:
+            if seed >= 2**63 and not self._exact:
                 raise ValueError(f"{self.dialer.address} takes seeds below 2**63 only, got {seed}")
-            reset.seeds.append(seed - 2**64 * reset.unsigned_seeds)
+            request |= (
+                {"seeds": [seed - 2**64], "unsigned_seeds": True}
+                if seed >= 2**63
+                else {"seeds": [seed]}
+            )
         if options is not None:
-            reset.options.SetInParent()
-            MetaWriter(exact=self._exact, lossy=self._note_lossy).write_map(options, reset.options)
+            request["options"] = meta_writer(exact=self._exact, lossy=self._note_lossy).map(options)
         self._episode_id = None
         result = self._read(await self._ask("reset", request))
         self._episode_id = episode.id
@@ -151,10 +152,8 @@ class EnvClient:
         conversation = self.dialer.conversation
         if self._episode_id is None or conversation is None or conversation.failure is not None:
             raise self._not_ready()
-        request = env_pb.JoinRequest()
-        request.step.episode_ids.append(self._episode_id)
-        self._actions.write(action, request.step.action, exact=self._exact)
-        step = await self._ask("step", request)
+        packed = self._actions.encode(action, self._exact)
+        step = await self._ask("step", {"action": packed, "episode_ids": (self._episode_id,)})
         observation, info = self._read(step)
         rewards, terminated, truncated = step.rewards, step.terminated_mask, step.truncated_mask
         if not len(rewards) == len(terminated) == len(truncated) == 1:
@@ -174,12 +173,10 @@ class EnvClient:
 
     async def render(self, env_index: int = 0) -> Any:
         await self._join()
-        request = env_pb.JoinRequest()
-        request.render.env_indices.append(env_index)
-        render = await self._ask("render", request)
-        if render.HasField("exact"):
+        render = await self._ask("render", {"env_indices": [env_index]})
+        if render.exact is not None:
             return read_value(render.exact)
-        if not render.HasField("frame") or render.format > env_pb.RENDER_FORMAT_PNG:
+        if render.frame is None or render.format > env_pb.RENDER_FORMAT_PNG:
             return None
         from PIL import Image
 
@@ -195,8 +192,7 @@ class EnvClient:
         try:
             with contextlib.suppress(ConnectionError, TimeoutError, RuntimeError):
                 if self.dialer.conversation and self.dialer.conversation.failure is None:
-                    request = env_pb.JoinRequest(close=env_pb.CloseEnvsRequest())
-                    await self.dialer.ask("close", request, seconds=DEFAULT_GRACE)
+                    await self.dialer.ask("close", {}, seconds=DEFAULT_GRACE)
         finally:
             self.dialer.hang_up()
 

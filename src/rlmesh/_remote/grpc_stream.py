@@ -17,7 +17,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsBytes
 
 from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
@@ -62,9 +62,9 @@ class GrpcStream:
     def sending(self) -> bool:
         return SEND in self._due
 
-    def send(self, data: bytes) -> None:
+    def send(self, data: SupportsBytes) -> None:
         """Never blocks. If the call has ended, the next `receive` says so."""
-        self._post(cygrpc.SendMessageOperation(data, 0), SEND)
+        self._post(cygrpc.SendMessageOperation(bytes(data), 0), SEND)
 
     def _post(self, operation: Any, tag: str) -> None:
         with self._lock:

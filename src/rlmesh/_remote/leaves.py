@@ -1,4 +1,4 @@
-"""One leaf of a value: its bytes, whether it fits its space, and whether it is within bounds."""
+"""The rules of one leaf, for values that are not just what its space describes."""
 
 from __future__ import annotations
 
@@ -9,25 +9,24 @@ import numpy as np
 
 from rlmesh import spaces
 from rlmesh._contract import uniform_bounds
-from rlmesh._core.codec import Bounds, array_from
-from rlmesh._layout import shape_error
+from rlmesh._core.bounds import Bounds
+from rlmesh._core.codec import Leaf
+from rlmesh._core.wire import array_from
+from rlmesh._values import shape_error
 
 _NAN, _OUTSIDE = 1, 2
 
 
-class Leaf(Protocol):
+class Rules(Protocol):
     name: str
-
-    def pack(self, value: Any) -> bytes | None:
-        """The bytes, if `unpack` would give this very value back. Otherwise None."""
-
-    def unpack(self, data: bytes) -> Any: ...
 
     def conform(self, value: Any) -> Any:
         """Raises if the value has the wrong form. Returns it as plain data, types kept."""
 
-    def cast(self, value: Any) -> bytes:
-        """The bytes of a conforming value, converted to the space's type."""
+    def pack(self, value: Any, exact: bool) -> Any:
+        """The bytes of a conforming value or, with `exact`, None if they would change its type."""
+
+    def unpack(self, data: bytes) -> Any: ...
 
     def audit(self, value: Any) -> tuple[str, str] | None:
         """The kind and detail of a fault that may pass. Raises for one that may not."""
@@ -43,7 +42,7 @@ def _numbers(name: str, value: Any) -> Any:
     return array
 
 
-class ArrayLeaf:
+class _ArrayRules:
     def __init__(self, name: str, space: Any, wire: np.dtype[Any]) -> None:
         self.name, self._wire = name, wire
         self._dtype, self._shape = np.dtype(space.dtype), tuple(space.shape)
@@ -56,22 +55,16 @@ class ArrayLeaf:
             low, high = space.start, space.start + (space.nvec - 1)
         else:
             low, high = 0, 1
-        self._bounds = Bounds(low, high)
-        self._limits = f"{np.min(low)} to {np.max(high)}"
+        self._low, self._high, self._bounds = low, high, Bounds(low, high)
+
+    def leaf(self) -> Leaf:
+        kinds = {self._wire.kind, self._dtype.kind}
+        if self._wire != self._dtype and (kinds - set("iu") or self._wire.itemsize > 1):
+            return Leaf(self)  # a foreign server's MultiBinary, in a type of its choice
         # Any bytes are within bounds for the usual camera, so its pixels need no look.
-        self._any_fits = self._dtype == np.uint8 and np.max(low) == 0 and np.min(high) == 255
-
-    def pack(self, value: Any) -> bytes | None:
-        if type(value) is np.ndarray and value.dtype == self._dtype and value.shape == self._shape:
-            return np.ascontiguousarray(value, self._wire).tobytes()
-        return None
-
-    def unpack(self, data: bytes) -> Any:
-        try:
-            array = array_from(data, self._wire, self._shape)
-        except ValueError as error:
-            raise ValueError(f"{self.name}: {error}") from None
-        return array if self._wire == self._dtype else array.astype(self._dtype)
+        any_fits = self._dtype == np.uint8 and np.max(self._low) == 0 and np.min(self._high) == 255
+        bounds = None if any_fits else self._bounds
+        return Leaf(self, dtype=self._dtype, shape=self._shape, bounds=bounds)
 
     def conform(self, value: Any) -> Any:
         array = _numbers(self.name, value)
@@ -79,56 +72,65 @@ class ArrayLeaf:
             raise shape_error(self.name, array.shape, self._shape)
         return value if isinstance(value, list | tuple | int | float | np.generic) else array
 
-    def cast(self, value: Any) -> bytes:
+    def pack(self, value: Any, exact: bool) -> Any:
+        if exact:
+            return None
         with np.errstate(invalid="ignore"):
             array = np.asarray(value).astype(self._wire)
         if self._wire.kind != "f" and not np.array_equal(array, value):
             raise ValueError(f"{self.name} has values that its space's {self._dtype} cannot hold")
-        return array.tobytes()
+        return array
+
+    def unpack(self, data: bytes) -> Any:
+        return array_from(data, self._wire, self._shape).astype(self._dtype)
 
     def audit(self, value: Any) -> tuple[str, str] | None:
         array = np.asarray(value)
-        if self._any_fits and array.dtype == self._dtype:
-            return None
         faults = self._bounds.check(array)
         if not self._is_box and (faults or (array.dtype.kind == "f" and (array % 1).any())):
-            raise ValueError(f"{self.name} is {value}, but must be integers from {self._limits}")
+            raise ValueError(
+                f"{self.name} is {value}, out of its range of integers, {self._low} to {self._high}"
+            )
         if faults & _NAN:
             return "nan", "holds NaN"
         if faults and self._dtype.kind == "f":  # 0.7 is not above a float32 bound of 0.7
             with np.errstate(over="ignore"):
-                faults = self._bounds.check(array.astype(self._dtype))
-        if faults & _OUTSIDE:
-            seen = f"{array.min():g} to {array.max():g}"
-            return "bounds", f"leaves its bounds ({self._limits}), with values from {seen}"
-        return None
+                faults = self._bounds.check(array := array.astype(self._dtype))
+        if not faults & _OUTSIDE:
+            return None
+        low, high, array = (x.ravel() for x in np.broadcast_arrays(self._low, self._high, array))
+        i = np.argmax((array < low) | (array > high))
+        return (
+            "bounds",
+            f"is out of bounds: element {i} is {array[i]}, not in [{low[i]}, {high[i]}]",
+        )
 
 
-class DiscreteLeaf:
+class _DiscreteRules:
     def __init__(self, name: str, space: Any, wire: np.dtype[Any]) -> None:
         self.name, self._size, self._signed = name, wire.itemsize, wire.kind == "i"
         self._choices = range(int(space.start), int(space.start) + int(space.n))
 
-    def pack(self, value: Any) -> bytes:
-        if type(value) is not int:
-            value = self.conform(value)
-        self.audit(value)
-        return int(value).to_bytes(self._size, "little", signed=self._signed)
+    def leaf(self) -> Leaf:
+        return Leaf(self, choices=self._choices if self._size == 8 and self._signed else None)
 
-    cast = pack
+    def conform(self, value: Any) -> int:
+        if not isinstance(value, int | np.integer):
+            array = _numbers(self.name, value)
+            if array.shape:
+                raise shape_error(self.name, array.shape, ())
+            if not float(value := array.item()).is_integer():
+                raise ValueError(f"{self.name} must be an integer, got {value!r}")
+        self.audit(number := int(value))
+        return number
+
+    def pack(self, value: int, exact: bool) -> bytes:
+        return value.to_bytes(self._size, "little", signed=self._signed)
 
     def unpack(self, data: bytes) -> int:
         if len(data) != self._size:
             raise ValueError(f"{self.name} takes {self._size} bytes, got {len(data)}")
         return int.from_bytes(data, "little", signed=self._signed)
-
-    def conform(self, value: Any) -> int:
-        array = _numbers(self.name, value)
-        if array.shape:
-            raise shape_error(self.name, array.shape, ())
-        if not float(array).is_integer():
-            raise ValueError(f"{self.name} must be an integer, got {value!r}")
-        return int(array)
 
     def audit(self, value: Any) -> None:
         if value not in self._choices:
@@ -136,7 +138,7 @@ class DiscreteLeaf:
             raise ValueError(f"{self.name} is {value}, out of its range of {first} to {last}")
 
 
-class TextLeaf:
+class _TextRules:
     """Text, or any space whose values have no fixed layout. Strings travel as text in both."""
 
     _HEADER = struct.Struct("<QQ")
@@ -145,25 +147,24 @@ class TextLeaf:
         self.name = name
         self._text = space if isinstance(space, spaces.Text) else None
 
-    def pack(self, value: Any) -> bytes | None:
-        if not isinstance(value, str):
-            return None
-        data = value.encode()
-        return self._HEADER.pack(1, len(data)) + data
+    def conform(self, value: Any) -> Any:
+        if self._text is not None and not isinstance(value, str):
+            raise ValueError(f"{self.name} must be a string, got {type(value).__name__}")
+        return value
+
+    def pack(self, value: Any, exact: bool) -> bytes | None:
+        if isinstance(value, str):
+            data = value.encode()
+            return self._HEADER.pack(1, len(data)) + data
+        if not exact:
+            raise ValueError(f"{self.name} has a space whose values the peer cannot read")
+        return None
 
     def unpack(self, data: bytes) -> str:
         body = data[self._HEADER.size :]
         if not data.startswith(self._HEADER.pack(1, len(body))):
             raise ValueError(f"{self.name} is not one row of text")
         return body.decode()
-
-    def conform(self, value: Any) -> Any:
-        if self._text is not None and not isinstance(value, str):
-            raise ValueError(f"{self.name} must be a string, got {type(value).__name__}")
-        return value
-
-    def cast(self, value: Any) -> bytes:
-        raise ValueError(f"{self.name} has a space that only this implementation of rlmesh carries")
 
     def audit(self, value: Any) -> tuple[str, str] | None:
         if self._text is None or self._text.contains(value):
@@ -173,7 +174,7 @@ class TextLeaf:
 
 def leaf_for(name: str, space: Any, wire: np.dtype[Any]) -> Leaf:
     if isinstance(space, spaces.Discrete):
-        return DiscreteLeaf(name, space, wire)
+        return _DiscreteRules(name, space, wire).leaf()
     if isinstance(space, spaces.Box | spaces.MultiBinary | spaces.MultiDiscrete):
-        return ArrayLeaf(name, space, wire)
-    return TextLeaf(name, space)
+        return _ArrayRules(name, space, wire).leaf()
+    return Leaf(_TextRules(name, space))

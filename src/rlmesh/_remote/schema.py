@@ -6,12 +6,16 @@ clash with stubs that a user generates from the same files.
 
 from __future__ import annotations
 
+import functools
+import sys
 from importlib.resources import files
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+from rlmesh._core.message import Slot, Table
 from rlmesh._version import runtime_versions
 
 GENERATION = "rlmesh-wire-v1"
@@ -41,6 +45,34 @@ def _package(name: str) -> Any:
 spaces_pb = _package("rlmesh.spaces.v1")
 core_pb = _package("rlmesh.core.v1")
 env_pb = _package("rlmesh.env.v1")
+
+_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
+DTYPES = {getattr(spaces_pb, f"DATA_TYPE_{n.upper()}"): np.dtype(n) for n in _NAMES.split()}
+
+_FIELD = descriptor_pb2.FieldDescriptorProto
+_DEFAULTS = {"string": "", "bytes": b"", "bool": False, "double": 0.0}
+# These have codecs of their own, so a table passes them through as bytes.
+_OPAQUE = ("SpaceValue", "MetaMap", "MetaValue", "EnvSpec")
+
+
+@functools.cache
+def table(name: str) -> Table:
+    """The compiled codec of a message that is sent on every step, by its full name."""
+    message = descriptor_pb2.DescriptorProto()
+    POOL.FindMessageTypeByName(name).CopyToProto(message)
+    defaults: dict[str, Any] = {oneof.name: None for oneof in message.oneof_decl}
+    slots = []
+    for field in message.field:
+        kind = _FIELD.Type.Name(field.type).removeprefix("TYPE_").lower().replace("enum", "int32")
+        repeated = field.label == _FIELD.LABEL_REPEATED
+        may_be_absent = kind == "message" or field.HasField("oneof_index")
+        defaults[field.name] = () if repeated else None if may_be_absent else _DEFAULTS.get(kind, 0)
+        kind = "bytes" if field.type_name.rpartition(".")[2] in _OPAQUE else kind
+        in_oneof = field.HasField("oneof_index") and not field.proto3_optional
+        oneof = sys.intern(message.oneof_decl[field.oneof_index].name) if in_oneof else None
+        inner = table(field.type_name[1:]) if kind == "message" else None
+        slots.append(Slot(sys.intern(field.name), field.number, kind, repeated, oneof, inner))
+    return Table(type(message.name, (), defaults), slots)
 
 
 def peer_info(component: str) -> Any:

@@ -10,21 +10,22 @@ import numpy as np
 
 from rlmesh import spaces
 from rlmesh._contract import EnvContract, uniform_bounds
-from rlmesh._core.codec import array_from
-from rlmesh._remote.meta import MetaWriter, read_map, read_value
+from rlmesh._core.meta import read_map, read_value
+from rlmesh._core.wire import array_from
 from rlmesh._remote.options import too_large
-from rlmesh._remote.schema import spaces_pb
+from rlmesh._remote.schema import DTYPES
+from rlmesh._remote.value_codec import keep_heap_warm, meta_writer
 from rlmesh._values import MAX_NESTING
 
-_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
-DTYPES = {getattr(spaces_pb, f"DATA_TYPE_{n.upper()}"): np.dtype(n) for n in _NAMES.split()}
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _ANY_LENGTH = 2**31 - 1
 
 
 def _code(dtype: Any) -> int:
     if (code := _CODES.get(np.dtype(dtype))) is None:
-        raise ValueError(f"a space of {dtype} cannot be served; the dtypes are: {_NAMES}")
+        raise ValueError(
+            f"a space of {dtype} cannot be served; the dtypes are: {list(map(str, _CODES))}"
+        )
     return int(code)
 
 
@@ -59,7 +60,8 @@ def write_space(space: Any, spec: Any) -> None:
             spec.dict.keys.append(str(key))
             write_space(child, spec.dict.spaces.add())
             if not plain:
-                _lenient(exact=True).write(key, spec.dict.other_keys.add(), ())
+                encoded = meta_writer(exact=True).value(key, "key")
+                spec.dict.other_keys.add().MergeFromString(bytes(encoded))
     elif isinstance(space, spaces.Tuple):
         _write_all(space.spaces, spec.tuple)
     else:
@@ -108,7 +110,9 @@ def read_space(spec: Any, depth: int = 0) -> spaces.Space[Any]:
         return _read_other(spec.other, depth + 1)
     arm = spec.WhichOneof("spec")
     if arm == "dict":
-        keys = [read_value(key) for key in spec.dict.other_keys] or list(spec.dict.keys)
+        keys = [read_value(key.SerializeToString()) for key in spec.dict.other_keys] or list(
+            spec.dict.keys
+        )
         if not len(set(keys)) == len(keys) == len(spec.dict.spaces):
             raise ValueError(f"a dict space's keys, {keys}, do not name its spaces one to one")
         inner = [read_space(child, depth + 1) for child in spec.dict.spaces]
@@ -165,23 +169,20 @@ def _read_other(other: Any, depth: int) -> spaces.Space[Any]:
     return spaces.Opaque(other.custom)
 
 
-def _lenient(*, exact: bool) -> MetaWriter:
-    return MetaWriter(exact=exact, lossy=lambda key, what: None)
-
-
 def write_env_spec(contract: EnvContract, spec: Any, *, exact: bool) -> None:
     spec.id = contract.id
     for side in ("observation_space", "action_space"):
         if getattr(contract, side) is None:
             raise ValueError(f"an env needs an {side} to be used across a socket")
         write_space(getattr(contract, side), getattr(spec, side))
-    _lenient(exact=exact).write_map(contract.metadata, spec.metadata)
+    spec.metadata.MergeFromString(bytes(meta_writer(exact=exact).map(contract.metadata)))
 
 
 def check_size(spec: Any, rows: int, limit: int) -> None:
     for side in ("observation", "action"):
         if (size := fixed_bytes(getattr(spec, f"{side}_space")) * rows) > limit:
             raise too_large(f"an {side}", size, limit)
+        keep_heap_warm(size)
 
 
 def read_env_spec(spec: Any, limit: int, **rest: Any) -> EnvContract:
@@ -192,7 +193,7 @@ def read_env_spec(spec: Any, limit: int, **rest: Any) -> EnvContract:
         raise ValueError(f"a space is not valid: {error}") from None
     return EnvContract(
         id=spec.id,
-        metadata=read_map(spec.metadata),
+        metadata=read_map(spec.metadata.SerializeToString()),
         observation_space=observation,
         action_space=action,
         **rest,

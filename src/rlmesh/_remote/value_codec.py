@@ -1,75 +1,63 @@
-"""Observations and actions on the wire."""
+"""Builds the compiled codec for a space, once."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rlmesh._layout import Layout
-from rlmesh._remote.leaves import Leaf, leaf_for
-from rlmesh._remote.meta import MetaWriter, read_value
-from rlmesh._remote.space_codec import DTYPES
+import numpy as np
 
-Audit = Callable[[Leaf, Any], None]
+from rlmesh import spaces
+from rlmesh._core.codec import Branch, ValueCodec
+from rlmesh._core.meta import MetaWriter
+from rlmesh._metadata import sanitize
+from rlmesh._remote.leaves import leaf_for
+from rlmesh._remote.schema import DTYPES
+from rlmesh._values import MAX_NESTING, Path, children, path_name, space_leaves
 
 
-def _leaf_specs(spec: Any) -> Iterator[Any]:
-    arm = spec.WhichOneof("spec")
-    if arm in ("dict", "tuple"):
-        for child in getattr(spec, arm).spaces:
-            yield from _leaf_specs(child)
-    else:
-        yield spec
+def meta_writer(*, exact: bool, lossy: Callable[[str, str], None] | None = None) -> MetaWriter:
+    return MetaWriter(sanitize, exact=exact, lossy=lossy or (lambda key, what: None))
 
 
 def _refuse(name: str, what: str) -> None:
     raise ValueError(f"{name} holds {what}, which is not plain data and cannot be sent")
 
 
-_EXACT = MetaWriter(exact=True, lossy=_refuse)
+def _leaf_specs(spec: Any) -> Iterator[Any]:
+    arm = spec.WhichOneof("spec")
+    if arm in ("dict", "tuple") and not spec.other.WhichOneof("kind"):
+        for child in getattr(spec, arm).spaces:
+            yield from _leaf_specs(child)
+    else:
+        yield spec
 
 
-class ValueCodec:
-    """For the values of one space. Anything that does not fit is a ValueError naming the leaf."""
+def _branch(space: Any, root: str, path: Path) -> Branch | None:
+    if (inner := children(space)) is None:
+        return None
+    if len(path) >= MAX_NESTING:
+        raise ValueError(f"the {root} space nests deeper than the limit of {MAX_NESTING}")
+    keys = tuple(inner) if isinstance(space, spaces.Dict) else None
+    below = tuple(_branch(child, root, (*path, key)) for key, child in inner.items())
+    return Branch(path_name(root, path), keys, below)
 
-    def __init__(self, root: str, space: Any, spec: Any) -> None:
-        self._root, self._layout = root, Layout(root, space)
-        self._leaves = [
-            leaf_for(name, leaf, DTYPES.get(leaf_spec.dtype, DTYPES[1]))
-            for (name, leaf), leaf_spec in zip(self._layout.leaves, _leaf_specs(spec), strict=True)
-        ]
 
-    def write(self, value: Any, message: Any, *, exact: bool, audit: Audit | None = None) -> None:
-        """With `exact`, types and key order are kept. Without, they become the space's."""
-        values, order = self._layout.flatten(value)
-        packed: list[bytes] = []
-        for leaf, item in zip(self._leaves, values, strict=True):
-            if (data := leaf.pack(item)) is None:
-                item = leaf.conform(item)
-                if exact:
-                    _EXACT.write(item, message.exact[len(packed)], (leaf.name,), (0, 0))
-                data = b"" if exact else leaf.cast(item)
-            if audit is not None:
-                audit(leaf, item)
-            packed.append(data)
-        message.SetInParent()
-        message.leaves.extend(packed)
-        if exact and order:
-            message.key_order.extend(order)
+def value_codec(root: str, space: Any, spec: Any) -> ValueCodec:
+    """`spec` is the space's SpaceSpec, which says in what type each leaf travels."""
+    leaves = [
+        leaf_for(path_name(root, path), leaf, DTYPES.get(leaf_spec.dtype, np.dtype("u1")))
+        for (path, leaf), leaf_spec in zip(space_leaves(space), _leaf_specs(spec), strict=True)
+    ]
+    return ValueCodec(
+        root, _branch(space, root, ()), leaves, meta_writer(exact=True, lossy=_refuse)
+    )
 
-    def read(self, message: Any, audit: Audit | None = None) -> Any:
-        packed, exact = message.leaves, message.exact
-        if len(packed) != len(self._leaves):
-            raise ValueError(
-                f"the {self._root} has {len(packed)} leaves, but its space has {len(self._leaves)}"
-            )
-        values: list[Any] = []
-        for leaf, data in zip(self._leaves, packed, strict=True):
-            if not data and len(values) in exact:
-                item = leaf.conform(read_value(exact[len(values)]))
-            else:
-                item = leaf.unpack(data)
-            if audit is not None:
-                audit(leaf, item)
-            values.append(item)
-        return self._layout.build(values, message.key_order)
+
+def keep_heap_warm(message_bytes: int) -> None:
+    """Stop glibc from handing the buffers of each step back to the system, and faulting them in.
+
+    It keeps twice the largest block it has seen freed, up to 64 MiB; this block is never touched.
+    Without it, the few frame-sized buffers that gRPC needs make a step three times as slow.
+    """
+    np.empty(min(8 * message_bytes, 31 << 20), np.uint8)

@@ -7,11 +7,11 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from rlmesh._env import Env, Transition
-from rlmesh._layout import refuse_transposed_frames
 from rlmesh._run.driver import Driver
 from rlmesh._run.pending import InTask
 from rlmesh._run.ports import Episode
 from rlmesh._run.worker import Worker
+from rlmesh._values import refuse_transposed_frames
 
 
 @types.coroutine

@@ -69,7 +69,8 @@ class LocalModel:
         self._predictor, self._adapter, self._driver = predictor, adapter, driver
         self._parts, self._worker = predictor.parts, predictor.parts.worker
         self._stateful = self._parts.on_episode_end is not None and not predictor.takes_context
-        self._simple = predictor.method.name == "predict"
+        self._simple = predictor.method.name == "predict" and not predictor.takes_context
+        self._function = predictor.method.function
         self._batched = predictor.method.batched
         self._is_async = inspect.iscoroutinefunction(predictor.method.function)
         self._memory: _Memory
@@ -113,17 +114,27 @@ class LocalModel:
         return [memory.next_context()] if self._batched else memory.next_context()
 
     def _think(self, memory: _Memory, observation: Any) -> Any:
-        payload = self._prepare(memory, observation)
-        if memory.episode.prefetches:
-            memory.payload = snapshot(payload)
-        return self._ask(payload, self._context(memory))
+        """The actions, or a coroutine that gives them."""
+        if not self._simple:
+            payload = self._prepare(memory, observation)
+            if memory.episode.prefetches:
+                memory.payload = snapshot(payload)
+            return self._ask(payload, self._context(memory))
+        # The same for a plain predict(observation), without the calls that would change nothing.
+        if memory.adapter is not None:
+            observation = memory.adapter.transform_obs(observation)
+        try:
+            result = self._function(observation)
+        except Exception as error:
+            self._predictor.explain(error, observation)
+            raise
+        return self._await_answer(result, observation) if type(result) is CoroutineType else [result]
 
     def _ask(self, payload: Any, context: Any) -> Any:
-        """The actions, or a coroutine that gives them."""
         result = self._predictor.call(payload, context)
         if type(result) is CoroutineType:
             return self._await_answer(result, payload)
-        return [result] if self._simple else self._predictor.actions(result, 1)[0]
+        return self._predictor.actions(result, 1)[0]
 
     async def _await_answer(self, answer: Any, payload: Any) -> list[Any]:
         try:

@@ -39,7 +39,6 @@ class Predictor:
         self._tuple_actions = tuple_actions
         self._stop: int | None = parts.chunk_start + horizon
         self._asked = parts.chunk_start + horizon
-        self._plain = not (method.positional or method.keywords)
         if blends:
             _check_ensemble(parts, method, horizon)
             self._stop, self._asked = None, parts.native_chunk or 1
@@ -59,8 +58,6 @@ class Predictor:
     def call(self, payload: Any, context: Any) -> Any:
         """The model's own result, which is a coroutine if it is async."""
         try:
-            if self._plain:
-                return self.method.function(payload)
             return self.method.call(payload, self._asked, context)
         except Exception as error:
             self.explain(error, payload)
