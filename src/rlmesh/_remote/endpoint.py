@@ -146,7 +146,7 @@ class Endpoint:
                 time.sleep(0.005)
             self._listener.cancel_calls()
             self._service.close(self._options.close_timeout_seconds or DEFAULT_GRACE)
-            self._listener.join(0.5)
+            self._listener.close(0.5)
         except Exception as error:
             self.close_error = error
         finally:

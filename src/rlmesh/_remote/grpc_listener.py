@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import errno
 import hmac
@@ -137,7 +136,6 @@ class Listener:
                 ).start()
                 del arguments
             del event  # it holds its call, and shutdown waits for every call to be freed
-        self._server.destroy()
 
     def _answer(self, stream: ServerStream, event: Any) -> None:
         status, details = Status.ok, ""
@@ -173,8 +171,10 @@ class Listener:
             self._server.shutdown(self._queue, "shutdown")
 
     def cancel_calls(self) -> None:
-        with contextlib.suppress(cygrpc.UsageError):
-            self._server.cancel_all_calls()
+        self._server.cancel_all_calls()
 
-    def join(self, seconds: float) -> None:
+    def close(self, seconds: float) -> None:
+        """Free the server, unless a stuck call still holds it."""
         self._acceptor.join(seconds)
+        if not self._acceptor.is_alive():
+            self._server.destroy()

@@ -128,7 +128,9 @@ class LocalModel:
         except Exception as error:
             self._predictor.explain(error, observation)
             raise
-        return self._await_answer(result, observation) if type(result) is CoroutineType else [result]
+        return (
+            self._await_answer(result, observation) if type(result) is CoroutineType else [result]
+        )
 
     def _ask(self, payload: Any, context: Any) -> Any:
         result = self._predictor.call(payload, context)

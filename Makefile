@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BUF ?= npx --yes @bufbuild/buf@1.76.0
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix src/rlmesh/_core/*.,pyx pxd h))
+
+.PHONY: demo test test-sims lint format proto bench
+
+demo: $(VENV)/.built
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.test
+	$(BIN)/pytest --ignore tests/sims
+
+# Real simulators: about 1 GB, and OSMesa (Debian's libosmesa6) or another MUJOCO_GL.
+test-sims: $(VENV)/.test $(VENV)/.sims
+	$(BIN)/pytest tests/sims
+
+# buf comes through Node.js.
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BUF) lint proto
+	$(BUF) format --diff --exit-code proto
+
+format: $(VENV)/.lint
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	$(BUF) format --write proto
+
+proto: $(VENV)/.test
+	$(BIN)/python -m grpc_tools.protoc -Iproto --include_imports -osrc/rlmesh/_remote/schema.binpb \
+		$(sort $(patsubst proto/%,%,$(shell find proto -name '*.proto')))
+
+bench: $(VENV)/.built
+	$(BIN)/python benchmarks/steps.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet 'pip>=25.1'
+
+$(VENV)/.built: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint $(VENV)/.sims: $(VENV)/.%: pyproject.toml | $(VENV)/.built
+	$(BIN)/pip install --quiet --group $*
+	touch $@

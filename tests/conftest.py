@@ -1,0 +1,121 @@
+import asyncio
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import hypothesis
+import pytest
+from rigs import Gate
+
+import rlmesh
+
+os.environ.setdefault("MUJOCO_GL", "osmesa")
+os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # so that child processes find rigs.py
+for variable in ("RLMESH_TOKEN", "RLMESH_TLS_CA", "RLMESH_ADDRESS", "RLMESH_VALIDATION_POLICY"):
+    os.environ.pop(variable, None)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+RLMESH = [sys.executable, "-m", "rlmesh"]
+
+
+@pytest.fixture
+def serve():
+    """Starts a server in this process."""
+    servers = []
+
+    def start(env, address=None, **options):
+        servers.append(rlmesh.EnvServer(env, address, options=rlmesh.ServeOptions(**options)))
+        servers[-1].start()
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.shutdown()
+
+
+@pytest.fixture
+def gate(serve):
+    """After `serve`, so that it opens before the servers drain."""
+    yield (gate := Gate())
+    gate.open()
+
+
+@pytest.fixture(params=["local", "served"])
+def place(request, serve):
+    """Gives what to pass as `env`, for an env in this thread or behind a socket."""
+    return (lambda env: env) if request.param == "local" else (lambda env: serve(env).address)
+
+
+@pytest.fixture(params=["sync", "async"])
+def run(request):
+    if request.param == "sync":
+        return rlmesh.run
+    return lambda *arguments, **keywords: asyncio.run(rlmesh.run_async(*arguments, **keywords))
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write_file(source, name="env.py"):
+        (path := tmp_path / name).write_text(textwrap.dedent(source))
+        return path
+
+    return write_file
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Starts `rlmesh serve` in another process, and waits until it is ready."""
+    children = []
+
+    def start(*arguments, port=0, **variables):
+        log = tmp_path / f"server{len(children)}.log"
+        command = [*RLMESH, "serve", *map(str, arguments)]
+        with log.open("w") as errors:
+            child = subprocess.Popen(
+                command + ([] if port is None else ["--port", str(port)]),
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+                env=os.environ | variables,
+            )
+        children.append(child)
+        ready = next((line for line in child.stdout if line.startswith("RLMesh serving")), None)
+        assert ready, log.read_text()
+        child.address, child.log = ready.split()[4], log
+        return child
+
+    yield start
+    for child in children:
+        child.kill()
+        child.wait()
+        child.stdout.close()
+
+
+@pytest.fixture
+def cli(tmp_path):
+    def call(*arguments, status=0):
+        command = [*RLMESH, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=100)
+        assert done.returncode == status, done.stderr
+        return done
+
+    return call
+
+
+@pytest.fixture
+def python(write):
+    """Runs a program in a fresh interpreter."""
+
+    def call(source, **variables):
+        command = [sys.executable, write(source, "program.py")]
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | variables, timeout=100
+        )
+        assert done.returncode == 0, done.stderr
+        return done
+
+    return call
