@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BUF ?= npx --yes @bufbuild/buf@1.76.0
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix src/rlmesh/_core/*.,pyx pxd h))
 
-.PHONY: demo test test-sims lint format proto bench
+.PHONY: demo test test-sims test-versions lint format proto bench
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,13 @@ test: $(VENV)/.test
 # Real simulators: about 1 GB, and OSMesa (Debian's libosmesa6) or another MUJOCO_GL.
 test-sims: $(VENV)/.test $(VENV)/.sims
 	$(BIN)/pytest tests/sims
+
+OLDEST_PYTHON ?= python3.10
+test-versions:
+	$(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet 'pip>=25.1'
+	.venv-oldest/bin/pip install --quiet --constraint tests/oldest.txt --group test .
+	.venv-oldest/bin/pytest --ignore tests/sims
 
 # buf comes through Node.js.
 lint: $(VENV)/.lint
