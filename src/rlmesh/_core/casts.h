@@ -78,7 +78,7 @@ RL_INLINE void rl_quantize_loop(const char *restrict in, ptrdiff_t step, uint8_t
     case code:                                                                              \
         if (step == sizeof(T)) RL_EACH(T, (ptrdiff_t)sizeof(T), level) else RL_EACH(T, step, level) \
         break;
-#define X(code, T, ...) RL_CASE(code, T, v <= 0 ? 0 : v >= 255 ? 255 : (uint8_t)v)
+#define X(code, T, ...) RL_CASE(code, T, v <= 0 ? 0 : v >> 7 > 1 ? 255 : (uint8_t)v)
     switch (dtype) {
         RL_INTEGERS(X)
         RL_CASE(RL_F32, float, rl_float_level(v, low, span))

@@ -23,10 +23,6 @@ cdef enum:
     MOST_RESIZERS = 8
 
 
-cdef inline bint packs_as_planes(const Operand* frame) noexcept nogil:
-    return max(frame.strides[C], -frame.strides[C]) > max(frame.strides[X], -frame.strides[X])
-
-
 @cython.final
 cdef class ImageLeaf(Leaf):
     """Compiled from an `ImagePlan`.
@@ -99,12 +95,13 @@ cdef class ImageLeaf(Leaf):
         # The second operand is the uint8 view that gets resized: the frame, or a packed copy.
         cdef Operand* view = frame + 1
         view[0] = frame[0]
-        if frame.dtype != RL_U8 or not planes_of(Steps(frame.strides[X], frame.strides[C]), self.dims[C]):
+        cdef Steps steps = Steps(frame.strides[X], frame.strides[C])
+        if frame.dtype != RL_U8 or not planes_of(steps, self.dims[C]):
             block = self.packed.take(cnp.PyArray_SIZE(array))
             held.append(block)
             view.data, view.strides[Y] = block.data, <Py_ssize_t>self.dims[X] * self.dims[C]
-            view.strides[X] = 1 if packs_as_planes(frame) else self.dims[C]
-            view.strides[C] = self.dims[X] if packs_as_planes(frame) else 1
+            view.strides[X] = self.dims[C] // self.planes_to_pack(frame)
+            view.strides[C] = self.dims[X] if view.strides[X] == 1 else 1
         cdef Resizer chosen = self.resizer_for(Steps(
             -view.strides[X] if self.flip_columns else view.strides[X],
             0 if self.dims[C] == 1 else -view.strides[C] if self.swap_channels else view.strides[C],
@@ -139,19 +136,20 @@ cdef class ImageLeaf(Leaf):
             self.unroll(job, scratch)
         return 0
 
+    cdef inline int planes_to_pack(self, const Operand* frame) noexcept nogil:
+        """One if a row is a single evenly spaced run; otherwise each channel is such a run."""
+        return 1 if frame.strides[X] == self.dims[C] * frame.strides[C] else self.dims[C]
+
     cdef void pack(self, const Operand* frame, uint8_t* out) noexcept nogil:
-        """Copies a frame of any type and strides to dense uint8 rows, keeping its inner axis."""
-        cdef int inner = X if packs_as_planes(frame) else C, outer = X + C - inner
-        cdef Py_ssize_t run = self.dims[inner], runs = self.dims[outer], y, i
-        cdef Py_ssize_t step = frame.strides[inner]
-        if run == 1:
-            step = frame.strides[outer]
-        if frame.strides[outer] == run * step:
-            run, runs = run * runs, 1
+        """Copies a frame of any type and strides to dense uint8 rows."""
+        cdef int planes = self.planes_to_pack(frame), y, plane
+        cdef Py_ssize_t run = <Py_ssize_t>self.dims[X] * self.dims[C] // planes
+        cdef Py_ssize_t step = frame.strides[X if run == self.dims[X] else C]
+        cdef const char* row
         for y in range(self.dims[Y]):
-            for i in range(runs):
-                rl_quantize(self.canvas.avx2, frame.data + y * frame.strides[Y] + i * frame.strides[outer],
-                            step, out, run, frame.dtype, self.low, self.span)
+            for plane in range(planes):
+                row = frame.data + y * frame.strides[Y] + plane * frame.strides[C]
+                rl_quantize(self.canvas.avx2, row, step, out, run, frame.dtype, self.low, self.span)
                 out += run
 
     cdef bint draw(self, Job* job, char* out, char* scratch) noexcept nogil:
