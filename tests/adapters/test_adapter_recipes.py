@@ -73,6 +73,7 @@ def test_openpi_sees_both_cameras_turned_and_a_signed_axis_angle(manual):
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(*[st.integers(1, 300)] * 4)
+@example(128, 128, 224, 224)  # many ties, where two roundings of whole levels would add up
 @example(480, 640, 224, 224)
 @example(225, 225, 224, 224)  # a square that openpi's rounding shrinks to 223
 def test_pad_floor_is_within_a_level_of_openpi_at_any_size(rows, columns, height, width):

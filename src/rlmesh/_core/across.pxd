@@ -34,4 +34,4 @@ cdef class Across:
                         uint8_t* tables) noexcept
 
 
-cdef Across across(taps, int width, int channels, Steps source, Steps out, bint planar, bint avx2)
+cdef Across across(taps, int width, int channels, Steps source, Steps out, bint words, bint avx2)

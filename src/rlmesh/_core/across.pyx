@@ -26,24 +26,26 @@ cdef enum:
     NOTHING = 0x80  # the shuffle index that gives a zero
 
 
-cdef Across across(taps, int width, int channels, Steps source, Steps out, bint planar, bint avx2):
+cdef Across across(taps, int width, int channels, Steps source, Steps out, bint words, bint avx2):
     """A pass that applies `taps`, or with None copies `width` pixels into another order."""
     cdef Across self = Across.__new__(Across)
     cdef Taps known = taps
-    self.taps, self.planar = taps, planar
+    self.taps, self.planar, self.data.words = taps, channels > 1 and out.xs == 1, words
     self.data.width, self.data.channels = width, channels
-    self.data.xs, self.data.cs, self.data.out_xs, self.data.out_cs = source.xs, source.cs, out.xs, out.cs
+    self.data.xs, self.data.cs = source.xs, source.cs
+    self.data.out_xs, self.data.out_cs = out.xs, out.cs
     if taps is None:
         self.identity = np.arange(width, dtype=np.int32)
         self.data.first = &self.identity[0]
     else:
         self.data.first, self.data.count = &known.first[0], &known.count[0]
-        if not known.moves_only:
+        if words or not known.moves_only:
             self.data.weights = &known.weights[0, 0]
             self.data.reach, self.data.shift = known.reach, known.shift
     self.span = span_of(source, width if taps is None else known.extent, channels)
     cdef bint dense = abs(source.xs) == 1 or (abs(source.xs) == 3 and abs(source.cs) == 1)
-    if avx2 and channels == 3 and dense and width >= 2 * WINDOW and (taps is None or known.copies):
+    cdef bint copies = taps is None or (known.copies and not words)
+    if avx2 and channels == 3 and dense and copies and width >= 2 * WINDOW:
         self.compile_triples()
     elif avx2:
         self.compile()

@@ -1,4 +1,5 @@
-# cython: auto_pickle=False, boundscheck=False, wraparound=False, cdivision=True, initializedcheck=False
+# cython: auto_pickle=False, boundscheck=False, wraparound=False, cdivision=True
+# cython: initializedcheck=False
 """The frame that a model gets: its size, layout and type, and the writing of levels into it."""
 
 cimport cython
@@ -66,7 +67,8 @@ cdef class Canvas:
                 if self.standardized:
                     mean, std = &self.mean[plane * self.width], &self.std[plane * self.width]
                 floats = <float*>to if self.dtype == RL_F32 else scratch
-                rl_normalize(self.avx2, line, floats, n, self.scaled, self.low, self.span, mean, std)
+                rl_normalize(self.avx2, line, floats, n, self.scaled, self.low, self.span,
+                             mean, std)
                 if self.dtype != RL_F32 and rl_cast(self.avx2, floats, to, n, self.dtype) >= 0:
                     return False
             line += plane_step

@@ -72,11 +72,15 @@ RL_INLINE uint8_t rl_float_level(double value, double low, double span) {
 /* Any type to grey levels: integers are clamped, floats are mapped from their bounds. */
 RL_INLINE void rl_quantize_loop(const char *restrict in, ptrdiff_t step, uint8_t *restrict out,
                                 ptrdiff_t n, int dtype, double low, double span) {
-#define RL_EACH(T, stride, level) \
-    for (ptrdiff_t i = 0; i < n; i++) { const T v = *(const T *)(in + i * (stride)); out[i] = level; }
-#define RL_CASE(code, T, level)                                                             \
-    case code:                                                                              \
-        if (step == sizeof(T)) RL_EACH(T, (ptrdiff_t)sizeof(T), level) else RL_EACH(T, step, level) \
+#define RL_EACH(T, stride, level)                    \
+    for (ptrdiff_t i = 0; i < n; i++) {              \
+        const T v = *(const T *)(in + i * (stride)); \
+        out[i] = level;                              \
+    }
+#define RL_CASE(code, T, level)                                        \
+    case code:                                                         \
+        if (step == sizeof(T)) RL_EACH(T, (ptrdiff_t)sizeof(T), level) \
+        else RL_EACH(T, step, level)                                   \
         break;
 #define X(code, T, ...) RL_CASE(code, T, v <= 0 ? 0 : v >> 7 > 1 ? 255 : (uint8_t)v)
     switch (dtype) {

@@ -1,4 +1,5 @@
-# cython: auto_pickle=False, boundscheck=False, wraparound=False, cdivision=True, initializedcheck=False
+# cython: auto_pickle=False, boundscheck=False, wraparound=False, cdivision=True
+# cython: initializedcheck=False
 """An image leaf: one camera's frame through a resizer, onto a canvas and into its stack."""
 
 cimport cython
@@ -180,7 +181,8 @@ cdef class ImageLeaf(Leaf):
         for i in range(self.offsets.shape[0]):
             step = job.step + self.offsets[i]
             if step < 0 and self.black_start:
-                self.canvas.blacken(out, 0, self.canvas.height, 0, self.canvas.width, <float*>scratch)
+                self.canvas.blacken(out, 0, self.canvas.height, 0, self.canvas.width,
+                                    <float*>scratch)
             else:  # until the window fills, the episode's first frame stands in for the past
                 memcpy(out, self.slot(job, max(step, 0)), self.canvas.size)
             out += self.canvas.size

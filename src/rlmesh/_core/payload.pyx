@@ -30,7 +30,8 @@ cdef class PayloadKernel:
     cdef Pool job_pool, scratch_pool
 
     def __init__(self, leaves, tree):
-        self.leaves, self.tree, self.job_pool, self.scratch_pool = tuple(leaves), tree, Pool(), Pool()
+        self.leaves, self.tree = tuple(leaves), tree
+        self.job_pool, self.scratch_pool = Pool(), Pool()
         self.operands = sum([(<Leaf?>leaf).operands for leaf in self.leaves])
 
     def transform(self, Episode episode not None, observation, bridge=None):
@@ -88,7 +89,8 @@ cdef class PayloadKernel:
                 values[i] = (leaf.finish(observations[0], bridge) if mode == SINGLE
                              else make_lanes(leaf, observations))
             elif leaf.finish is not None:
-                values[i] = leaf.finish(values[i]) if mode == SINGLE else finish_lanes(leaf, values[i])
+                values[i] = (leaf.finish(values[i]) if mode == SINGLE
+                             else finish_lanes(leaf, values[i]))
         cdef Episode episode
         for episode in episodes:
             episode.steps += 1

@@ -6,35 +6,35 @@ from rlmesh._core.loops cimport Row
 from rlmesh._core.taps cimport Taps
 
 
-cdef struct Scratch:
-    Row* taps
+cdef struct Work:
+    # One frame's progress and scratch memory.
+    Row source
+    Py_ssize_t ys
+    int swept
     float* floats
-    uint8_t* staged
-    uint8_t* unordered
-    uint8_t* finished
+    Row* taps
+    uint8_t* staged  # rows between the passes
+    uint8_t* unordered  # resized rows, still in the source's layout
+    uint8_t* finished  # rows that have yet to be converted
 
 
 cdef class Resizer:
     cdef Taps rows
     cdef Canvas canvas
     cdef Steps steps
-    cdef Across first_pass, reorder
+    cdef Across sweep, reorder
     cdef Span run
-    cdef int width, source_planes, ring_rows
+    cdef int width, source_planes, staged_rows
     cdef bint across_first, as_is
     cdef int32_t[::1] needed, slots
-    cdef Py_ssize_t line_size, staged_size, plane_step, scratch_size
+    cdef Py_ssize_t line_size, staged_size, scratch_size
 
+    cdef plan_passes(self, Taps columns)
     cdef plan_ring(self)
-    cdef Scratch carve(self, char* memory) noexcept nogil
+    cdef Py_ssize_t carve(self, char* memory, Work* work) noexcept nogil
     cdef bint resize(self, Row source, Py_ssize_t ys, char* out, char* memory) noexcept nogil
-    cdef bint resize_down_first(self, Row source, Py_ssize_t ys, char* out,
-                                Scratch* scratch) noexcept nogil
-    cdef bint resize_across_first(self, Row source, Py_ssize_t ys, char* out,
-                                  Scratch* scratch) noexcept nogil
-    cdef Py_ssize_t prefetch_distance(self, int y, Py_ssize_t ys) noexcept nogil
-    cdef void blend(self, int y, Row* taps, Py_ssize_t ahead, uint8_t* out, Py_ssize_t n) noexcept nogil
-    cdef void sweep(self, Row* lines, uint8_t** out, Scratch* scratch) noexcept nogil
+    cdef Row blend_source(self, Work* work, int y, uint8_t* staged) noexcept nogil
+    cdef void blend_swept(self, Work* work, int y, uint8_t* out) noexcept nogil
 
 
 cdef int planes_of(Steps steps, int channels) noexcept

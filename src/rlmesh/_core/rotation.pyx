@@ -78,7 +78,7 @@ cdef inline int place(Encoding encoding, int vector, int i) noexcept nogil:
 
 cdef bint six_to_matrix(Encoding encoding, const double* value, Matrix r) noexcept nogil:
     cdef double[3] a, b
-    cdef int i
+    cdef int i, j, k
     for i in range(3):
         a[i], b[i] = value[place(encoding, 0, i)], value[place(encoding, 1, i)]
     cdef double a_norm = sqrt(dot(a, a)), b_norm = sqrt(dot(b, b))
@@ -92,7 +92,8 @@ cdef bint six_to_matrix(Encoding encoding, const double* value, Matrix r) noexce
         b[i] /= rest + EPSILON
     for i in range(3):
         cell(encoding, r, 0, i)[0], cell(encoding, r, 1, i)[0] = a[i], b[i]
-        cell(encoding, r, 2, i)[0] = a[(i + 1) % 3] * b[(i + 2) % 3] - a[(i + 2) % 3] * b[(i + 1) % 3]
+        j, k = (i + 1) % 3, (i + 2) % 3
+        cell(encoding, r, 2, i)[0] = a[j] * b[k] - a[k] * b[j]
     return not (a_norm <= PARALLEL or rest <= PARALLEL * max(b_norm, 1))
 
 
@@ -146,7 +147,8 @@ cdef void from_matrix(Encoding encoding, Matrix r, float* out) noexcept nogil:
             write_axis_angle(unit, True, out)
 
 
-cdef bint convert(Encoding source, Encoding target, const double* post, float* value) noexcept nogil:
+cdef bint convert(Encoding source, Encoding target, const double* post,
+                  float* value) noexcept nogil:
     """Rewrites `value`, times the matrix `post` if there is one. False as for `to_matrix`."""
     cdef double[6] given
     cdef double[4] q

@@ -17,7 +17,7 @@ cdef dict FILTERS = {
     "area": (AREA, 1.0),
 }
 cdef double NEGLIGIBLE = 1e-9
-cdef int MOST_SHORT_TAPS = 64  # each may lose 1/256 of a level
+cdef int MOST_BYTE_TAPS = 64  # each may lose 1/256 of a level
 
 
 cdef double weigh(Filter kind, double distance, double scale) noexcept:
@@ -49,6 +49,7 @@ cdef class Taps:
                 and 0 <= skip and 1 <= self.size <= <Py_ssize_t>resized - skip):
             raise ValueError(f"{axis} does not fit {source_size} pixels")
         kind, support = FILTERS[resample]
+        self.antialiased = kind != BILINEAR and kind != AREA
         cdef double scale = length * zoom / resized, centre, total
         if kind != BILINEAR:
             support *= max(scale, 1)
@@ -86,11 +87,11 @@ cdef class Taps:
         self.copies = self.moves_only and (np.diff(self.first) == 1).all()
         self.negative = weights.min() < 0
         # As many bits as int16 weights and int32 sums allow: wide filters have small weights.
-        self.shift = min(22, int(np.log2(32766 / np.abs(weights).max())))
+        self.shift = min(18, int(np.log2(32766 / np.abs(weights).max())))
         self.weights = in_units(weights, self.shift).astype(np.int16)
-        self.has_short_weights = not self.negative and counts.max() <= MOST_SHORT_TAPS
-        if self.has_short_weights:
-            self.short_weights = np.minimum(in_units(weights, 16), 65535).astype(np.uint16)
+        self.fits_bytes = not self.negative and counts.max() <= MOST_BYTE_TAPS
+        if self.fits_bytes:
+            self.byte_weights = np.minimum(in_units(weights, 16), 65535).astype(np.uint16)
 
 
 cdef in_units(weights, int bits):

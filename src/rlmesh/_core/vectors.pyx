@@ -43,7 +43,8 @@ cdef class StateLeaf(Leaf):
         self.name, self.program, self.finish = name, program, finish
         self.sources = tuple([s and (tuple(s[0]), f"env leaf {s[1]!r}") for s in sources])
         self.operands, self.dtype = len(self.sources), dtype_code(np.dtype(dtype))
-        if self.operands != len(program.widths) or math.prod(shape) != program.width or self.dtype < 0:
+        if (self.operands != len(program.widths) or math.prod(shape) != program.width
+                or self.dtype < 0):
             raise ValueError(f"the program of {name!r} does not fit its sources, shape or dtype")
         self.set_output(shape, dtype)
 
@@ -68,18 +69,19 @@ cdef class StateLeaf(Leaf):
             held.append(bind_vector(job.operands + i, value, self.program.widths[i], <str>what))
 
     cdef int run(self, Job* job, char* scratch) noexcept nogil:
-        cdef int outcome = self.program.run(job.operands, <float*>scratch)
-        cdef Py_ssize_t bad = rl_cast(False, <float*>scratch, job.out, self.program.width, self.dtype)
+        cdef float* work = <float*>scratch
+        cdef int outcome = self.program.run(job.operands, work)
+        cdef Py_ssize_t bad = rl_cast(False, work, job.out, self.program.width, self.dtype)
         if bad < 0:
             return outcome
-        job.bad_value = (<float*>scratch)[bad]
+        job.bad_value = work[bad]
         return outcome | BAD_CAST
 
     cdef report(self, Job* job, int outcome):
         if outcome & BAD_CAST:
             raise ValueError(
                 f"model input {self.name!r} holds {job.bad_value:g}, which "
-                f"{cnp.PyArray_DescrFromType(self.typenum)} cannot hold exactly; ask for a float dtype"
+                f"{cnp.PyArray_DescrFromType(self.typenum)} cannot hold; ask for a float dtype"
             )
         if not self.warned:
             self.warned = True
@@ -126,14 +128,15 @@ cdef class ActionKernel:
                 raw = raw["data"]
         held = bind_vector(&given, raw, lanes * width, "the model's action")
         if batched and held.shape[:1] != (lanes,):
-            raise ValueError(f"{lanes} lanes need actions of shape ({lanes}, {width}), got {held.shape}")
+            raise ValueError(f"a batch of actions needs shape ({lanes}, {width}), got {held.shape}")
         if self.prepare is not None:
             rows = held.astype(np.float64).reshape(lanes, width)
             for values in rows:
                 self.prepare(values)
             held = bind_vector(&given, rows, lanes * width, "the model's action")
         cdef cnp.npy_intp[2] shape = [lanes, self.program.width]
-        cdef cnp.ndarray result = cnp.PyArray_EMPTY(1 + batched, &shape[1 - batched], cnp.NPY_FLOAT32, 0)
+        cdef cnp.ndarray result = cnp.PyArray_EMPTY(
+            1 + batched, &shape[1 - batched], cnp.NPY_FLOAT32, 0)
         cdef Block block = self.pool.take((lanes * width + self.program.room) * sizeof(float))
         cdef float* outputs = <float*>block.data
         cdef float* work = outputs + lanes * width
