@@ -204,6 +204,14 @@ def test_float_frames_are_mapped_from_their_bounds(either_path, view, dtype, bou
     np.testing.assert_array_equal(got, want)
 
 
+def test_floats_that_are_no_level_go_to_the_ends(either_path):
+    frame = np.resize(np.float32([np.nan, np.inf, -np.inf, 1e30]), (1, 12, 1))
+
+    got = viewing(frame.shape, space=box(1, 12, 1)).transform_obs(frame)
+
+    assert got.ravel().tolist() == [0, 255, 0, 255] * 3
+
+
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", ">i2", "int32", "uint64", "int64"])
 def test_integer_frames_are_clamped(either_path, dtype):
     frame = np.arange(-200, 370).reshape(10, 19, 3).astype(dtype)
