@@ -84,7 +84,7 @@ def resizers(job: Job) -> dict[str, Step]:
     top, left = (height - rows) // 2, (width - columns) // 2
     kept = np.s_[top : top + rows, left : left + columns]
     if job.cut == job.target and job.crop_mode != "zoom":
-        return {"NumPy": lambda frame: frame[kept]}
+        return {"no resize": lambda frame: frame[kept]}
     if job.resample in OPENCV:
         mode = OPENCV[job.resample]
         return {"OpenCV": lambda frame: cv2.resize(frame[kept], (w, h), interpolation=mode)}
