@@ -2,26 +2,34 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUF ?= npx --yes @bufbuild/buf@1.76.0
+QUICK := $(addprefix --ignore tests/,sims frameworks peers)
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix src/rlmesh/_core/*.,pyx pxd h))
 
-.PHONY: demo test test-sims test-versions lint format proto bench
+.PHONY: demo test test-sims test-frameworks test-peers test-versions lint format proto bench
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.test
-	$(BIN)/pytest --ignore tests/sims
+	$(BIN)/pytest $(QUICK)
 
 # Real simulators: about 1 GB, and OSMesa (Debian's libosmesa6) or another MUJOCO_GL.
 test-sims: $(VENV)/.test $(VENV)/.sims
 	$(BIN)/pytest tests/sims
+
+test-frameworks: $(VENV)/.test $(VENV)/.frameworks
+	$(BIN)/pytest tests/frameworks
+
+# Other implementations: rlmesh 0.1.0 from PyPI, Node.js and grpcurl.
+test-peers: $(VENV)/.test
+	$(BIN)/pytest tests/peers
 
 OLDEST_PYTHON ?= python3.10
 test-versions:
 	$(OLDEST_PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet 'pip>=25.1'
 	.venv-oldest/bin/pip install --quiet --constraint tests/oldest.txt --group test .
-	.venv-oldest/bin/pytest --ignore tests/sims
+	.venv-oldest/bin/pytest $(QUICK)
 
 # buf comes through Node.js.
 lint: $(VENV)/.lint
@@ -52,6 +60,6 @@ $(VENV)/.built: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.sims: $(VENV)/.%: pyproject.toml | $(VENV)/.built
+$(VENV)/.test $(VENV)/.lint $(VENV)/.sims $(VENV)/.frameworks: $(VENV)/.%: pyproject.toml | $(VENV)/.built
 	$(BIN)/pip install --quiet --group $*
 	touch $@

@@ -28,7 +28,10 @@ def serve():
     servers = []
 
     def start(env, address=None, **options):
-        servers.append(rlmesh.EnvServer(env, address, options=rlmesh.ServeOptions(**options)))
+        is_model = issubclass(env if isinstance(env, type) else type(env), rlmesh.Model)
+        kind = rlmesh.ModelServer if is_model else rlmesh.EnvServer
+        own = {"replicas": options.pop("replicas")} if "replicas" in options else {}
+        servers.append(kind(env, address, options=rlmesh.ServeOptions(**options), **own))
         servers[-1].start()
         return servers[-1]
 
@@ -48,6 +51,14 @@ def gate(serve):
 def place(request, serve):
     """Gives what to pass as `env`, for an env in this thread or behind a socket."""
     return (lambda env: env) if request.param == "local" else (lambda env: serve(env).address)
+
+
+@pytest.fixture(params=["local model", "served model"])
+def host(request, serve):
+    """Gives what to pass as `model`."""
+    if request.param == "local model":
+        return lambda model: model
+    return lambda model: rlmesh.RemoteModel(serve(model).address)
 
 
 @pytest.fixture(params=["sync", "async"])

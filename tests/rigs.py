@@ -163,7 +163,7 @@ def same(a, b):
         return False
     if isinstance(a, dict):
         return list(a) == list(b) and all(same(a[key], b[key]) for key in a)
-    if isinstance(a, list | tuple):
+    if isinstance(a, list | tuple) or getattr(a, "dtype", None) == np.dtype(object):
         return len(a) == len(b) and all(map(same, a, b))
     if isinstance(a, np.ndarray | np.generic):
         return (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
@@ -175,3 +175,20 @@ def fingerprint(value):
         return tuple((key, fingerprint(item)) for key, item in value.items())
     array = np.asarray(value)
     return array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).hexdigest()
+
+
+class Counter:
+    """Keeps one episode's state on itself."""
+
+    count = 0
+
+    def predict(self, observation):
+        self.count += 1
+        return np.array([self.count], np.float32)
+
+    def reset(self):
+        self.count = 0
+
+
+def model_with(**members):
+    return type("Policy", (rlmesh.Model,), members)()

@@ -98,7 +98,7 @@ def test_a_second_server_on_one_address_fails_and_says_why(serve, tmp_path, unix
     factory = factory_of(Clock)
     with pytest.raises(RuntimeError, match=r"server error: .*already in use"):
         EnvServer(factory, first.address)
-    assert factory.made[0].closes == 1
+    assert factory.made == []
     assert idle().run(first).total_steps == 3
 
 
@@ -297,6 +297,8 @@ def test_a_killed_server_fails_the_step_and_reset_dials_again(spawn):
         server.kill()
         server.wait()
         spawn("Acrobot-v1", port=port)
+        with pytest.raises(ConnectionError):
+            env.step(0)
         with pytest.raises(rlmesh.ProtocolException, match="another env"):
             env.reset()
 
@@ -343,3 +345,41 @@ def test_a_token_is_required_once_set(serve, monkeypatch):
             RemoteEnv(server.address, token=token)
     monkeypatch.setenv("RLMESH_TOKEN", "sesame")
     assert idle().run(server.address).total_steps == 3
+
+
+def test_each_run_on_a_handle_hears_its_own_advisories(serve):
+    with RemoteEnv(serve(Echo()).address) as env:
+        for _ in range(2):
+            with pytest.warns(UserWarning, match="out of bounds"):
+                assert rlmesh.Model(lambda obs: [0, 2]).run(env, max_episode_steps=1).advisories
+
+
+@pytest.mark.parametrize("action", [([np.nan],), ([0, 0],), "junk", 5])
+def test_the_items_of_a_sequence_are_checked_too(serve, action):
+    served = Clock()
+    served.action_space = gym.spaces.Sequence(gym.spaces.Box(-1, 1, (1,)))
+    with RemoteEnv(serve(served).address) as env:
+        env.reset()
+        with pytest.raises(ValueError, match="action"):
+            env.step(action)
+        assert env.step(([0.5],))[0] == 1
+
+
+def test_an_env_may_end_a_child_that_it_forked(spawn, write):
+    server = spawn(
+        write("""
+            import multiprocessing, time, rigs
+            class Forking(rigs.Clock):
+                def reset(self, **keywords):
+                    fork = multiprocessing.get_context("fork")
+                    ready = fork.Event()
+                    child = fork.Process(target=lambda: ready.set() or time.sleep(60))
+                    child.start()
+                    ready.wait()
+                    child.terminate()
+                    child.join()
+                    return super().reset()
+            env = Forking()
+        """)
+    )
+    assert idle().run(server.address, episodes=2).num_episodes == 2

@@ -1,22 +1,19 @@
 """Models: wrapping, loading, the ways to predict, chunks and prefetch."""
 
 import asyncio
+import sys
 import threading
 import uuid
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from rigs import Camera, Clock, outcomes, spec_of, still
+from rigs import Camera, Clock, Counter, model_with, outcomes, spec_of, still
 
 import rlmesh
 import rlmesh.adapters as adapt
 
 STACK = spec_of(cam=adapt.Image(adapt.IMAGE_PRIMARY, stack=2))
-
-
-def model_with(**members):
-    return type("Policy", (rlmesh.Model,), members)()
 
 
 def ramp(length, seen=None):
@@ -108,7 +105,7 @@ def test_load_runs_once_with_defaults_or_checked_keywords():
         ("predict_chunk_batch", (1, 1), lambda t: np.stack([t + 1, t + 9], axis=1)),
     ],
 )
-def test_any_one_way_of_predicting_is_enough(run, name, shape, answer, adapted, coroutine):
+def test_any_one_way_of_predicting_is_enough(run, host, name, shape, answer, adapted, coroutine):
     def method(self, observation):
         assert observation["t"].shape == shape
         return answer(observation["t"])
@@ -119,7 +116,7 @@ def test_any_one_way_of_predicting_is_enough(run, name, shape, answer, adapted, 
 
     spec = spec_of(t=adapt.State("x/time")) if adapted else rlmesh.NO_ADAPTER
     model = model_with(spec=spec, **{name: awaited if coroutine else method})
-    run(model, env := Camera())
+    run(host(model), env := Camera())
     assert env.actions == [1, 2, 3]
     assert coroutine or model.predict({"t": np.zeros(1)}) == 1
 
@@ -129,7 +126,7 @@ def test_a_batch_of_the_wrong_length_is_refused():
         model_with(predict_batch=lambda self, obs: np.zeros((2, 1))).run(Clock())
 
 
-def test_the_context_follows_the_episode(run, place):
+def test_the_context_follows_the_episode(run, host, place):
     contexts, ended = [], []
 
     def predict_chunk(self, observation, execution_horizon, context):
@@ -141,7 +138,7 @@ def test_the_context_follows_the_episode(run, place):
         predict_chunk=predict_chunk,
         on_episode_end=lambda self, episode_id: ended.append(episode_id),
     )
-    run(model, place(Clock(4)), seeds=[7, None], execution_horizon=2)
+    run(host(model), place(Clock(4)), seeds=[7, None], execution_horizon=2)
 
     assert [c.pop("episode_id") for c in contexts] == [ended[0]] * 2 + [ended[1]] * 2
     assert ended[0] != ended[1]
@@ -174,9 +171,11 @@ def test_predict_seed_is_fnv_1a():
     ("length", "horizon", "actions"),
     [(4, 3, [0, 1, 2, 30, 31]), (2, 4, [0, 1, 20, 21, 40]), (4, 1, [0, 10, 20, 30, 40])],
 )
-def test_a_chunk_is_played_up_to_the_horizon_and_dropped_at_reset(run, length, horizon, actions):
+def test_a_chunk_is_played_up_to_the_horizon_and_dropped_at_reset(
+    run, host, length, horizon, actions
+):
     run(
-        model_with(predict_chunk=ramp(length)),
+        host(model_with(predict_chunk=ramp(length))),
         env := Clock(5),
         episodes=2,
         execution_horizon=horizon,
@@ -184,7 +183,7 @@ def test_a_chunk_is_played_up_to_the_horizon_and_dropped_at_reset(run, length, h
     assert env.actions == actions * 2
 
 
-def test_a_frame_stack_sees_the_steps_of_a_chunk(run, place):
+def test_a_frame_stack_sees_the_steps_of_a_chunk(run, host, place):
     seen = []
 
     def predict_chunk(self, observation):
@@ -192,7 +191,7 @@ def test_a_frame_stack_sees_the_steps_of_a_chunk(run, place):
         return np.zeros((4, 1))
 
     model = model_with(spec=STACK, predict_chunk=predict_chunk)
-    run(model, place(Camera(6)), episodes=2, execution_horizon=4)
+    run(host(model), place(Camera(6)), episodes=2, execution_horizon=4)
     assert seen == [[0, 0], [3, 4]] * 2
 
 
@@ -220,7 +219,7 @@ def test_dict_and_tuple_actions_are_chunked_by_leaf():
         ({"native_chunk": 3}, np.zeros((2, 1)), "native_chunk=3"),
         ({"native_chunk": 1}, None, "native_chunk=1"),
         ({"chunk_start": 2}, np.zeros((2, 1)), "chunk_start=2"),
-        ({"ensemble": 0.01}, None, "execution_horizon must be 1"),
+        ({"ensemble_decay": 0.01}, None, "execution_horizon must be 1"),
     ],
 )
 def test_a_bad_chunk_is_refused(members, chunk, message):
@@ -235,14 +234,18 @@ def test_a_horizon_without_a_chunk_method_warns():
         assert rlmesh.Model(still).run(Clock(), execution_horizon=4).total_steps == 3
 
 
-def test_a_chunk_can_be_played_from_a_later_row(run):
-    run(model_with(predict_chunk=ramp(16), chunk_start=1), env := Clock(9), execution_horizon=8)
+def test_a_chunk_can_be_played_from_a_later_row(run, host):
+    run(
+        host(model_with(predict_chunk=ramp(16), chunk_start=1)),
+        env := Clock(9),
+        execution_horizon=8,
+    )
     assert env.actions == [1, 2, 3, 4, 5, 6, 7, 8, 81]
 
 
-def test_ensembling_weighs_the_oldest_chunk_most_and_forgets_at_reset(run):
-    model = model_with(predict_chunk=lambda self, obs: np.tile(obs, (3, 1)), ensemble=0.01)
-    run(model, env := Clock(4), episodes=2)
+def test_ensembling_weighs_the_oldest_chunk_most_and_forgets_at_reset(run, host):
+    model = model_with(predict_chunk=lambda self, obs: np.tile(obs, (3, 1)), ensemble_decay=0.01)
+    run(host(model), env := Clock(4), episodes=2)
     assert env.actions == pytest.approx([0, 0.4975, 0.993333, 1.993333] * 2, abs=1e-5)
 
 
@@ -251,14 +254,16 @@ def test_ensembling_weighs_the_oldest_chunk_most_and_forgets_at_reset(run):
     ("horizon", "lead", "steps"),
     [(3, 1, [0, 1, 4, 7]), (3, 2, [0, 0, 3, 6]), (3, 9, [0, 0, 3, 6]), (1, 2, list(range(9)))],
 )
-def test_prefetch_asks_early_and_plays_from_the_first_row(run, horizon, lead, steps, coroutine):
+def test_prefetch_asks_early_and_plays_from_the_first_row(
+    run, host, horizon, lead, steps, coroutine
+):
     method = ramp(3, seen := [])
 
     async def awaited(self, observation):
         return method(self, observation)
 
     model = model_with(predict_chunk=awaited if coroutine else method)
-    run(model, env := Clock(9), episodes=2, execution_horizon=horizon, prefetch_lead=lead)
+    run(host(model), env := Clock(9), episodes=2, execution_horizon=horizon, prefetch_lead=lead)
     assert seen == steps * 2
     assert env.actions == [10 * t + k for t in steps for k in range(horizon)][:9] * 2
 
@@ -285,19 +290,6 @@ def test_prefetch_overlaps_the_env_and_shows_a_stack_each_step_once():
     assert [row.count for row in result.telemetry if row.op == "model.predict"] == [2]
 
 
-class Counter:
-    """Keeps one episode's state on itself."""
-
-    count = 0
-
-    def predict(self, observation):
-        self.count += 1
-        return np.array([self.count], np.float32)
-
-    def reset(self):
-        self.count = 0
-
-
 async def test_episodes_take_turns_on_a_model_that_keeps_its_own_state():
     model, envs = rlmesh.Model(Counter()), [Clock(5) for _ in range(3)]
     with pytest.warns(UserWarning, match="take turns.*context") as caught:
@@ -311,9 +303,58 @@ def test_one_caller_cannot_interleave_two_episodes_on_such_a_model():
     model = rlmesh.Model(Counter())
     with model.session(Clock(1)) as first, model.session(Clock()) as second:
         observation, _ = first.reset()
-        with pytest.raises(RuntimeError, match="mid-episode"):
+        with pytest.raises(RuntimeError, match="another episode open"):
             second.reset()
         first.step(first.predict(observation))
         assert second.predict(second.reset()[0]) == 1
         first.close()
         assert second.predict(observation) == 2
+
+
+async def test_a_session_that_rests_after_its_episode_does_not_hold_the_turn():
+    model, envs = rlmesh.Model(Counter()), [Clock(), Clock()]
+
+    async def play(session):
+        observation, _ = await session.reset_async()
+        while not session.done:
+            observation = (await session.step_async(await session.predict_async(observation)))[0]
+
+    async with model.session(envs[0]) as first, model.session(envs[1]) as second:
+        with pytest.warns(UserWarning, match="take turns"):
+            await asyncio.gather(play(first), play(second))
+    assert [env.actions for env in envs] == [[1, 2, 3]] * 2
+
+
+def test_a_subclass_may_use_any_attribute_name():
+    class Policy(rlmesh.Model):
+        def __init__(self):
+            self._config = self._loaded = self._closed = self.ensemble = "mine"
+            super().__init__()
+
+        def load(self):
+            self._policy = Counter()
+
+        def predict_chunk(self, observation):
+            return [[7]]
+
+    Policy().run(env := Clock())
+    assert env.actions == [7, 7, 7]
+
+
+def test_what_would_be_ignored_is_refused():
+    async def load(self):
+        pass
+
+    with pytest.raises(TypeError, match="reset"):
+        type("Mixed", (Counter, rlmesh.Model), {})
+    with pytest.raises(TypeError, match="load cannot be async"):
+        model_with(load=load)
+
+
+def test_an_exit_inside_an_async_predict_ends_only_that_run():
+    async def predict(observation, context):
+        return still(observation) if context["episode_seed"] else sys.exit(3)
+
+    with pytest.raises(SystemExit):
+        rlmesh.Model(predict).run(Clock())
+    assert rlmesh.Model(predict).run(Clock(), seeds=[1]).total_steps == 3

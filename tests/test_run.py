@@ -330,3 +330,28 @@ def test_a_missing_build_says_so(python):
             print(error)
     """)
     assert "Failed to import _rlmesh native module" in done.stdout
+
+
+def test_random_sample_does_not_draw_the_envs_own_numbers():
+    class Guess(Clock):
+        action_space = gym.spaces.Discrete(100)
+
+        def reset(self, *, seed=None, options=None):
+            self.secret = np.random.default_rng(seed).integers(100)
+            return super().reset()
+
+        def step(self, action):
+            return *super().step(action)[:4], {"success": action == self.secret}
+
+    assert rlmesh.run(rlmesh.RANDOM_SAMPLE, Guess(1), seeds=range(200)).success_rate < 0.1
+
+
+@pytest.mark.parametrize("served", [False, True])
+def test_two_sessions_cannot_scramble_one_env(serve, served):
+    env = rlmesh.RemoteEnv(serve(Clock()).address) if served else Clock()
+    with idle().session(env) as first, idle().session(env) as second:
+        first.reset()
+        second.reset()
+        with pytest.raises(RuntimeError, match="another session has reset"):
+            first.step([0])
+        assert second.step([0])[0] == 1

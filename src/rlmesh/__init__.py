@@ -1,14 +1,15 @@
 """Serve envs and policies over gRPC, match them by role, and evaluate one on the other."""
 
 from rlmesh import _core as _core  # first, so that a missing build is the error that users see
-from rlmesh import adapters, params, spaces
+from rlmesh import adapters, numpy, params, spaces
 from rlmesh._api.describe import DESCRIBE_SCHEMA_VERSION, describe, describe_json
 from rlmesh._api.entry import run, run_async, session
 from rlmesh._api.env_factory import EnvFactory
 from rlmesh._api.env_server import EnvServer
-from rlmesh._api.model import Model
+from rlmesh._api.model import Model, RemoteModel
 from rlmesh._api.model_core import NO_ADAPTER, RANDOM_SAMPLE
-from rlmesh._api.remote_env import RemoteEnv
+from rlmesh._api.model_server import ModelServer
+from rlmesh._api.remote_env import RemoteEnv, RemoteVectorEnv
 from rlmesh._api.session import Session
 from rlmesh._contract import (
     ENV_RESET_OPTIONS_KEY,
@@ -42,6 +43,7 @@ __all__ = [
     "EpisodeResult",
     "FrameSources",
     "Model",
+    "ModelServer",
     "ObservationRoles",
     "Param",
     "ParamSpec",
@@ -49,6 +51,8 @@ __all__ = [
     "RLMeshException",
     "Reader",
     "RemoteEnv",
+    "RemoteModel",
+    "RemoteVectorEnv",
     "RunContext",
     "RunHooks",
     "RunResult",
@@ -63,6 +67,7 @@ __all__ = [
     "current_workflow_edition",
     "describe",
     "describe_json",
+    "numpy",
     "params",
     "predict_seed",
     "run",

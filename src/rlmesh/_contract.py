@@ -16,6 +16,7 @@ from rlmesh._values import children
 ENV_RESET_OPTIONS_KEY = "rlmesh.env.v1.reset_options"
 SUCCESS_RULE_KEY = "x.success_rule.v1"
 TRIAL_INDEX = "trial_index"
+_BINDING_METADATA = (ENV_RESET_OPTIONS_KEY, SUCCESS_RULE_KEY, "rlmesh.adapters.v1.env_tags")
 EDITIONS = ("2026.06",)
 
 
@@ -30,6 +31,10 @@ class EnvContract:
     # None only for a local env that declares no spaces.
     observation_space: Any = None
     action_space: Any = None
+    autoreset_mode: str = "Disabled"
+    """Who restarts a lane, as Gymnasium's AutoresetMode spells it."""
+    resets_lanes: bool = True
+    """Whether one lane can be reset while the others go on."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -40,6 +45,14 @@ class EnvContract:
             "observation_space": space_to_dict(self.observation_space),
             "action_space": space_to_dict(self.action_space),
         }
+
+    def differences(self, other: EnvContract) -> list[str]:
+        """The parts on which a result depends, and which differ. Other metadata may vary."""
+        mine, theirs = (
+            contract.to_dict() | {key: contract.metadata.get(key) for key in _BINDING_METADATA}
+            for contract in (self, other)
+        )
+        return [name for name in mine if name != "metadata" and mine[name] != theirs[name]]
 
     @property
     def wants_trial_index(self) -> bool:

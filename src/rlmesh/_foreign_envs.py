@@ -90,8 +90,10 @@ def _seeder(env: Any) -> Callable[[int], object] | None:
 def reset_of(env: Any, observation_space: Any) -> Reset:
     """`reset(seed, options)` for any style of env, returning the observation and the info."""
     # An old Gym wrapper passes any keyword on, so the env inside must take it too.
-    layers = [env, getattr(env, "unwrapped", env)]
-    takes_seed = all(_takes(layer.reset, "seed") for layer in layers if hasattr(layer, "reset"))
+    core = getattr(env, "unwrapped", env)
+    takes_seed = _takes(env.reset, "seed") and _takes(getattr(core, "reset", env.reset), "seed")
+    if "seed" not in inspect.signature(getattr(core, "reset", env.reset)).parameters:
+        takes_seed = takes_seed and not _seeder(env)  # its **kwargs may well be ignored
     pairs = isinstance(observation_space, spaces.Tuple) and len(observation_space) == 2
     ends_in_dict = pairs and isinstance(observation_space[1], spaces.Dict)
 
@@ -128,6 +130,8 @@ def five_tuple(result: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         terminated = ended and not np.any(getattr(result, "discount", 0))
         reward = 0.0 if result.reward is None else result.reward
         return result.observation, reward, terminated, ended and not terminated, {}
+    if isinstance(result, tuple | list) and len(result) == 5:
+        return tuple(result)
     if not isinstance(result, tuple | list) or len(result) != 4:
         raise TypeError(
             "the env's step() must return (observation, reward, terminated, truncated, info), "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -74,10 +75,9 @@ def snapshot(value: Any, enclosing: tuple[int, ...] = ()) -> Any:
         for key, child in value.items():
             clone[key] = snapshot(child, enclosing)
         return clone
-    if isinstance(value, list | tuple):
-        items = [snapshot(child, enclosing) for child in value]
-        return kind._make(items) if hasattr(kind, "_make") else kind(items)
-    if isinstance(value, np.ndarray):
+    if kind in (list, tuple) or (isinstance(value, tuple) and hasattr(kind, "_make")):
+        return getattr(kind, "_make", kind)(snapshot(child, enclosing) for child in value)
+    if isinstance(value, np.ndarray | list | set | deque | bytearray):
         return value.copy()
     return value.clone() if hasattr(value, "__dlpack__") and hasattr(value, "clone") else value
 

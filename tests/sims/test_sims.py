@@ -150,3 +150,14 @@ def test_the_fetch_example_solves_its_task(spawn, cli):
     address = spawn(FETCH / "env.py").address
     done = cli("run", FETCH / "policy.py", address, "--seeds", "0..4")
     assert "100.0% (5/5, rule: final)" in done.stdout
+
+
+def test_a_factorys_run_does_not_blind_an_env_that_the_caller_holds(fetch, picker, built):
+    before = frames(rlmesh.run, picker, built)
+    np.testing.assert_array_equal(frames(rlmesh.run, picker, fetch), before)
+    np.testing.assert_array_equal(frames(rlmesh.run, picker, built), before)
+
+
+async def test_black_frames_from_the_wrong_thread_are_an_error(picker, built):
+    with pytest.raises(RuntimeError, match="frames are black"):
+        await asyncio.to_thread(rlmesh.run, picker, built)

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from rlmesh._api.factory import Recipe, is_factory
-from rlmesh._api.model_core import ModelCore, overridden
+from rlmesh._api.model_core import ModelCore, methods_of, overridden
+from rlmesh._api.recipe import Recipe, is_factory
 from rlmesh._contract import EDITIONS, current_workflow_edition, space_to_dict
 from rlmesh._metadata import sanitize
 from rlmesh._run.methods import NAMES
@@ -141,7 +141,7 @@ def _model(obj: Any) -> dict[str, Any]:
     corners = [name for name in NAMES if overridden(obj, name)] or ["predict"]
     return {
         "model_spec": spec.to_dict() if isinstance(spec, ModelSpec) else None,
-        "corners": sorted(obj._methods(), key=NAMES.index)
+        "corners": sorted(methods_of(obj), key=NAMES.index)
         if isinstance(obj, ModelCore)
         else corners,
     }

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from rlmesh._api.describe import describe
-from rlmesh._api.env_server import serve_factory
+from rlmesh._api.env_server import EnvServer
 from rlmesh._api.factory import FactoryCore
+from rlmesh._api.recipe import Recipe
 from rlmesh._contract import choose_edition
 from rlmesh._remote.options import ServeOptions
 
@@ -22,19 +23,25 @@ class EnvFactory(FactoryCore):
         self,
         address: str | int,
         *,
+        num_envs: int = 1,
+        vectorization_mode: str | None = None,
         options: ServeOptions | None = None,
         framework: str | None = None,
         device: Any = None,
         workflow_edition: str | None = None,
         **make_kwargs: Any,
     ) -> None:
-        """Serve until stopped, building an env for each client."""
+        """Serve until stopped, building envs for each client.
+
+        `num_envs` serves that many lanes or, with a `vectorization_mode` of "sync" or "async", an
+        untagged Gymnasium vector env.
+        """
         choose_edition(
             workflow_edition, (options or ServeOptions()).workflow_edition, self.workflow_edition
         )
-        serve_factory(
-            self, make_kwargs, address, options=options, framework=framework, device=device
-        )
+        recipe = Recipe(self, make_kwargs, num_envs, vectorization_mode, served_here=True)
+        server = EnvServer(recipe, address, options=options, framework=framework, device=device)
+        server._serve(announce=True)
 
     @classmethod
     def describe(cls) -> dict[str, Any]:

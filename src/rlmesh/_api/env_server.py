@@ -1,36 +1,33 @@
-"""EnvServer: an env behind a socket."""
+"""EnvServer: an env, a vector env or a list of lanes behind a socket."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 import os
-import threading
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from rlmesh._api.factory import Recipe, is_factory
+from rlmesh._api.recipe import Recipe, is_factory
+from rlmesh._api.server import Server
 from rlmesh._contract import EnvContract
-from rlmesh._env import Env, is_env
+from rlmesh._env import Env, core_of, is_env
+from rlmesh._frameworks import Framework
 from rlmesh._opengl import has_current_context
 from rlmesh._remote.address import Address
 from rlmesh._remote.options import ServeOptions
 from rlmesh._run.worker import Worker
 from rlmesh.adapters import EnvTags, check_tags
 
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class _BuildHere:
-    """A factory whose first env is built on the calling thread, which is about to serve it."""
-
-    make: Callable[[], Env]
+if TYPE_CHECKING:
+    from rlmesh._remote.env_host import Berth
 
 
-class EnvServer:
+class EnvServer(Server):
     """Binds at once. `serve()` then blocks, and `start()` serves in the background.
 
-    Clients take turns on an env object. Given an EnvFactory, each gets an env of its own.
+    Clients take turns on env objects. Given an EnvFactory, each gets an env of its own.
     """
 
     def __init__(
@@ -48,144 +45,92 @@ class EnvServer:
         device: Any = None,
         close_env_on_shutdown: bool = True,
     ) -> None:
-        # Imported here, so that a local run never imports grpc.
-        from rlmesh._remote.endpoint import Endpoint, check_exposure
+        from rlmesh._remote.endpoint import Endpoint
         from rlmesh._remote.env_host import EnvHost, Seat
         from rlmesh._remote.env_service import EnvService
 
         where, options = Address.of(address, host, port, path, transport), options or ServeOptions()
-        check_exposure(where, options)
-        if framework not in (None, "numpy"):
-            raise ValueError(f'framework must be "numpy" or None, got {framework!r}')
-        if device is not None:
-            raise ValueError("device=... requires framework='torch' or 'jax'")
-        self._worker, self._started, self._lock = Worker("env"), False, threading.Lock()
-        first, make = self._first_env(env)
-        owns_env = close_env_on_shutdown or make is not None
-        host_ = EnvHost(Seat(self._worker, first), make, options.max_sessions, owns_env=owns_env)
-        self._renders = first.renders
+        super().__init__(where, options)
+        recipe = Recipe.of(env) if is_factory(env) and not is_env(env) else None
+        actions = Framework.of(framework or (recipe.framework if recipe else None), device)
+        make = partial(recipe.build, actions, fixed=True) if recipe else None
+        self._berths: list[Berth] = []
+        owns_envs = close_env_on_shutdown or recipe is not None
         try:
-            self._contract = _checked(first.contract, tags)
-            service = EnvService(host_, self._contract, options.max_message_bytes)
+            if recipe and make:
+                self._build(recipe, make)
+            else:
+                self._take(env, actions)
+            envs = [berth.env for berth in self._berths if berth.env]
+            self._contract = _contract_of(envs, tags)
+            hosted = EnvHost(Seat(self._berths), make, options.max_sessions, owns_envs=owns_envs)
+            service = EnvService(hosted, self._contract, options.max_message_bytes)
             self._endpoint = Endpoint(service, where, options)
         except BaseException:
-            with contextlib.suppress(Exception):
-                if self._worker.pinned:
-                    host_.close(5)
-                elif make is not None:
-                    first.destroy()
+            for berth in self._berths if recipe else ():
+                with contextlib.suppress(Exception):
+                    _call_on(berth, berth.destroy)
+                berth.worker.stop()
             raise
+        self._greeting = f"env on {self.address} ({self._contract.id})"
 
-    def _first_env(self, env: Any) -> tuple[Env, Callable[[], Env] | None]:
-        if isinstance(env, _BuildHere):
-            return env.make(), env.make
-        if is_env(env):
-            return Env(env), None
-        if not is_factory(env):
-            raise TypeError(f"env must have reset() and step(), or be an EnvFactory, got {env!r}")
-        self._worker.pinned = True
-        (call := self._worker.submit(make := Recipe(env).build)).join()
-        try:
-            return call.result(), make
-        except BaseException:
-            self._worker.stop()
-            raise
+    def _build(self, recipe: Recipe, make: Callable[[], Env]) -> None:
+        from rlmesh._remote.env_host import Berth
 
-    @property
-    def address(self) -> str:
-        """With the port that was picked, if 0 was asked for."""
-        return str(self._endpoint.address)
+        # Some simulators run only on the main thread, so a lone env is built where it is served.
+        self._worker.pinned = not (recipe.served_here and recipe.lanes == 1)
+        for lane in range(recipe.lanes):
+            self._berths.append(Berth(Worker("env", pinned=True) if lane else self._worker))
+            self._berths[-1].env = _call_on(self._berths[-1], make)
+
+    def _take(self, env: Any, actions: Framework | None) -> None:
+        from rlmesh._remote.env_host import Berth
+
+        lanes = list(env) if isinstance(env, list | tuple) else [env]
+        if not all(map(is_env, lanes)):
+            raise TypeError(
+                f"env must have reset() and step(), or be a list of such or an EnvFactory: {env!r}"
+            )
+        if len({id(core_of(lane)) for lane in lanes}) != len(lanes) or not lanes:
+            raise ValueError("a list of envs must be non-empty, and hold no env twice")
+        for lane in lanes:
+            worker = self._worker if len(lanes) == 1 else Worker("env")
+            self._berths.append(Berth(worker, Env(lane, actions, fixed=True)))
 
     @property
     def env_contract(self) -> EnvContract:
         return self._contract
 
-    def _claim_thread(self) -> Callable[[], None]:
-        """Returns the loop that runs the env's calls here, unless the env has a thread already."""
-        return (lambda: None) if self._worker.pinned else self._worker.adopt()
-
-    def _begin(self) -> None:
-        if self._started or self._endpoint.stopping.is_set():
-            raise RuntimeError("the server has already been started or shut down; make a new one")
-        self._started = True
-
-    def serve(self) -> None:
-        """Serve until stopped, calling an env object on this thread.
-
-        On the main thread, SIGTERM and Ctrl-C drain and close; Ctrl-C then raises.
-        """
-        self._serve(announce=False)
-
-    def _serve(self, *, announce: bool) -> None:
-        from rlmesh._remote.signals import stop_on_signals
-
-        with self._lock:
-            self._begin()
-            run_calls = self._claim_thread()
-            self._endpoint.start()
-        with stop_on_signals(self._endpoint, self._worker):
-            if announce:
-                print(f"RLMesh serving env on {self.address} ({self._contract.id})", flush=True)
-            run_calls()
-            self._endpoint.stopped.wait()
-        self._raise_close_error()
-
-    def start(self) -> None:
-        """Serve on background threads, which never hold up the process's exit."""
-        if self._renders and not self._worker.pinned and has_current_context():
+    def _before_serving(self, *, here: bool) -> None:
+        rendering = [b for b in self._berths if b.env and b.env.renders and not b.worker.pinned]
+        if rendering and not here and has_current_context():
             raise RuntimeError(
                 "this env renders, and this thread holds an OpenGL context: on a background thread "
                 "its frames would be black. Call serve() on this thread, or pass an EnvFactory so "
                 "that the env is built on the thread that steps it"
             )
-        with self._lock:
-            self._begin()
-            self._endpoint.start()
-
-    def wait(self, timeout: float | None = None) -> bool:
-        """Returns whether the server has stopped."""
-        if timeout is not None and not (math.isfinite(timeout) and timeout >= 0):
-            raise ValueError(f"timeout must be finite and not negative, or None, got {timeout!r}")
-        if not (self._started or self._endpoint.stopping.is_set()):
-            raise RuntimeError("wait() was called before start()")
-        return self._endpoint.stopped.wait(timeout)
-
-    def shutdown(self) -> None:
-        """Let calls in flight finish, close the env, and free the address."""
-        with self._lock:
-            first = not (self._started or self._endpoint.stopping.is_set())
-            run_calls = self._claim_thread() if first else None
-            self._endpoint.stop()
-        if run_calls is not None:
-            run_calls()
-        if not self._worker.is_current:  # else this is the env's own call, which must end first
-            self._endpoint.stopped.wait()
-            self._raise_close_error()
-
-    def _raise_close_error(self) -> None:
-        error, self._endpoint.close_error = self._endpoint.close_error, None
-        if error is not None:
-            raise error
-
-    def __enter__(self) -> EnvServer:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.shutdown()
+        for berth in rendering if here else ():
+            berth.worker = self._worker
+        self._endpoint.on_closed = self._worker.stop
 
 
-def _checked(contract: EnvContract, tags: EnvTags | None) -> EnvContract:
-    if tags is not None:
-        contract = dataclasses.replace(contract, metadata=contract.metadata | tags.to_metadata())
-    if (tags := EnvTags.from_metadata(contract.metadata)) is not None:
+def _call_on(berth: Berth, function: Callable[[], Any]) -> Any:
+    if not berth.worker.pinned:
+        return function()
+    (call := berth.worker.submit(function)).join()
+    return call.result()
+
+
+def _contract_of(envs: list[Env], tags: EnvTags | None) -> EnvContract:
+    contract = envs[0].contract
+    for lane, env in enumerate(envs if len(envs) > 1 else ()):
+        if env.contract.num_envs > 1:
+            raise ValueError(f"lane {lane} is itself a vector env; a list takes single envs")
+        if changed := [name for name in contract.differences(env.contract) if name != "id"]:
+            raise ValueError(f"lanes must be alike, but lane {lane} has another {changed[0]}")
+    metadata = contract.metadata | (tags.to_metadata() if tags else {})
+    count = len(envs) * contract.num_envs
+    contract = dataclasses.replace(contract, metadata=metadata, num_envs=count)
+    if (tags := EnvTags.from_metadata(metadata)) is not None:
         check_tags(tags, contract.observation_space, contract.action_space)
     return contract
-
-
-def serve_factory(
-    factory: Any, keywords: Mapping[str, Any], address: str | int, **settings: Any
-) -> None:
-    """Some simulators run only on the main thread, so the first env lives on this one."""
-    EnvServer(_BuildHere(Recipe(factory, keywords).build), address, **settings)._serve(
-        announce=True
-    )

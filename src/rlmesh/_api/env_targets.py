@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from rlmesh._api.factory import Recipe, is_factory
-from rlmesh._api.remote_env import RemoteEnv
+from rlmesh._api.handle import EnvHandle
+from rlmesh._api.recipe import Recipe, is_factory
+from rlmesh._api.server import Server
 from rlmesh._env import Env, core_of, is_env
+from rlmesh._frameworks import Framework
+from rlmesh._opengl import has_current_context
 from rlmesh._remote.address import Address
 from rlmesh._remote.options import DialOptions
 from rlmesh._run.driver import Driver
 from rlmesh._run.local_env import LocalEnv
+from rlmesh._run.lockstep import Lockstep
 from rlmesh._run.options import DEFAULT_REQUEST_TIMEOUT, SessionOptions
-from rlmesh._run.ports import EnvPort
+from rlmesh._run.ports import EnvPort, Surroundings
 from rlmesh._run.worker import Worker, worker_of
-from rlmesh.results.advisories import Advisories
-from rlmesh.results.telemetry import Telemetry
 
 if TYPE_CHECKING:
     from rlmesh._remote.env_client import EnvClient
@@ -29,8 +31,11 @@ class EnvTarget(Protocol):
     def edition(self) -> str | None:
         """None for a local env."""
 
-    async def open(self, telemetry: Telemetry, advisories: Advisories) -> EnvPort:
-        """May be called again after it has failed or been cancelled."""
+    def framework(self) -> Framework | None:
+        """That of the values which the env's user sees."""
+
+    async def open(self, around: Surroundings) -> Sequence[EnvPort]:
+        """A port for each lane. May be called again after it has failed or been cancelled."""
 
     async def close(self) -> None:
         """Release what the session made, and with `close_env`, stop what it borrowed."""
@@ -39,18 +44,31 @@ class EnvTarget(Protocol):
 def env_target(env: Any, options: SessionOptions, driver: Driver) -> EnvTarget:
     if isinstance(env, str):
         return _Dialled(env, options, driver)
-    if isinstance(env, RemoteEnv):
+    if isinstance(env, EnvHandle):
         return _Handle(env, options)
     if is_env(env):
         return _Borrowed(env, options, driver)
     if is_factory(env):
-        return _Made(Recipe(env).build, driver)
+        return _Made(Recipe.of(env).build, driver)
     if isinstance(getattr(env, "address", None), str):
-        return _Dialled(env.address, options, driver, getattr(env, "shutdown", None))
+        return _Dialled(env.address, options, driver, env)
     raise TypeError(
         "env must be an address, an env with reset() and step(), an EnvFactory or an EnvServer, "
         f"got {env!r}" + ("; call it to get an env" if callable(env) else "")
     )
+
+
+def _local_lanes(port: LocalEnv, around: Surroundings) -> Sequence[EnvPort]:
+    return [port] if port.contract.num_envs == 1 else Lockstep(port, around.crowd).lanes()
+
+
+async def _served_lanes(client: EnvClient, around: Surroundings) -> Sequence[EnvPort]:
+    from rlmesh._remote.env_ports import ServedBatch, ServedLane
+
+    await client.attend(around)
+    if client.steps_lanes_alone:
+        return [ServedLane(client, lane) for lane in range(client.contract.num_envs)]
+    return Lockstep(ServedBatch(client), around.crowd).lanes()
 
 
 class _Borrowed:
@@ -61,8 +79,11 @@ class _Borrowed:
         self._port = LocalEnv(self._env, worker_of(core_of(env)), driver)
         self._stops = options.close_env
 
-    async def open(self, telemetry: Telemetry, advisories: Advisories) -> EnvPort:
-        return self._port
+    def framework(self) -> Framework | None:
+        return self._env.framework
+
+    async def open(self, around: Surroundings) -> Sequence[EnvPort]:
+        return _local_lanes(self._port, around)
 
     async def close(self) -> None:
         if self._stops:
@@ -77,6 +98,9 @@ class _Made:
         self._worker = Worker("env")
         self._env: Env | None = None
 
+    def framework(self) -> Framework | None:
+        return None if self._env is None else self._env.framework
+
     def _build(self) -> Env:
         # Kept here, not returned only, so that it is closed even if its caller was cancelled.
         self._env = self._env or self._make()
@@ -87,12 +111,13 @@ class _Made:
         if env is not None:
             env.destroy()
 
-    async def open(self, telemetry: Telemetry, advisories: Advisories) -> EnvPort:
-        if self._env is None and not self._driver.blocking:
+    async def open(self, around: Surroundings) -> Sequence[EnvPort]:
+        # On a thread that has an OpenGL context, a new env would displace it and blind its owner.
+        if self._env is None and (not self._driver.blocking or has_current_context()):
             self._worker.pinned = True
         env = await self._driver.call(self._worker, self._build)
         self._port = LocalEnv(env, self._worker, self._driver)
-        return self._port
+        return _local_lanes(self._port, around)
 
     async def close(self) -> None:
         try:
@@ -106,56 +131,63 @@ class _Made:
 
 class _Dialled:
     def __init__(
-        self,
-        address: str,
-        options: SessionOptions,
-        driver: Driver,
-        stop_server: Callable[[], object] | None = None,
+        self, address: str, options: SessionOptions, driver: Driver, server: Any = None
     ) -> None:
         from rlmesh._remote.env_client import EnvClient  # a local run never imports grpc
 
         dialling = DialOptions(
             request_timeout_seconds=options.request_timeout_seconds,
             workflow_edition=options.workflow_edition,
+            token=server._token if isinstance(server, Server) else None,
         )
         self._client = EnvClient(Address.parse(address), dialling)
-        self._stops, self._stop_server, self._driver = options.close_env, stop_server, driver
+        self._stops, self._server, self._driver = options.close_env, server, driver
 
     @property
     def edition(self) -> str:
         return self._client.dialer.edition
 
-    async def open(self, telemetry: Telemetry, advisories: Advisories) -> EnvPort:
-        self._client.report_to(telemetry, advisories)
-        await self._client.connect()
-        return self._client
+    def framework(self) -> None:
+        return None
+
+    async def open(self, around: Surroundings) -> Sequence[EnvPort]:
+        try:
+            await self._client.connect()
+        except TimeoutError as error:
+            if isinstance(self._server, Server) and not self._server._started:
+                raise TimeoutError(f"{error}, as nobody has called its start()") from None
+            raise
+        return await _served_lanes(self._client, around)
 
     async def close(self) -> None:
+        stop_server = getattr(self._server, "shutdown", None)
         try:
-            if self._stops and self._stop_server is None:
+            if self._stops and stop_server is None:
                 await _ask_to_stop(self._client)
         finally:
             await self._client.close()
-        if self._stops and self._stop_server is not None:
+        if self._stops and stop_server is not None:
             worker = Worker("shutdown")
             try:
-                await self._driver.call(worker, self._stop_server)
+                await self._driver.call(worker, stop_server)
             finally:
                 worker.stop()
 
 
 class _Handle:
-    def __init__(self, handle: RemoteEnv, options: SessionOptions) -> None:
-        self._client, self._options = handle._client, options
+    def __init__(self, handle: EnvHandle, options: SessionOptions) -> None:
+        self._handle, self._client, self._options = handle, handle._client, options
         self._own_settings = self._client.dialer.options
         self.edition = handle.selected_workflow_edition
 
-    async def open(self, telemetry: Telemetry, advisories: Advisories) -> EnvPort:
-        self._client.report_to(telemetry, advisories)
+    def framework(self) -> Framework | None:
+        return self._handle._framework
+
+    async def open(self, around: Surroundings) -> Sequence[EnvPort]:
         if (seconds := self._options.request_timeout_seconds) != DEFAULT_REQUEST_TIMEOUT:
             settings = dataclasses.replace(self._own_settings, request_timeout_seconds=seconds)
             self._client.dialer.options = settings
-        return self._client
+        return await _served_lanes(self._client, around)
 
     async def close(self) -> None:
         self._client.dialer.options = self._own_settings

@@ -7,14 +7,13 @@ import inspect
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from rlmesh._contract import ENV_RESET_OPTIONS_KEY, SUCCESS_RULE_KEY
-from rlmesh._env import Env, is_env
 from rlmesh._run.options import SuccessRule, check_success_rule
 from rlmesh.adapters import ENV_BRANCH_METADATA_KEY, EnvTags
-from rlmesh.params import ParamSpec, keywords_of, validate
+from rlmesh.params import ParamSpec, keywords_of
 
 _MOST_TAG_BRANCHES = 8
 
@@ -29,6 +28,8 @@ class FactoryCore(ABC):
     tag_params: ClassVar[Sequence[str]] = ()
     """The params whose values select the tags, through `tags_for`."""
     workflow_edition: ClassVar[str | None] = None
+
+    _rlmesh_framework: ClassVar[str] = "numpy"
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -76,8 +77,8 @@ def _publishing(make: Callable[..., Any]) -> Any:
             declared |= tags.to_metadata()
         if self.reset_options:
             declared[ENV_RESET_OPTIONS_KEY] = list(self.reset_options)
-        if type(self).success is not None:
-            declared[SUCCESS_RULE_KEY] = type(self).success
+        if (rule := vars(self).get("success", type(self).success)) is not None:
+            declared[SUCCESS_RULE_KEY] = rule
         if declared and env is not None:
             # A copy, since Gymnasium envs share one metadata dict across their class.
             env.metadata = {**(getattr(env, "metadata", None) or {}), **declared}
@@ -113,37 +114,3 @@ def _check_tag_params(cls: type[FactoryCore]) -> None:
     defaults = {name: keywords_of(cls.make)[name].default for name in cls.tag_params}
     if cls.tags_for(**defaults) != cls.tags:
         raise TypeError(f"{cls.__name__}.tags must equal tags_for() of the defaults, {defaults}")
-
-
-def is_factory(candidate: object) -> bool:
-    return callable(getattr(candidate, "make", None))
-
-
-class Recipe:
-    """A factory and its keywords. The first env made also builds and prepares the factory."""
-
-    def __init__(self, factory: Any, keywords: Mapping[str, Any] | None = None) -> None:
-        self._factory, self._keywords = factory, keywords or {}
-        self._make: Callable[[], Any] | None = None
-
-    def make(self) -> Any:
-        if self._make is None:
-            factory = self._factory() if isinstance(self._factory, type) else self._factory
-            spec = (
-                params if isinstance(params := getattr(factory, "params", 0), ParamSpec) else None
-            )
-            keywords = validate(spec, factory.make, self._keywords)
-            if hasattr(factory, "prepare"):
-                factory.prepare()
-            self._make = functools.partial(factory.make, **keywords)
-        return self._make()
-
-    def build(self) -> Env:
-        if not is_env(env := self.make()):
-            raise TypeError(f"make() must return an env with reset() and step(), got {env!r}")
-        try:
-            return Env(env)
-        except BaseException:
-            if hasattr(env, "close"):
-                env.close()
-            raise

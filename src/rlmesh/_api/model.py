@@ -1,4 +1,4 @@
-"""Model: a policy, as users wrap or write it."""
+"""Models as users hold them: wrapped, subclassed, or served elsewhere."""
 
 from __future__ import annotations
 
@@ -7,8 +7,12 @@ from typing import Any
 from rlmesh._api import entry
 from rlmesh._api.describe import describe
 from rlmesh._api.keywords import after_two
-from rlmesh._api.model_core import ModelCore, inherited
+from rlmesh._api.model_core import ModelCore, inherited, methods_of
+from rlmesh._api.model_server import ModelServer
+from rlmesh._api.remote_model import RemoteModelCore
 from rlmesh._api.session import Session
+from rlmesh._frameworks import Framework, to_numpy
+from rlmesh._remote.options import ServeOptions
 from rlmesh._run.methods import choose
 from rlmesh._run.options import RunOptions, SessionOptions
 from rlmesh._run.rows import split_rows, stack_rows
@@ -16,56 +20,7 @@ from rlmesh._values import map_leaves
 from rlmesh.results import RunResult
 
 
-class Model(ModelCore):
-    """Wraps a function or a policy object, or is subclassed with at least one way to predict.
-
-    Any of the four may be `async def`, and may take a last parameter named `context`. The chunk
-    forms may take the `execution_horizon` second. A missing form is derived where it can be.
-    """
-
-    @inherited
-    def predict(self, observation: Any, *extras: Any, **named: Any) -> Any:
-        """One action for one observation."""
-        return self._derive("predict", observation, extras, named)
-
-    @inherited
-    def predict_chunk(self, observation: Any, *extras: Any, **named: Any) -> Any:
-        """The next K actions: a list, or leaves of shape [K, ...]."""
-        return self._derive("predict_chunk", observation, extras, named)
-
-    @inherited
-    def predict_batch(self, observation: Any, *extras: Any, **named: Any) -> Any:
-        """Leaves of shape [N, ...] in, and out."""
-        return self._derive("predict_batch", observation, extras, named)
-
-    @inherited
-    def predict_chunk_batch(self, observation: Any, *extras: Any, **named: Any) -> Any:
-        """Leaves of shape [N, ...] in, and [N, K, ...] out."""
-        return self._derive("predict_chunk_batch", observation, extras, named)
-
-    def _derive(self, name: str, observation: Any, extras: Any, named: dict[str, Any]) -> Any:
-        """For callers of these methods themselves. A run goes straight to the one that exists."""
-        methods, chunk, batch = self._methods(), "chunk" in name, "batch" in name
-        method = choose(methods, chunk=chunk, batch=batch)
-        if method.name == name:
-            return method.function(observation, *extras, **named)
-        if (chunk and not method.chunked) or (batch and not method.batched):
-            raise NotImplementedError(f"{name} cannot be derived from {', '.join(methods)}")
-        given = dict(
-            zip(["execution_horizon", "context"][not chunk :], extras, strict=False), **named
-        )
-        horizon, context = given.get("execution_horizon", 1), given.get("context", {})
-        if method.batched and not batch:
-            observation, context = stack_rows([observation]), [context]
-        result = method.call(observation, horizon, context)
-        if method.batched and not batch:
-            result = split_rows(result, method.name, tuple_is_tree=True)[0]
-        if method.chunked and batch:
-            return map_leaves(lambda leaf: leaf[:, self.chunk_start], result)
-        if method.chunked and not chunk:
-            return split_rows(result, method.name, tuple_is_tree=True)[self.chunk_start]
-        return result
-
+class _Evaluable:
     @after_two(RunOptions)
     def run(self, env_or_address: Any, **options: Any) -> RunResult:
         """Evaluate this model. See `rlmesh.run`."""
@@ -80,6 +35,68 @@ class Model(ModelCore):
         """Pair this model with an env. See `rlmesh.session`."""
         return entry.session(self, env_or_address, **options)
 
+
+class RemoteModel(RemoteModelCore, _Evaluable):
+    """A served model. Each run or session makes a connection of its own."""
+
+
+class Model(ModelCore, _Evaluable):
+    """Wraps a function or a policy object, or is subclassed with at least one way to predict.
+
+    Any of the four may be `async def`, and may take a last parameter named `context`. The chunk
+    forms may take the `execution_horizon` second. A missing form is derived where it can be.
+    """
+
+    @inherited
+    def predict(self, observation: Any, *extras: Any, **named: Any) -> Any:
+        """One action for one observation."""
+        return _derive(self, "predict", observation, extras, named)
+
+    @inherited
+    def predict_chunk(self, observation: Any, *extras: Any, **named: Any) -> Any:
+        """The next K actions: a list, or leaves of shape [K, ...]."""
+        return _derive(self, "predict_chunk", observation, extras, named)
+
+    @inherited
+    def predict_batch(self, observation: Any, *extras: Any, **named: Any) -> Any:
+        """Leaves of shape [N, ...] in, and out."""
+        return _derive(self, "predict_batch", observation, extras, named)
+
+    @inherited
+    def predict_chunk_batch(self, observation: Any, *extras: Any, **named: Any) -> Any:
+        """Leaves of shape [N, ...] in, and [N, K, ...] out."""
+        return _derive(self, "predict_chunk_batch", observation, extras, named)
+
+    def serve(
+        self, address: str | int, *, options: ServeOptions | None = None, replicas: int = 1
+    ) -> None:
+        """Serve until stopped, predicting on this thread, and then close."""
+        ModelServer(self, address, options=options, replicas=replicas)._serve(announce=True)
+
     @classmethod
     def describe(cls) -> dict[str, Any]:
         return describe(cls)
+
+
+def _derive(model: Model, name: str, observation: Any, extras: Any, named: dict[str, Any]) -> Any:
+    """For callers of these methods themselves. A run goes straight to the one that exists."""
+    methods, chunk, batch = methods_of(model), "chunk" in name, "batch" in name
+    method = choose(methods, chunk=chunk, batch=batch)
+    if method.name == name:
+        return method.function(observation, *extras, **named)
+    if (chunk and not method.chunked) or (batch and not method.batched):
+        raise NotImplementedError(f"{name} cannot be derived from {', '.join(methods)}")
+    given = dict(zip(["execution_horizon", "context"][not chunk :], extras, strict=False), **named)
+    horizon, context = given.get("execution_horizon", 1), given.get("context", {})
+    if method.batched and not batch:
+        observation, context = stack_rows([to_numpy(observation)]), [context]
+        if framework := Framework.of(model._rlmesh_framework, model.device):
+            observation = framework.from_numpy(observation)
+    result = method.call(observation, horizon, context)
+    if method.batched and not batch:
+        result = split_rows(result, method.name, tuple_is_tree=True)[0]
+    if method.chunked and batch:
+        return map_leaves(lambda leaf: leaf[:, model.chunk_start], result)
+    if method.chunked and not chunk:
+        return split_rows(result, method.name, tuple_is_tree=True)[model.chunk_start]
+    return result

@@ -2,131 +2,100 @@
 
 from __future__ import annotations
 
-from functools import partial
+import dataclasses
+import math
+from collections.abc import Sequence
 from typing import Any, Protocol
 
-from rlmesh import spaces
-from rlmesh._api.model_core import NO_ADAPTER, RANDOM_SAMPLE, ModelCore
+from rlmesh._api.model_core import RANDOM_SAMPLE, ModelCore
+from rlmesh._api.remote_model import RemoteModelCore
+from rlmesh._api.replicas import Replicas
 from rlmesh._contract import EnvContract
 from rlmesh._run.driver import Driver
-from rlmesh._run.local_model import LocalModel
-from rlmesh._run.options import SessionOptions
-from rlmesh._run.ports import ModelPort
-from rlmesh._run.predictor import Predictor
+from rlmesh._run.options import DEFAULT_REQUEST_TIMEOUT, SessionOptions
+from rlmesh._run.ports import ModelPort, Surroundings
 from rlmesh._run.random_model import RandomModel
-from rlmesh._run.worker import Worker
-from rlmesh.adapters import (
-    ENV_METADATA_KEY,
-    Adapter,
-    AdapterResolutionError,
-    ModelSpec,
-    Text,
-    resolve_from_contract,
-)
-from rlmesh.adapters._tree import leaves
-from rlmesh.results.advisories import Advisories
 
 
 class ModelTarget(Protocol):
     chunked: bool
     """Whether more than one action is played for each prediction. Known once it is open."""
 
-    async def open(self, contract: EnvContract, advisories: Advisories) -> ModelPort:
-        """May be called again after it has failed or been cancelled."""
+    async def open(self, contract: EnvContract, around: Surroundings) -> Sequence[ModelPort]:
+        """A port for each lane, or fewer if episodes must take turns.
+
+        May be called again after it has failed or been cancelled.
+        """
 
     async def close(self) -> None: ...
 
 
 def model_target(model: Any, options: SessionOptions, driver: Driver) -> ModelTarget:
-    if model is RANDOM_SAMPLE:
-        return _Random()
+    replicas = getattr(options, "replicas", 1)
     if issubclass(model if isinstance(model, type) else type(model), ModelCore):
-        return _Local(model, options, driver)
-    raise TypeError(
-        "model must be a Model, a Model subclass or RANDOM_SAMPLE; wrap a function or a policy "
-        f"object as rlmesh.numpy.Model(fn), got {model!r}"
-    )
-
-
-def adapter_for(
-    model: ModelCore, contract: EnvContract, instruction: str | None, trust: bool | None
-) -> Adapter | None:
-    if isinstance(model.spec, ModelSpec):
-        trust = model._trust_entrypoints if trust is None else trust
-        return resolve_from_contract(
-            contract, model.spec, trust_entrypoints=trust, instruction=instruction
+        return _Local(Replicas(model, replicas, driver), options)
+    if model is not RANDOM_SAMPLE and not isinstance(model, RemoteModelCore):
+        raise TypeError(
+            "model must be a Model, a Model subclass, a RemoteModel or RANDOM_SAMPLE; wrap a "
+            f"function or a policy object as rlmesh.numpy.Model(fn), got {model!r}"
         )
-    if model.spec is not NO_ADAPTER and ENV_METADATA_KEY in contract.metadata:
-        raise AdapterResolutionError(
-            "the env is tagged, but the model has spec=None; give it a ModelSpec, or "
-            "spec=rlmesh.NO_ADAPTER to take the env's observations as they are"
-        )
-    return None
-
-
-def _reads_text(spec: object) -> bool:
-    return isinstance(spec, ModelSpec) and any(isinstance(x, Text) for _, x in leaves(spec.input))
+    if replicas > 1:
+        raise ValueError("replicas= is for a local model; for a served one, give it to its server")
+    return _Served(model, options) if isinstance(model, RemoteModelCore) else _Random()
 
 
 class _Random:
     chunked = False
 
-    async def open(self, contract: EnvContract, advisories: Advisories) -> ModelPort:
-        return RandomModel(contract.action_space)
+    async def open(self, contract: EnvContract, around: Surroundings) -> Sequence[ModelPort]:
+        return [RandomModel(contract.action_space) for _ in range(contract.num_envs)]
 
     async def close(self) -> None:
         pass
 
 
 class _Local:
-    def __init__(self, model: Any, options: SessionOptions, driver: Driver) -> None:
+    def __init__(self, replicas: Replicas, options: SessionOptions) -> None:
         self.chunked = False
-        self._options, self._driver = options, driver
-        self._class: type[ModelCore] | None = model if isinstance(model, type) else None
-        self._model: ModelCore | None = None if self._class else model
-        self._worker = Worker("model") if self._class else model._worker()
+        self._replicas, self._options = replicas, options
 
-    def _build(self) -> ModelCore:
-        if self._model is None:
-            assert self._class is not None
-            self._model = self._class()
-        self._model._load_once()
-        return self._model
-
-    async def open(self, contract: EnvContract, advisories: Advisories) -> ModelPort:
-        options, model = self._options, self._model
-        if model is None or not model._loaded:
-            self._worker.pinned = self._worker.pinned or (
-                model is None and not self._driver.blocking
-            )
-            model = await self._driver.call(self._worker, self._build)
-        assert model is not None
-        adapter = adapter_for(model, contract, options.instruction, options.trust_entrypoints)
-        for advisory in adapter.advisories() if adapter else ():
-            advisories.add(advisory.message, severity=advisory.severity)
-        if options.instruction is not None and not _reads_text(model.spec):
-            advisories.warn("instruction= has no effect, as the model's spec has no Text input")
-        predictor = Predictor(
-            model._parts(self._worker),
-            options.execution_horizon,
-            tuple_actions=adapter is None and isinstance(contract.action_space, spaces.Tuple),
-        )
-        self.chunked = predictor.method.chunked and options.execution_horizon > 1
-        return LocalModel(predictor, adapter, contract.action_space, self._driver)
-
-    def _announce_close(self) -> object:
-        return None if self._model is None else self._model._announce_close()
-
-    def _destroy(self) -> object:
-        return None if self._model is None else self._model.close()
+    async def open(self, contract: EnvContract, around: Surroundings) -> Sequence[ModelPort]:
+        options, lanes = self._options, contract.num_envs
+        await self._replicas.open(around.crowd)
+        settings = options.execution_horizon, options.instruction, options.trust_entrypoints
+        pairing = self._replicas.pair(contract, *settings, batch=lanes > 1)
+        if lanes > pairing.max_episodes:
+            pairing.warn(pairing.advice)
+        for severity, message in pairing.notes:
+            around.advisories.report(severity, message)
+        self.chunked = pairing.chunked
+        count = int(min(lanes, pairing.max_episodes))
+        return [pairing.port(lane % pairing.replicas) for lane in range(count)]
 
     async def close(self) -> None:
-        steps = [self._destroy] if self._class else []
-        if self._model is not None and self._model._on_close is not None:
-            steps.insert(0, self._announce_close)
-        call = self._driver.call
-        error = await self._driver.tidy([partial(call, self._worker, step) for step in steps])
-        if self._class:
-            self._worker.stop()
-        if error:
-            raise error
+        await self._replicas.close()
+
+
+class _Served:
+    def __init__(self, handle: RemoteModelCore, options: SessionOptions) -> None:
+        from rlmesh._remote.model_client import ModelClient  # a local run never imports grpc
+
+        dialling = handle._dialling
+        if (seconds := options.request_timeout_seconds) != DEFAULT_REQUEST_TIMEOUT:
+            dialling = dataclasses.replace(dialling, request_timeout_seconds=seconds)
+        self.chunked = False
+        self._client, self._options = ModelClient(handle._address, dialling), options
+
+    async def open(self, contract: EnvContract, around: Surroundings) -> Sequence[ModelPort]:
+        from rlmesh._remote.model_client import ServedModel
+
+        client, horizon = self._client, self._options.execution_horizon
+        await client.pair(contract, horizon, self._options.instruction, around)
+        self.chunked = client.pairing.chunked if client.ours else horizon > 1
+        most = client.pairing.max_episodes or math.inf
+        if contract.num_envs > most:
+            around.advisories.warn(client.advice)
+        return [ServedModel(client) for _ in range(int(min(contract.num_envs, most)))]
+
+    async def close(self) -> None:
+        await self._client.close()

@@ -1,144 +1,69 @@
-"""RemoteEnv: a served env as a Gymnasium env."""
+"""A served env as a Gymnasium env, or as a Gymnasium vector env."""
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import gymnasium
+from gymnasium.vector.utils import batch_space
 
+from rlmesh._api.handle import EnvHandle
 from rlmesh._contract import EnvContract
-from rlmesh._env import Transition
-from rlmesh._remote.address import Address
-from rlmesh._remote.options import DialOptions
-from rlmesh._run.driver import Driver
 from rlmesh._run.options import as_seed
 from rlmesh._run.ports import Episode
 
 
-class RemoteEnv(gymnasium.Env[Any, Any]):
-    """Connects at once; in async code, `await RemoteEnv.connect_async(...)` instead.
+class RemoteEnv(EnvHandle, gymnasium.Env[Any, Any]):  # type: ignore[misc]
+    """One served env. It makes one call at a time, and each call has an `_async` twin."""
 
-    Other keywords: `connect_timeout_seconds`, `request_timeout_seconds`, `workflow_edition`,
-    `token`, `tls_ca` and `max_message_bytes`. After a failed, timed-out or cancelled call,
-    `reset` starts afresh, dialling again if need be. A handle makes one call at a time.
-    """
+    def _adopt(self, contract: EnvContract) -> None:
+        from rlmesh._remote.env_ports import ServedLane
 
-    def __init__(
-        self,
-        address: str | int | None = None,
-        *,
-        host: str | None = None,
-        port: int | None = None,
-        path: str | os.PathLike[str] | None = None,
-        transport: str | None = None,
-        **options: Any,
-    ) -> None:
-        self._prepare(address, host, port, path, transport, **options)
-        self._driver.run(self._connect())
-
-    @classmethod
-    async def connect_async(cls, address: str | int | None = None, **keywords: Any) -> RemoteEnv:
-        env = cls.__new__(cls)
-        env._prepare(address, **keywords)
-        await env._driver.run_async(env._connect())
-        return env
-
-    def _prepare(
-        self,
-        address: str | int | None,
-        host: str | None = None,
-        port: int | None = None,
-        path: str | os.PathLike[str] | None = None,
-        transport: str | None = None,
-        **options: Any,
-    ) -> None:
-        from rlmesh._remote.env_client import EnvClient  # a local run never imports grpc
-
-        where = Address.of(address, host, port, path, transport)
-        self._client, self._driver = EnvClient(where, DialOptions(**options)), Driver()
-
-    async def _connect(self) -> None:
-        await self._client.connect()
-        contract = self.env_contract
         if contract.num_envs != 1:
-            await self._client.close()
             raise ValueError(
                 f"Endpoint {self.address} serves {contract.num_envs} environments; "
-                "RemoteEnv takes one"
+                "use RemoteVectorEnv"
             )
-        self.observation_space, self.action_space = (
-            contract.observation_space,
-            contract.action_space,
-        )
+        self.observation_space = contract.observation_space
+        self.action_space = contract.action_space
         self.metadata, self.render_mode = contract.metadata, contract.render_mode
+        self._port = ServedLane(self._client)
 
-    @property
-    def address(self) -> str:
-        return str(self._client.dialer.address)
-
-    @property
-    def env_id(self) -> str:
-        """This handle's own name in its requests. The env's is `env_contract.id`."""
-        return self._client.dialer.env_id
-
-    @property
-    def env_contract(self) -> EnvContract:
-        return self._client.contract
-
-    @property
-    def selected_workflow_edition(self) -> str:
-        return self._client.dialer.edition
-
-    async def _reset(self, seed: int | None, options: Any) -> tuple[Any, dict[str, Any]]:
+    async def _reset(self, seed: Any, options: Any) -> Any:
         seed = as_seed(seed)
-        super().reset(seed=None if seed is None else seed % 2**64)  # wrappers use np_random
-        return await self._client.reset(Episode(seed), options)
+        gymnasium.Env.reset(self, seed=seed and seed % 2**64)  # wrappers use np_random
+        return await self._port.reset(Episode(seed), options)
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
-        return self._driver.run(self._reset(seed, options))
+    async def _step(self, action: Any) -> Any:
+        return await self._port.step(action)
 
-    async def reset_async(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
-        return await self._driver.run_async(self._reset(seed, options))
 
-    def step(self, action: Any) -> Transition:
-        return self._driver.run(self._client.step(action))
+class RemoteVectorEnv(EnvHandle, gymnasium.vector.VectorEnv[Any, Any, Any]):
+    """A served vector env, or served lanes. Those restart only by `options={"reset_mask": ...}`."""
 
-    async def step_async(self, action: Any) -> Transition:
-        return await self._driver.run_async(self._client.step(action))
+    def _adopt(self, contract: EnvContract) -> None:
+        from rlmesh._remote.env_ports import ServedBatch
 
-    def render(self, *, env_index: int = 0) -> Any:
-        """The env's frame, or None if it has none."""
-        return self._driver.run(self._client.render(env_index))
+        if contract.num_envs == 1:
+            raise ValueError(f"Endpoint {self.address} serves one environment; use RemoteEnv")
+        self.num_envs, self.render_mode = contract.num_envs, contract.render_mode
+        self.single_observation_space = contract.observation_space
+        self.single_action_space = contract.action_space
+        self.observation_space = batch_space(contract.observation_space, self.num_envs)
+        self.action_space = batch_space(contract.action_space, self.num_envs)
+        mode = getattr(gymnasium.vector, "AutoresetMode", str)(contract.autoreset_mode)
+        self.metadata = contract.metadata | {"autoreset_mode": mode}
+        self._port = ServedBatch(self._client)
 
-    async def render_async(self, *, env_index: int = 0) -> Any:
-        return await self._driver.run_async(self._client.render(env_index))
+    @property
+    def closed(self) -> bool:  # type: ignore[override]
+        return not hasattr(self, "_client") or self._client.closed
 
-    def shutdown(self, reason: str = "owner shutdown") -> bool:
-        """Ask the server to stop. Returns False if it does not allow that."""
-        return self._driver.run(self._client.shutdown(reason))
+    def __del__(self) -> None:
+        """Dropping the connection is enough. Gymnasium's would wait for the server."""
 
-    async def shutdown_async(self, reason: str = "owner shutdown") -> bool:
-        return await self._driver.run_async(self._client.shutdown(reason))
+    async def _reset(self, seed: Any, options: Any) -> Any:
+        return await self._port.reset_batch(seed, options)
 
-    def close(self) -> None:
-        """Free the env for the next client. The server stays up."""
-        self._driver.run(self._client.close())
-
-    async def close_async(self) -> None:
-        await self._driver.run_async(self._client.close())
-
-    async def __aenter__(self) -> RemoteEnv:
-        return self
-
-    async def __aexit__(self, *error: object) -> None:
-        await self.close_async()
-
-    def __repr__(self) -> str:
-        return f"RemoteEnv({self.address!r})"
-
-    __str__ = __repr__
+    async def _step(self, action: Any) -> Any:
+        return await self._port.step(action)

@@ -19,11 +19,10 @@ from rlmesh._run.evaluation import Evaluation
 from rlmesh._run.hooks import FrameSources, RunContext
 from rlmesh._run.lane import Lane, Rules
 from rlmesh._run.options import PlayOptions, SessionOptions, as_seed, whole_number
+from rlmesh._run.ports import Surroundings
 from rlmesh._watch.progress import progress_hooks
 from rlmesh.adapters import ObservationRoles, Reader, ReadItem
 from rlmesh.results import RunResult
-from rlmesh.results.advisories import Advisories
-from rlmesh.results.telemetry import Telemetry
 
 T = TypeVar("T")
 Step = tuple[Any, float, bool, bool, dict[str, Any]]
@@ -48,30 +47,31 @@ class Session:
         self._model = model_target(model, options, self._driver)
         self._env = env_target(env, options, self._driver)
         self._pair: Pair | None = None
+        self._takes_lanes = isinstance(options, PlayOptions)  # it serves one `run`
         self._closed = False
 
     def reset(self, seed: int | None = None, trial_index: int | None = None) -> tuple[Any, Any]:
         """End the open episode and start another. Returns its observation and info."""
-        return self._driver.run(self._by_hand(self._reset, seed, trial_index))
+        return self._driver.run(self._by_hand(_reset, seed, trial_index))
 
     async def reset_async(
         self, seed: int | None = None, trial_index: int | None = None
     ) -> tuple[Any, Any]:
-        return await self._driver.run_async(self._by_hand(self._reset, seed, trial_index))
+        return await self._driver.run_async(self._by_hand(_reset, seed, trial_index))
 
     def predict(self, observation: Any) -> Any:
         """The next action, ready for the env. Call it once for each step."""
-        return self._driver.run(self._by_hand(Lane.predict, observation))
+        return self._driver.run(self._by_hand(_predict, observation))
 
     async def predict_async(self, observation: Any) -> Any:
-        return await self._driver.run_async(self._by_hand(Lane.predict, observation))
+        return await self._driver.run_async(self._by_hand(_predict, observation))
 
     def step(self, action: Any) -> Step:
         """As Gymnasium's. After a cancelled call, `reset` must come first."""
-        return self._driver.run(self._by_hand(Lane.step, action))
+        return self._driver.run(self._by_hand(_step, action))
 
     async def step_async(self, action: Any) -> Step:
-        return await self._driver.run_async(self._by_hand(Lane.step, action))
+        return await self._driver.run_async(self._by_hand(_step, action))
 
     @property
     def done(self) -> bool:
@@ -201,38 +201,28 @@ class Session:
         if self._pair is None:
             if self._driver.stopped:
                 self._driver.raise_stop()
-            telemetry, advisories = Telemetry(), Advisories()
-            env = await self._env.open(telemetry, advisories)
-            if env.contract.num_envs != 1:
+            around = Surroundings()
+            envs = await self._env.open(around)
+            if len(envs) > 1 and not self._takes_lanes:
                 raise ValueError(
-                    f"the env reports num_envs={env.contract.num_envs}; a session drives one"
+                    f"the env reports num_envs={len(envs)}, but a session drives one; use run()"
                 )
-            model = await self._model.open(env.contract, advisories)
-            lane = Lane(env, model, self._driver, telemetry)
-            self._pair = Pair(lane, telemetry, advisories, chunked=self._model.chunked)
+            models = await self._model.open(envs[0].contract, around)
+            pairs = zip(envs, models, strict=False)
+            lanes = [Lane(env, model, self._driver, around.telemetry) for env, model in pairs]
+            self._pair = Pair(lanes, around, self._env.framework, chunked=self._model.chunked)
         return self._pair
 
     async def _by_hand(self, call: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
-        lane = (self._pair or await self._connect()).lane
+        pair = self._pair or await self._connect()
         try:
-            result = await call(lane, *arguments)
+            result = await call(pair, *arguments)
             if self._driver.stopped:
                 self._driver.raise_stop()
         except BaseException as error:
-            await lane.fail(error)
+            await pair.lane.fail(error)
             raise
         return result
-
-    async def _reset(self, lane: Lane, seed: int | None, trial: int | None) -> tuple[Any, Any]:
-        if trial is not None:
-            trial = whole_number("trial_index", trial, 0)
-            if not lane.env.contract.wants_trial_index:
-                warnings.warn(
-                    'trial_index is left out, as the env does not declare "trial_index" among its '
-                    "reset_options",
-                    stacklevel=5,
-                )
-        return await lane.reset(as_seed(seed), trial, Rules())
 
     async def _evaluate(self, options: PlayOptions, *, close: bool) -> RunResult:
         if self._closed:
@@ -257,5 +247,31 @@ class Session:
             return
         pair, self._pair, self._closed = self._pair, None, True
         steps = [self._model.close, self._env.close]
-        if error := await self._driver.tidy([pair.lane.end, *steps] if pair else steps):
+        if error := await self._driver.tidy(
+            [*(lane.end for lane in (pair.lanes if pair else ())), *steps]
+        ):
             raise error
+
+
+async def _reset(pair: Pair, seed: int | None, trial: int | None) -> tuple[Any, Any]:
+    if trial is not None:
+        trial = whole_number("trial_index", trial, 0)
+        if not pair.contract.wants_trial_index:
+            warnings.warn(
+                'trial_index is left out, as the env does not declare "trial_index" among its '
+                "reset_options",
+                stacklevel=5,
+            )
+    observation, info = await pair.lane.reset(as_seed(seed), trial, Rules())
+    return pair.shown(observation), info
+
+
+async def _predict(pair: Pair, observation: Any) -> Any:
+    return pair.shown(await pair.lane.predict(pair.taken(observation)))
+
+
+async def _step(pair: Pair, action: Any) -> Step:
+    observation, reward, terminated, truncated, info = await pair.lane.step(pair.taken(action))
+    if terminated or truncated:
+        pair.lane.rest()
+    return pair.shown(observation), reward, terminated, truncated, info

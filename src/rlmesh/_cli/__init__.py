@@ -55,7 +55,9 @@ def _one_line(error: BaseException) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
-    warnings.formatwarning = lambda message, *_: f"warning: {printable(str(message))}\n"
+    warnings.formatwarning = lambda message, *_: (
+        f"warning: {printable(click.unstyle(str(message)))}\n"
+    )
     settings = {"verbose": False}
     try:
         sys.exit(cli.main(arguments or ["--help"], "rlmesh", standalone_mode=False, obj=settings))

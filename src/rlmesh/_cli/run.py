@@ -7,6 +7,7 @@ import dataclasses
 import json
 import os
 import re
+import signal
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -14,8 +15,7 @@ from typing import Any
 import click
 
 from rlmesh._api import entry
-from rlmesh._api.factory import Recipe
-from rlmesh._cli.targets import as_env, find, is_address, json_object, load_model
+from rlmesh._cli.targets import json_object, load_env, load_model
 from rlmesh._env import is_env
 from rlmesh._run.options import DEFAULT_REQUEST_TIMEOUT, RunOptions
 from rlmesh.results import RunResult
@@ -67,15 +67,8 @@ def _show(result: RunResult, as_json: bool) -> None:
     click.echo(json.dumps(json.loads(json.dumps(summary), parse_constant=lambda name: None)))
 
 
-def _env(word: str, keywords: dict[str, Any]) -> Any:
-    if is_address(word):
-        if keywords:
-            raise click.UsageError(
-                "--env-kwargs cannot reach a served env; give them to its server"
-            )
-        return word
-    env = as_env(find(word, "env")[0], word, keywords)
-    return env if is_env(env) else Recipe(env, keywords)
+def _interrupt(number: int, frame: object) -> None:
+    raise SystemExit(128 + number)
 
 
 @click.command()
@@ -88,6 +81,9 @@ def _env(word: str, keywords: dict[str, Any]) -> Any:
 @click.option("--max-episode-seconds", type=float, help="Or after this long.")
 @click.option("--success", type=click.Choice(["final", "any"]), help="Which success flag counts.")
 @click.option("--stop-on-success", is_flag=True, help="End an episode at its first success.")
+@click.option("--trial-index-base", default=0, help="The trial number of the first episode.")
+@click.option("--prefetch-lead", default=0, help="Ask for the next chunk this many steps early.")
+@click.option("--replicas", default=1, help="Instances of the model, for a vector env's lanes.")
 @click.option("--instruction", help="Text for the model's Text inputs.")
 @click.option("--execution-horizon", default=1, help="How many actions of each chunk to play.")
 @click.option(
@@ -111,9 +107,9 @@ def run(
 ) -> None:
     """Evaluate MODEL on ENV and print a summary.
 
-    MODEL is `random`, model.py, model.py:name or module:name. In a bare file it is the one Model
-    subclass defined there, else `model`, else a `policy` function. ENV is an address, or anything
-    that `rlmesh serve` takes. If the run fails, the finished episodes are still printed.
+    MODEL is `random`, an address, model.py, model.py:name or module:name. In a bare file it is the
+    one Model subclass defined there, else `model`, else a `policy` function. ENV is an address, or
+    an env that `rlmesh serve` takes. If the run fails, the finished episodes are still printed.
 
     \b
       rlmesh run random CartPole-v1 --episodes 10
@@ -123,18 +119,20 @@ def run(
         RunOptions(**options)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
+    signal.signal(signal.SIGTERM, _interrupt)
+    quiet = _stdout_to_stderr if as_json else contextlib.nullcontext
+    with quiet():
+        target, loaded = load_env(env, env_kwargs), load_model(model, model_kwargs)
     try:
-        with _stdout_to_stderr() if as_json else contextlib.nullcontext():
-            target = _env(env, env_kwargs)
-            loaded = load_model(model, model_kwargs)
-            with (
-                contextlib.closing(loaded) if hasattr(loaded, "close") else contextlib.nullcontext()
-            ):
-                result = entry.run(loaded, target, close_env=is_env(target), **options)
+        with quiet():
+            result = entry.run(loaded, target, close_env=is_env(target), **options)
+        _show(result, as_json)
     except BaseException as error:
         partial = getattr(error, "partial_result", None)
         if partial is not None and partial.episodes:
             click.echo(f"The run stopped early, after {partial.num_episodes} episodes.", err=True)
             _show(partial, as_json)
         raise
-    _show(result, as_json)
+    finally:
+        with quiet():
+            getattr(loaded, "close", bool)()

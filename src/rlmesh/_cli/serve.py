@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 
 import click
 
-from rlmesh._api.env_server import EnvServer, serve_factory
-from rlmesh._cli.targets import as_env, find, json_object
+from rlmesh._api.env_server import EnvServer
+from rlmesh._api.recipe import Recipe
+from rlmesh._cli.targets import as_env, as_model, find, json_object
 from rlmesh._env import is_env
+from rlmesh._frameworks import FRAMEWORKS
 from rlmesh._remote.address import Address
 from rlmesh._remote.options import DEFAULT_MESSAGE_BYTES, ServeOptions
 
@@ -42,8 +44,23 @@ def _option(*names: str, variable: str | None = None, **settings: Any) -> Callab
     callback=json_object,
     help="Keywords for building the target, as a JSON object.",
 )
-@_option("--framework", variable="FRAMEWORK", help="The type of the env's actions: numpy.")
+@_option(
+    "--framework",
+    variable="FRAMEWORK",
+    type=click.Choice(FRAMEWORKS),
+    help="The type of the env's actions.",
+)
 @_option("--device", variable="DEVICE", help="Where the env's actions are put.")
+@_option(
+    "--num-envs", variable="NUM_ENVS", default=1, type=click.IntRange(1), help="Lanes to serve."
+)
+@_option(
+    "--vectorization-mode",
+    variable="VECTORIZATION_MODE",
+    type=click.Choice(["sync", "async"]),
+    help="Serve them as one Gymnasium vector env instead.",
+)
+@_option("--replicas", default=1, type=click.IntRange(1), help="Instances of a model to build.")
 @_option("--workflow-edition", variable="WORKFLOW_EDITION", help="The edition to ask for.")
 @_option(
     "--allow-remote-shutdown",
@@ -70,13 +87,16 @@ def serve(
     keywords: dict[str, Any],
     framework: str | None,
     device: str | None,
+    num_envs: int,
+    vectorization_mode: str | None,
+    replicas: int,
     **flags: Any,
 ) -> None:
-    """Host an env until SIGTERM or Ctrl-C.
+    """Host an env or a model until SIGTERM or Ctrl-C.
 
     TARGET is env.py, env.py:name, module:name or a Gymnasium id. In a bare file it is the one
-    EnvFactory subclass defined there, else `make_env`, else `env`. Unless it is an env that is
-    already built, each client gets its own.
+    EnvFactory or Model subclass defined there, else `make_env`, `env` or `model`. Unless it is an
+    env that is already built, each client gets an env of its own.
 
     \b
       rlmesh serve env.py --port 5555
@@ -87,22 +107,32 @@ def serve(
         raise click.UsageError("name one TARGET to serve, such as env.py or CartPole-v1")
     if misplaced := [name for name in _SERVING if name in keywords]:
         raise click.UsageError(f"{misplaced} are serving options, not keywords; use their flags")
-    if device is not None and framework in (None, "numpy"):
-        raise click.UsageError("--device requires --framework torch or jax")
     address, options = _settings(**flags)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    env = as_env(find(word, "env")[0], word, keywords)
-    settings = {"options": options, "framework": framework, "device": device}
-    if is_env(env):
-        EnvServer(env, address, **settings)._serve(announce=True)  # type: ignore[arg-type]
-    else:
-        serve_factory(env, keywords, address, **settings)
+    found, kind = find(word, "env") if env_target else find(word, "env", "model")
+    vectorized = num_envs > 1 or vectorization_mode is not None
+    if kind == "model":
+        if framework or device or vectorized:
+            raise click.UsageError(
+                f"{word} is a model; --framework, --device and lanes are for envs"
+            )
+        as_model(found, word, keywords).serve(address, options=options, replicas=replicas)
+        return
+    env = as_env(found, word, keywords)
+    if replicas > 1 or (vectorized and is_env(env)):
+        raise click.UsageError("--replicas is for a model, and --num-envs for an env's factory")
+    if device and (framework or getattr(env, "_rlmesh_framework", "numpy")) == "numpy":
+        raise click.UsageError("--device requires --framework torch or jax")
+    if not is_env(env):
+        env = Recipe(env, keywords, num_envs, vectorization_mode, served_here=True)
+    server = EnvServer(env, address, options=options, framework=framework, device=device)
+    server._serve(announce=True)
 
 
 def _settings(
     address: str | None, host: str | None, port: int | None, token_file: Path | None, **flags: Any
 ) -> tuple[str, ServeOptions]:
-    from rlmesh._remote.endpoint import check_exposure
+    from rlmesh._remote.endpoint import check_address
 
     token = os.environ.get("RLMESH_TOKEN", "").strip() or None
     try:
@@ -113,7 +143,7 @@ def _settings(
         where = Address.of(
             address, host, _DEFAULT_PORT if address is None and port is None else port
         )
-        check_exposure(where, options := ServeOptions(token=token, **flags))
+        check_address(where, options := ServeOptions(token=token, **flags))
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     return str(where), options

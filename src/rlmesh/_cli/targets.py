@@ -20,10 +20,12 @@ from typing import Any
 import click
 import gymnasium
 
-from rlmesh._api.factory import FactoryCore, is_factory
-from rlmesh._api.model import Model
+from rlmesh._api.factory import FactoryCore
+from rlmesh._api.model import Model, RemoteModel
 from rlmesh._api.model_core import RANDOM_SAMPLE, overridden
+from rlmesh._api.recipe import Recipe, is_factory
 from rlmesh._env import is_env
+from rlmesh._remote.address import Address
 from rlmesh._run.methods import NAMES
 
 _ADDRESS = re.compile(r"\s*(\w+://.*|unix:/.*|(.*:)?[0-9]+)\s*")
@@ -135,7 +137,9 @@ def find(word: str, *kinds: str) -> tuple[Any, str]:
     else:
         module = _import_module(place)
     found = _attribute(module, name, word)
-    kind = kind_of(found) or kinds[0]
+    kind = kind_of(found) or (
+        "model" if name in ("model", "policy") and "model" in kinds else kinds[0]
+    )
     if kind not in kinds:
         raise click.UsageError(f"{word} is of kind {kind!r}, where {kinds[0]!r} is wanted")
     return found, kind
@@ -184,10 +188,35 @@ def as_env(found: Any, word: str, keywords: dict[str, Any]) -> Any:
     return factory
 
 
-def load_model(word: str, keywords: dict[str, Any]) -> Any:
-    found = RANDOM_SAMPLE if word == "random" else find(word, "model")[0]
+def as_model(found: Any, word: str, keywords: dict[str, Any]) -> Any:
     if isinstance(found, type) and issubclass(found, Model):
         return found.from_config(**keywords)
     if keywords:
         raise click.UsageError(f"only a Model subclass takes keywords, and {word} is not one")
-    return found if found is RANDOM_SAMPLE or isinstance(found, Model) else Model(found)
+    if found is RANDOM_SAMPLE or isinstance(found, Model | RemoteModel):
+        return found
+    return Model(found)
+
+
+def parse_address(word: str) -> str:
+    try:
+        return str(Address.parse(word))
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+
+def load_model(word: str, keywords: dict[str, Any]) -> Any:
+    """Also for `random`, and for an address."""
+    if is_address(word):
+        return as_model(RemoteModel(parse_address(word)), word, keywords)
+    return as_model(RANDOM_SAMPLE if word == "random" else find(word, "model")[0], word, keywords)
+
+
+def load_env(word: str, keywords: dict[str, Any]) -> Any:
+    """An address, an env object, or a Recipe."""
+    if is_address(word):
+        if keywords:
+            raise click.UsageError("keywords cannot reach a served env; give them to its server")
+        return parse_address(word)
+    env = as_env(find(word, "env")[0], word, keywords)
+    return env if is_env(env) else Recipe(env, keywords)

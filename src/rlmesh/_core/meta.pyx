@@ -44,6 +44,7 @@ cdef enum:
     SCALAR = 1002
     BIG_INTEGER = 1003
     GRAPH = 1004
+    OBJECTS = 1005
     # MetaList and MetaArray
     ITEMS = 1
     DTYPE = 1
@@ -52,6 +53,7 @@ cdef enum:
 
 cdef object DTYPE_TEXT = re.compile(r"[<>|](?:[biufcSU][1-9][0-9]{0,6}|[mM]8(?:\[\w{1,8}\])?)")
 cdef dict COMMON_DTYPES = {np.dtype(code).str: np.dtype(code) for code in "?bBhHiIqQlLefd"}
+cdef dict SEQUENCE_ARMS = {list: LIST, tuple: TUPLE, GraphInstance: GRAPH, np.ndarray: OBJECTS}
 cdef object generic = np.generic
 
 
@@ -82,7 +84,7 @@ cdef class MetaWriter:
             mark = writer.open(ORDERED if self.exact else ENTRIES)
             if type(key) is str and key.isascii():
                 writer.text(KEY, key)
-            elif self.exact:
+            elif self.exact and is_plain_key(key):
                 self.put_field(writer, OTHER_KEY, key, path + (key,), above)
             else:
                 writer.blob(KEY, str(key).encode(errors="backslashreplace"))
@@ -133,10 +135,8 @@ cdef class MetaWriter:
         if fault:
             self.note(path, f"a value that {fault}")
             return writer.text(TEXT, f"<{fault}>")
-        if kind is list or kind is tuple or kind is GraphInstance:
-            mark = writer.open(
-                LIST if kind is list or not self.exact else TUPLE if kind is tuple else GRAPH
-            )
+        if kind in SEQUENCE_ARMS and (kind is not cnp.ndarray or value.dtype == object and value.ndim == 1):
+            mark = writer.open(SEQUENCE_ARMS[kind] if self.exact else LIST)
             above += (value,)
             for item in value:
                 self.put_field(writer, ITEMS, item, path, above)
@@ -147,7 +147,7 @@ cdef class MetaWriter:
             self.note(path, f"a {kind.__name__}")
             try:
                 plain = self.sanitize(value, path)
-            except ValueError as error:
+            except Exception as error:
                 plain = f"<{error}>"
             return self.put(writer, plain, path, above)
         writer.close(mark)
@@ -163,6 +163,15 @@ cdef class MetaWriter:
 
     cdef int note(self, tuple path, str what) except -1:
         self.lossy(".".join(map(str, path)), what)
+
+
+cdef bint is_plain_key(key) except -1:
+    if type(key) is tuple:
+        for part in key:
+            if not is_plain_key(part):
+                return False
+        return True
+    return key is None or type(key) in (str, int, float, bool, bytes) or isinstance(key, generic)
 
 
 cdef object dtype_named(str text):
@@ -231,6 +240,8 @@ cdef object list_in(Span span, uint64_t arm, int depth, Py_ssize_t *budget):
         if field.number == ITEMS:
             expect(&field, DELIMITED)
             items.append(value_in(field.body, depth, budget))
+    if arm == OBJECTS:
+        return np.fromiter(items, object, len(items))
     if arm != GRAPH:
         return items if arm == LIST else tuple(items)
     if len(items) != 3:
@@ -255,7 +266,7 @@ cdef object value_in(Span span, int depth, Py_ssize_t *budget):
             expect(&field, FIXED64)
             memcpy(&real, &field.value, 8)
             value = real
-        elif field.number <= NOTHING or TUPLE <= field.number <= GRAPH:
+        elif field.number <= NOTHING or TUPLE <= field.number <= OBJECTS:
             expect(&field, DELIMITED)
             value = delimited_in(field.number, field.body, depth + 1, budget)
     return value
@@ -266,7 +277,7 @@ cdef object delimited_in(uint64_t arm, Span body, int depth, Py_ssize_t *budget)
         return read_text(body)
     if arm == MAP:
         return map_in(body, depth, budget)
-    if arm in (LIST, TUPLE, GRAPH):
+    if arm in (LIST, TUPLE, GRAPH, OBJECTS):
         return list_in(body, arm, depth, budget)
     if arm in (ARRAY, SCALAR):
         return array_in(body) if arm == ARRAY else array_in(body)[()]

@@ -74,6 +74,8 @@ cdef int success_flag(info) except -2:
         value = info.get(key)
         if value is None:
             continue
+        if type(value) is list and len(value) == 1:  # an array, as other servers send it
+            value = value[0]
         if not isinstance(value, NUMBERS):
             if not (hasattr(value, "shape") and np.prod(value.shape) == 1):
                 continue

@@ -46,4 +46,5 @@ class Auditor:
 
 
 def as_sentence(note: dict[str, str]) -> str:
-    return f"{note.get('path')} {note.get('detail')}"
+    path, detail = str(note.get("path")), str(note.get("detail"))
+    return detail if detail.startswith(path) else f"{path} {detail}"

@@ -18,18 +18,19 @@ from typing import Any, SupportsBytes
 
 from google.protobuf.message import DecodeError
 
-from rlmesh._remote.alarm import Alarm
 from rlmesh._remote.grpc_channel import ClientStream
 from rlmesh._rlmesh import ProtocolException
+from rlmesh._run.alarm import Alarm
 from rlmesh._run.pending import Pending
 
 
 class Reply(Pending[Any]):
-    __slots__ = ("_conversation", "deadline", "overdue", "size")
+    __slots__ = ("_conversation", "deadline", "seconds", "size")
 
-    def __init__(self, conversation: Conversation, deadline: float, overdue: Callable[[], str]):
+    def __init__(self, conversation: Conversation, seconds: float | None) -> None:
         super().__init__()
-        self._conversation, self.deadline, self.overdue = conversation, deadline, overdue
+        self._conversation, self.seconds = conversation, seconds
+        self.deadline = math.inf if seconds is None else time.monotonic() + seconds
         self.size = 0
 
     def pump(self) -> None:
@@ -58,10 +59,8 @@ class Conversation:
         data: SupportsBytes,
         request_id: str = "",
         seconds: float | None = None,
-        overdue: Callable[[], str] = str,
     ) -> Reply:
-        deadline = math.inf if seconds is None else time.monotonic() + seconds
-        reply = Reply(self, deadline, overdue)
+        reply = Reply(self, seconds)
         with self._lock:
             if self.failure is not None:
                 reply.finish(error=_copy(self.failure))
@@ -76,9 +75,14 @@ class Conversation:
 
     def _expire(self) -> None:
         with self._lock:
-            now = time.monotonic()
-            if late := [reply for reply in self._waiting.values() if reply.deadline <= now]:
-                self.fail(TimeoutError(late[0].overdue()))
+            for request_id, reply in self._waiting.copy().items():
+                if reply.deadline <= time.monotonic():
+                    self.fail(
+                        TimeoutError(
+                            f"{self._peer} did not answer {request_id.split(':')[1]} within "
+                            f"{reply.seconds:g} s; to wait longer, raise request_timeout_seconds"
+                        )
+                    )
             self._set_alarm()
 
     def read(self) -> None:

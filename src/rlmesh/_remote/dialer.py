@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Awaitable, Callable, Generator, Iterable
 from typing import Any
 
 from rlmesh._contract import EDITIONS
 from rlmesh._remote.address import Address
-from rlmesh._remote.conversation import Conversation
+from rlmesh._remote.conversation import Conversation, Reply
 from rlmesh._remote.grpc_channel import Channel
-from rlmesh._remote.options import DialOptions, too_large
+from rlmesh._remote.options import DEFAULT_GRACE, DialOptions, too_large
 from rlmesh._remote.schema import GENERATION, capabilities_of, core_pb, peer_info, table
 from rlmesh._rlmesh import ProtocolException
 from rlmesh._run.ports import uuid7
@@ -41,6 +43,31 @@ class Meter:
                 series.add(nanoseconds)
 
 
+class Answer:
+    """Awaits a response that has the request's arm, or an error."""
+
+    __slots__ = ("_meter", "_op", "_peer", "_reply", "_sent")
+
+    def __init__(
+        self, reply: Reply, op: str, sent: int, meter: Meter | None, peer: Address
+    ) -> None:
+        self._reply, self._op, self._sent, self._meter, self._peer = reply, op, sent, meter, peer
+
+    def start(self) -> None:
+        """Have it read in the background, as it will not be awaited yet."""
+        self._reply.start()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        yield self._reply
+        response = self._reply.result()
+        if response is None or response.kind not in (self._op, "error"):
+            kind = response and response.kind
+            raise ProtocolException(f"{self._peer} answered {self._op} with {kind}")
+        if self._meter is not None:
+            self._meter.record(self._sent, self._reply.size, response)
+        return response
+
+
 class Dialer:
     def __init__(self, address: Address, options: DialOptions, service: str, messages: Any) -> None:
         if address.path is None and not address.port:
@@ -57,6 +84,7 @@ class Dialer:
             table(f"{package}.Join{x}") for x in ("Request", "Response")
         )
         self._channel: Channel | None = None
+        self._names_env = hasattr(messages, "AdapterContext")
         self._numbers = itertools.count(1)
         self._pid = os.getpid()
 
@@ -127,39 +155,56 @@ class Dialer:
         response = await self._call("Shutdown", core_pb.ShutdownRequest(reason=reason), wait=False)
         return bool(response.base.accepted)
 
-    def join(self) -> None:
+    @property
+    def alive(self) -> bool:
+        return self.conversation is not None and self.conversation.failure is None
+
+    @property
+    def joined(self) -> bool:
+        return self.connected and self.alive
+
+    async def join(self, connect: Callable[..., Awaitable[None]]) -> None:
+        """Open a Join stream, through `connect` unless the handshake has only just been made."""
+        if self.conversation is not None or not self.connected:
+            # A loss that no call has reported yet must not hide behind a long wait.
+            await connect(wait=not self.alive)
         assert self._channel is not None
         stream = self._channel.open(f"/{self._service}/Join")
         self.conversation = Conversation(stream, self._responses.decode, self.address)
 
-    async def ask(
+    def post(
         self,
         op: str,
         body: dict[str, Any],
         meter: Meter | None = None,
         seconds: float | None = None,
-    ) -> Any:
-        """Send a request on the Join stream. Returns a response with that arm or an error."""
+    ) -> Answer:
+        """Send a request on the Join stream, at once."""
         self._check_process()
-        assert self.conversation is not None
+        if self.conversation is None:
+            raise ConnectionError(f"the connection to {self.address} was lost; call reset()")
         request_id = f"{self.env_id}:{op}:{next(self._numbers):06d}"
+        if self._names_env:
+            body["context"] = {"env_id": self.env_id, "request_id": request_id}
         data = self._requests.encode({op: body, "request_id": request_id})
         if len(data) > self.options.max_message_bytes:
             raise too_large(f"the {op} request", len(data), self.options.max_message_bytes)
         seconds = seconds or self.options.request_timeout_seconds
+        reply = self.conversation.ask(data, request_id, seconds)
+        return Answer(reply, op, len(data), meter, self.address)
 
-        def overdue() -> str:
-            return (
-                f"{self.address} did not answer {op} within {seconds:g} s; if it needs longer, "
-                "raise request_timeout_seconds"
-            )
+    async def leave(self, op: str, body: dict[str, Any]) -> None:
+        """Say goodbye if the server still listens, and hang up."""
+        try:
+            with contextlib.suppress(ConnectionError, TimeoutError, RuntimeError):
+                if self.alive:
+                    await self.post(op, body, seconds=DEFAULT_GRACE)
+        finally:
+            self.hang_up()
 
-        response = await (reply := self.conversation.ask(data, request_id, seconds, overdue))
-        if meter is not None:
-            meter.record(len(data), reply.size, response)
-        if response.kind not in (op, "error"):
-            raise ProtocolException(f"{self.address} answered {op} with {response.kind}")
-        return response
+    def __del__(self) -> None:
+        if getattr(self, "_channel", None) is not None and not sys.is_finalizing():
+            self.hang_up()
 
     def hang_up(self) -> None:
         conversation, channel = self.conversation, self._channel

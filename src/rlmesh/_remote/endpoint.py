@@ -9,15 +9,14 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
-from google.protobuf.message import DecodeError
-
 from rlmesh._contract import EDITIONS, choose_edition
 from rlmesh._remote.address import Address
-from rlmesh._remote.alarm import Alarm
-from rlmesh._remote.grpc_listener import Listener, Refusal, ServerStream
+from rlmesh._remote.grpc_listener import Listener, ServerStream, check_free, parse_request
 from rlmesh._remote.grpc_stream import Status
 from rlmesh._remote.options import DEFAULT_GRACE, ServeOptions
 from rlmesh._remote.schema import GENERATION, peer_info
+from rlmesh._remote.standard_services import standard_handlers
+from rlmesh._run.alarm import Alarm
 
 _log = logging.getLogger("rlmesh")
 
@@ -45,7 +44,7 @@ class Service(Protocol):
     def close(self, seconds: float) -> None: ...
 
 
-def check_exposure(address: Address, options: ServeOptions) -> None:
+def check_address(address: Address, options: ServeOptions) -> None:
     """Called before an env or a model is built, which can take minutes."""
     if not (address.is_local or options.token or options.allow_anonymous):
         raise ValueError(
@@ -54,6 +53,7 @@ def check_exposure(address: Address, options: ServeOptions) -> None:
         )
     if address.tls and not options.tls_cert:
         raise ValueError(f"{address} asks for TLS, which needs tls_cert and tls_key")
+    check_free(address)
 
 
 class Endpoint:
@@ -61,6 +61,7 @@ class Endpoint:
         self.stopping, self.stopped = threading.Event(), threading.Event()
         self.on_overdue: Callable[[], None] = lambda: None
         """Called if a call is still in flight when the drain timeout runs out."""
+        self.on_closed: Callable[[], None] = lambda: None
         self.close_error: Exception | None = None
         self._service, self._options = service, options
         self._edition = choose_edition(None, options.workflow_edition)
@@ -68,9 +69,9 @@ class Endpoint:
         self._first_to_stop = threading.Lock()
         self._idle = Alarm(self._idled)
         handlers = {"Handshake": self._handshake, "Join": self._join, "Shutdown": self._shutdown}
-        self._listener = Listener(
-            address, options, {f"/{service.name}/{name}": run for name, run in handlers.items()}
-        )
+        methods = {f"/{service.name}/{name}": run for name, run in handlers.items()}
+        methods |= standard_handlers(service.name, self.stopping)
+        self._listener = Listener(address, options, methods)
         self.address = self._listener.address
 
     def start(self) -> None:
@@ -84,16 +85,10 @@ class Endpoint:
         if not self._guests:
             self.stop()
 
-    def _request(self, stream: ServerStream, message_type: Any) -> Any:
-        try:
-            return message_type.FromString(stream.receive() or b"")
-        except DecodeError as error:
-            raise Refusal(Status.invalid_argument, f"malformed request: {error}") from None
-
     def _handshake(self, stream: ServerStream) -> None:
         self._touch()
         service = self._service
-        request = self._request(stream, service.messages.HandshakeRequest)
+        request = parse_request(stream.receive(), service.messages.HandshakeRequest)
         response = service.messages.HandshakeResponse()
         base, generation = response.base, request.base.protocol_generation
         base.compatible = generation == GENERATION
@@ -118,7 +113,7 @@ class Endpoint:
 
     def _shutdown(self, stream: ServerStream) -> None:
         messages = self._service.messages
-        self._request(stream, messages.ShutdownRequest)
+        parse_request(stream.receive(), messages.ShutdownRequest)
         response = messages.ShutdownResponse()
         response.base.accepted = accepted = self._options.allow_remote_shutdown
         response.base.message = "stopping" if accepted else "remote shutdown is not allowed here"
@@ -150,4 +145,5 @@ class Endpoint:
         except Exception as error:
             self.close_error = error
         finally:
+            self.on_closed()
             self.stopped.set()

@@ -1,74 +1,105 @@
-"""One client's requests, from their decoded form to the env and back."""
+"""One client's requests, from their decoded form to the envs and back."""
 
 from __future__ import annotations
 
 import io
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from rlmesh._contract import EDITIONS
-from rlmesh._core.codec import ValueCodec
-from rlmesh._core.meta import read_map
+from rlmesh._contract import EDITIONS, EnvContract
+from rlmesh._core.meta import read_map, read_value
 from rlmesh._core.tally import as_reward
 from rlmesh._env import Env
 from rlmesh._remote.auditor import CONFORMANCE_KEY, Auditor, as_sentence
-from rlmesh._remote.ledger import Ledger
+from rlmesh._remote.env_host import Berth, EnvHost
+from rlmesh._remote.errors import Declined
+from rlmesh._remote.ledger import Ledgers
 from rlmesh._remote.schema import EXACT_VALUES, env_pb
-from rlmesh._remote.value_codec import meta_writer
+from rlmesh._remote.value_codec import Codecs, meta_writer
+from rlmesh._vector import batch_of, infos_of, row_of
 
 Fields = dict[str, Any]
 _now = time.perf_counter_ns
 
 
-class Declined(Exception):
-    """A failure that is the request's or the protocol's, so it needs no traceback."""
-
-    def __init__(self, code: str, message: object) -> None:
-        super().__init__(str(message))
-        self.code = code
-
-
 @dataclass(frozen=True, slots=True)
-class Codecs:
-    observations: ValueCodec
-    actions: ValueCodec
+class Hosting:
+    """What all the sessions of one server share."""
+
+    host: EnvHost
+    contract: EnvContract
+    codecs: Codecs
     policy: str
+    max_message_bytes: int
+
+    @property
+    def is_lockstep(self) -> bool:
+        return self.host.berths_per_seat < self.contract.num_envs
 
 
 class EnvCalls:
-    """Each method takes the arm of a JoinRequest, and returns the fields of the response's."""
+    """Each request's method takes its arm, and returns the fields of the response's.
 
-    def __init__(self, codecs: Codecs, env: Callable[[], Env]) -> None:
-        self.ready = False
-        self.called = self.returned = 0
-        """When the latest call to the env began and ended."""
-        self._codecs, self._env = codecs, env
-        self._ledger = Ledger(0)
+    It adds to `times` the moments when the env's own work began and ended. A request about one
+    berth is answered on that berth's thread.
+    """
+
+    def __init__(self, hosting: Hosting) -> None:
+        self.berths: Sequence[Berth] = ()
+        self.ready: set[int] = set()
+        self._hosting, self._contract, self._codecs = hosting, hosting.contract, hosting.codecs
+        self._all_lanes, self._lockstep = list(range(self._contract.num_envs)), hosting.is_lockstep
+        self._ledgers = Ledgers(self._contract)
         self._set_up(exact=False, policy="")
 
     def _set_up(self, *, exact: bool, policy: str) -> None:
         self._exact = exact
-        self.auditor = Auditor(self._codecs.policy or policy)
+        self.auditor = Auditor(self._hosting.policy or policy)
         self._infos = meta_writer(exact=exact, lossy=self.auditor.lossy_info)
 
     def advisories(self) -> list[str]:
         """For our own clients. Others expect to find them in the info."""
         return [as_sentence(note) for note in self.auditor.take()] if self._exact else []
 
-    def configure(self, request: Any) -> Fields:
+    def lanes_of(self, request: Any) -> list[int]:
+        if not (lanes := request.env_indices):
+            return self._all_lanes
+        if len(set(lanes)) < len(lanes) or max(lanes) >= len(self._all_lanes):
+            count = len(self._all_lanes)
+            raise Declined(
+                "INVALID_ACTION", f"lanes {lanes[:20]} are not distinct and below {count}"
+            )
+        return lanes  # type: ignore[no-any-return]
+
+    def _env(self, lane: int) -> Env:
+        berth = self.berths[lane]
+        return berth.env or self._hosting.host.env_in(berth)
+
+    def _on_each(self, lanes: list[int], call: Callable[..., Any], *columns: Any) -> list[Any]:
+        """`call(lane, *row)` for every lane at once, each on its own thread."""
+        rows = zip(lanes, *columns, strict=True)
+        calls = [self.berths[row[0]].worker.submit(call, *row) for row in rows]
+        return [call.result() for call in [call for call in calls if call.join()]]
+
+    def _stepped_lanes(self, request: Any) -> list[int]:
+        if self._lockstep and request.env_indices:
+            raise Declined("UNSUPPORTED", "this env's lanes step together, so name none of them")
+        return self.lanes_of(request)
+
+    def configure(self, request: Any, times: list[int]) -> Fields:
         if request.selected_workflow_edition not in ("", *EDITIONS):
             raise Declined("INVALID_ACTION", f"this server has the editions {EDITIONS} only")
         self._set_up(exact=EXACT_VALUES in request.extensions, policy=request.validation_policy)
         return {"extensions": [EXACT_VALUES] * self._exact}
 
-    def _outcome(self, observation: Any, info: Any) -> Fields:
-        auditor = self.auditor
+    def _outcome(self, observation: Any, info: Any, rows: int) -> Fields:
+        auditor, codec = self.auditor, self._codecs.observations[rows]
         try:
-            packed = self._codecs.observations.encode(observation, self._exact, auditor.observed)
+            packed = codec.encode(observation, self._exact, auditor.observed)
         except ValueError as error:
             raise Declined("INTERNAL", error) from None
         infos = self._infos.map(info) if info else None
@@ -76,51 +107,80 @@ class EnvCalls:
             infos = self._infos.map({**(info or {}), CONFORMANCE_KEY: auditor.take()})
         return {"observation": packed, "infos": infos}
 
-    def reset(self, request: Any) -> Fields:
-        sent = seed = request.seeds[0] if request.seeds else None
-        if seed is not None and request.unsigned_seeds:
-            seed %= 2**64
+    def reset(self, request: Any, times: list[int]) -> Fields:
+        lanes = self._stepped_lanes(request)
         try:
             options = None if request.options is None else read_map(request.options)
-        except ValueError as error:
-            raise Declined("INVALID_ACTION", f"reset options: {error}") from None
-        self.ready, env = False, self._env()
-        self.called = _now()
-        observation, info = env.reset(seed, options)
-        self.returned = _now()
-        reply = self._outcome(observation, info)
-        self._ledger.start(request.episode_ids[0] if request.episode_ids else "", sent)
-        self.ready = True
-        return reply
-
-    def step(self, request: Any) -> Fields:
-        if not self.ready:
-            raise Declined("NOT_READY", "no episode is in progress; reset before stepping")
-        try:
-            action = self._codecs.actions.decode(request.action, self.auditor.commanded)
+            seeds = _seeds(request, len(lanes))
         except ValueError as error:
             raise Declined("INVALID_ACTION", error) from None
-        self.ready, env = False, self._env()
-        self.called = _now()
-        observation, reward, terminated, truncated, info = env.step(action)
-        self.returned = _now()
-        reward, terminated, truncated = as_reward(reward), bool(terminated), bool(truncated)
-        if reward != reward:
-            self.auditor.fault("reward", "nan", "is NaN")
-        reply = self._outcome(observation, info)
-        reply["rewards"] = (reward,)
-        reply["terminated_mask"] = b"\1" if terminated else b"\0"
-        reply["truncated_mask"] = b"\1" if truncated else b"\0"
-        reply["env_indices"] = request.env_indices
-        if not self._exact:
-            ended = self._ledger.step(reward, terminated, truncated, reply["infos"])
-            reply["completed_episodes"] = ended
-        self.ready = True
+        self.ready.difference_update(lanes)
+        times.append(_now())
+        if self._lockstep:
+            seed = seeds if any(seed is not None for seed in seeds) else None
+            if seed and seeds == list(range(seeds[0] or 0, (seeds[0] or 0) + len(seeds))):
+                seed = seeds[0]  # type: ignore[assignment]  # which every vector env takes
+            observation, info = self._env(0).reset(seed, options)
+        elif len(lanes) == 1:
+            observation, info = self._env(lanes[0]).reset(seeds[0], options)
+        else:
+            rows = self._on_each(lanes, lambda i, seed: self._env(i).reset(seed, options), seeds)
+            observation = batch_of(self._contract.observation_space, [row[0] for row in rows])
+            info = infos_of([row[1] for row in rows])
+        times.append(_now())
+        reply = self._outcome(observation, info, len(lanes))
+        self._ledgers.start(lanes, request.episode_ids, seeds)
+        self.ready.update(lanes)
         return reply
 
-    def render(self, request: Any) -> Fields:
-        env = self._env()
-        frame = env.render() if env.contract.render_mode else None
+    def step(self, request: Any, times: list[int]) -> Fields:
+        lanes = self._stepped_lanes(request) if request.env_indices else self._all_lanes
+        if not self.ready.issuperset(lanes):
+            raise Declined("NOT_READY", "no episode is in progress; reset before stepping")
+        try:
+            action = self._codecs.actions[len(lanes)].decode(request.action, self.auditor.commanded)
+        except ValueError as error:
+            raise Declined("INVALID_ACTION", error) from None
+        self.ready.difference_update(lanes)
+        times.append(_now())
+        if len(lanes) == 1:
+            observation, reward, ended, cut, info = self._env(lanes[0]).step(action)
+            times.append(_now())
+            rewards = [as_reward(reward)]
+            terminated, truncated = b"\1" if ended else b"\0", b"\1" if cut else b"\0"
+        else:
+            observation, rewards, *flags, info = self._step_many(lanes, action)
+            times.append(_now())
+            terminated, truncated = (np.asarray(column, bool).tobytes() for column in flags)
+        if (total := sum(rewards)) != total:
+            self.auditor.fault("reward", "nan", "is NaN")
+        reply = self._outcome(observation, info, len(lanes))
+        reply["rewards"], reply["env_indices"] = rewards, request.env_indices
+        reply["terminated_mask"], reply["truncated_mask"] = terminated, truncated
+        if not self._exact:
+            reply["completed_episodes"] = self._ledgers.step(
+                lanes, request.episode_ids, reply, info, self._infos.map
+            )
+        self.ready.update(lanes)
+        return reply
+
+    def _step_many(self, lanes: list[int], action: Any) -> tuple[Any, ...]:
+        if self._lockstep:
+            observation, rewards, terminated, truncated, info = self._env(0).step(action)
+            rewards = np.asarray(rewards, np.float64).reshape(len(lanes)).tolist()
+            return observation, rewards, terminated, truncated, info
+        actions = [row_of(self._contract.action_space, action, row) for row in range(len(lanes))]
+        rows = self._on_each(lanes, lambda lane, one: self._env(lane).step(one), actions)
+        observations, rewards, terminated, truncated, infos = zip(*rows, strict=True)
+        batch = batch_of(self._contract.observation_space, observations)
+        return batch, list(map(as_reward, rewards)), terminated, truncated, infos_of(infos)
+
+    def render(self, request: Any, times: list[int]) -> Fields:
+        if len(request.env_indices) > 1:
+            raise Declined("UNSUPPORTED", "render one lane at a time")
+        lane, frame = self.lanes_of(request)[0], None
+        if self._contract.render_mode:
+            frame = self._env(0).render(lane) if self._lockstep else self._env(lane).render()
         if frame is not None and self._exact:
             return {"exact": self._infos.value(frame, "render()")}
         if not (isinstance(frame, np.ndarray) and frame.dtype == np.uint8):
@@ -131,5 +191,17 @@ class EnvCalls:
         image.save(png := io.BytesIO(), "PNG", compress_level=1)
         return {"frame": png.getvalue(), "format": env_pb.RENDER_FORMAT_PNG}
 
-    def close(self, request: Any) -> Fields:
-        return {"final_episodes": () if self._exact else self._ledger.close()}
+    def close(self, request: Any, times: list[int]) -> Fields:
+        return {"final_episodes": () if self._exact else self._ledgers.close()}
+
+
+def _seeds(request: Any, count: int) -> list[int | None]:
+    """One for each lane. A single seed for several lanes counts up, as in Gymnasium."""
+    seeds = list(request.seeds) if request.exact_seeds is None else read_value(request.exact_seeds)
+    if not (isinstance(seeds, list) and all(isinstance(seed, int | None) for seed in seeds)):
+        raise ValueError("seeds must be a list of integers")
+    if len(seeds) > count:
+        raise ValueError(f"{len(seeds)} seeds were sent for {count} lanes")
+    if len(seeds) == 1 and seeds[0] is not None:
+        return [seeds[0] + lane for lane in range(count)]
+    return seeds + [None] * (count - len(seeds))

@@ -1,158 +1,152 @@
-"""One client's Join stream: which thread reads it, and that each request gets one answer."""
+"""One client's Join stream: which thread answers each request, and that it is answered once."""
 
 from __future__ import annotations
 
-import logging
 import math
 import threading
 import time
-import traceback
 from typing import Any
 
 from rlmesh._core.wire import Writer
-from rlmesh._env import Env
-from rlmesh._remote.alarm import Alarm
-from rlmesh._remote.env_calls import Codecs, Declined, EnvCalls
-from rlmesh._remote.env_host import EnvHost, Seat
+from rlmesh._remote.env_calls import EnvCalls, Hosting
+from rlmesh._remote.env_host import Seat
+from rlmesh._remote.errors import Declined, report_of
 from rlmesh._remote.grpc_listener import ServerStream
 from rlmesh._remote.options import too_large
 from rlmesh._remote.schema import env_pb, table
+from rlmesh._run.alarm import Alarm
+from rlmesh._run.worker import Call
 
-_log = logging.getLogger("rlmesh")
 _now = time.perf_counter_ns
 _REQUESTS, _RESPONSES = table("rlmesh.env.v1.JoinRequest"), table("rlmesh.env.v1.JoinResponse")
 _ENV_CALLS = frozenset({"step", "reset", "render"})
 
 
 class EnvGuest:
-    """Once a client has an env, its stream is read on that env's thread, to spare a hop."""
+    """A client with one env has its stream read on that env's thread, to spare a hop.
 
-    def __init__(
-        self,
-        host: EnvHost,
-        codecs: Codecs,
-        stream: ServerStream,
-        stopping: threading.Event,
-        max_message_bytes: int,
-    ) -> None:
-        self._host, self._stream, self._stopping = host, stream, stopping
-        self._limit = max_message_bytes
-        self._seat: Seat | None = None
-        self._calls = EnvCalls(codecs, self._env)
-        self._timed: list[Any] = []  # whoever takes the request from here answers it
+    With lanes, requests about one lane overlap on the lanes' threads. Any other waits for those.
+    """
+
+    def __init__(self, hosting: Hosting, stream: ServerStream, stopping: threading.Event) -> None:
+        self._host, self._limit = hosting.host, hosting.max_message_bytes
+        self._stream, self._stopping = stream, stopping
+        self._calls = EnvCalls(hosting)
+        self._in_flight: set[Any] = set()
+        self._deadlines: dict[Any, float] = {}  # whoever takes a request from here answers it
         self._alarm = Alarm(self._time_out)
-        self._busy = False
 
     @property
     def working(self) -> bool:
-        return self._busy or self._stream.sending
-
-    def _env(self) -> Env:
-        assert self._seat is not None
-        return self._host.env_of(self._seat)
+        return bool(self._in_flight) or self._stream.sending
 
     def run(self) -> None:
         try:
             while (request := self._receive()) is not None and request.kind != "close":
                 if request.kind in ("reset", "render"):
-                    self._seat = seat = self._host.claim(self._stream)
-                    (call := seat.worker.submit(self._run_seated, seat, request)).join()
-                    request = call.result()
+                    request = self._sit(self._host.claim(self._stream), request)
                     break
                 self._answer(request)
             if request is not None:
                 self._answer(request)
         finally:
             self._alarm.close()
-            del self._calls  # it refers back to us, and the stream must be freed now
 
-    def _run_seated(self, seat: Seat, request: Any) -> Any:
-        """Returns the request to close, which is answered once the env is free."""
+    def _sit(self, seat: Seat, request: Any) -> Any:
+        """Returns the request to close, which is answered once the envs are free."""
+        self._calls.berths = seat.berths
         try:
-            while request is not None and request.kind != "close":
-                self._answer(request)
-                request = self._receive()
-            return request
+            if len(seat.berths) > 1:
+                return self._serve_lanes(seat, request)
+            (call := seat.berths[0].worker.submit(self._serve_here, request)).join()
+            return call.result()
         finally:
-            self._busy = False
+            self._in_flight.clear()
             self._host.release(seat, self._stream)
+
+    def _serve_here(self, request: Any) -> Any:
+        while request is not None and request.kind != "close":
+            self._answer(request)
+            request = self._receive()
+        return request
+
+    def _serve_lanes(self, seat: Seat, request: Any) -> Any:
+        latest: dict[int, Call[None]] = {}
+        while request is not None and request.kind != "close":
+            lanes = getattr(request, request.kind).env_indices if request.kind in _ENV_CALLS else ()
+            lanes = lanes or [0] * (request.kind == "render")
+            alone = len(lanes) == 1 and lanes[0] < len(seat.berths)
+            # One at a time for each lane, which also bounds what a client can queue up.
+            for lane in lanes if alone else list(latest):
+                if lane in latest:
+                    latest.pop(lane).join()
+            if alone:
+                latest[lanes[0]] = seat.berths[lanes[0]].worker.submit(self._answer, request)
+            else:
+                self._answer(request)
+            request = self._receive()
+        return request
 
     def _receive(self) -> Any:
         while (data := self._stream.receive()) is not None:
-            self._received = _now()
+            received = _now()
             try:
-                return _REQUESTS.decode(data)
+                request = _REQUESTS.decode(data)
             except ValueError as error:
                 self._stream.send(_error_response("", Declined("INVALID_ACTION", error)))
+            else:
+                request.received = received
+                return request
         return None
 
     def _answer(self, request: Any) -> None:
-        self._busy, arm = True, request.kind
+        self._in_flight.add(request)
+        arm = request.kind
         timeout_ms = getattr(request, arm).timeout_ms if arm in _ENV_CALLS else 0
         if timeout_ms:
-            self._timed.append(request)
-            self._alarm.set(time.monotonic() + timeout_ms / 1e3)
+            self._deadlines[request] = time.monotonic() + timeout_ms / 1e3
+            self._set_alarm()
         try:
             response = self._respond(request, arm)
         except (Exception, SystemExit) as error:
-            if not isinstance(error, Declined):
-                _log.error("%s failed", arm, exc_info=error)
             response = _error_response(request.request_id, error)
-        if timeout_ms and self._take_timed() is None:
-            self._calls.ready = False
+        if timeout_ms and self._deadlines.pop(request, None) is None:
+            self._calls.ready.difference_update(self._calls.lanes_of(getattr(request, arm)))
         else:
             self._stream.send(response)
-        self._busy = False
+        self._in_flight.discard(request)
 
-    def _take_timed(self) -> Any:
-        self._alarm.set(math.inf)
-        try:
-            return self._timed.pop()
-        except IndexError:
-            return None
+    def _set_alarm(self) -> None:
+        self._alarm.set(min(self._deadlines.copy().values(), default=math.inf))
 
     def _time_out(self) -> None:
-        if (request := self._take_timed()) is not None:
-            late = Declined("TIMEOUT", "the env did not answer within the request's timeout_ms")
-            self._stream.send(_error_response(request.request_id, late))
-            self._stream.has_ended()  # nobody else is polling, and the send may be queued
+        for request, deadline in self._deadlines.copy().items():
+            if deadline <= time.monotonic() and self._deadlines.pop(request, None) is not None:
+                late = Declined("TIMEOUT", "the env did not answer within the request's timeout_ms")
+                self._stream.send(_error_response(request.request_id, late))
+                self._stream.has_ended()  # perhaps nobody else is polling, and the send is queued
+        self._set_alarm()
 
     def _respond(self, request: Any, arm: str | None) -> Writer:
         if arm is None:
             raise Declined("UNSUPPORTED", "this server does not know that kind of request")
-        body, calls, received = getattr(request, arm), self._calls, self._received
-        if arm in _ENV_CALLS:
-            if self._stopping.is_set():
-                raise Declined("CLOSED", "the server is stopping")
-            if body.env_indices and body.env_indices != [0]:
-                raise Declined("INVALID_ACTION", f"no lanes {body.env_indices}: there is one")
-        calls.called = calls.returned = received
-        fields = {arm: getattr(calls, arm)(body), "request_id": request.request_id}
+        if arm in _ENV_CALLS and self._stopping.is_set():
+            raise Declined("CLOSED", "the server is stopping")
+        calls, body, times = self._calls, getattr(request, arm), list[int]()
+        fields = {arm: getattr(calls, arm)(body, times), "request_id": request.request_id}
         if calls.auditor.unsent:
             fields["advisories"] = calls.advisories()
         finished = _now()
-        fields["endpoint_total_ns"] = finished - received
-        fields["decode_ns"] = calls.called - received
-        fields["user_ns"] = calls.returned - calls.called
-        fields["encode_ns"] = finished - calls.returned
+        fields["endpoint_total_ns"] = finished - request.received
+        if times:
+            fields["decode_ns"] = times[0] - request.received
+            fields["user_ns"], fields["encode_ns"] = times[1] - times[0], finished - times[1]
         response = _RESPONSES.encode(fields)
         if len(response) > self._limit:
-            calls.ready = False
+            calls.ready.clear()
             raise Declined("INTERNAL", too_large(f"the {arm} reply", len(response), self._limit))
         return response
 
 
 def _error_response(request_id: str, error: BaseException) -> Writer:
-    code, message, trace = "INTERNAL", f"{type(error).__name__}: {error}", ""
-    if isinstance(error, Declined):
-        code, message = error.code, str(error)
-    else:
-        trace = "".join(traceback.format_exception(error))
-    message, trace = (text.encode(errors="backslashreplace").decode() for text in (message, trace))
-    report = {
-        "code": getattr(env_pb, f"ENV_ERROR_CODE_{code}"),
-        "message": message,
-        "is_recoverable": True,
-        "debug_info": trace,
-    }
-    return _RESPONSES.encode({"error": report, "request_id": request_id})
+    return _RESPONSES.encode({"error": report_of(error, env_pb, "ENV"), "request_id": request_id})

@@ -1,11 +1,11 @@
-"""Which client has which env, and on which thread each env lives."""
+"""Which client has which envs, and on which thread each env lives."""
 
 from __future__ import annotations
 
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rlmesh._env import Env
@@ -19,31 +19,43 @@ _HANDOVER_SECONDS = 0.3
 
 
 @dataclass(slots=True, eq=False)
-class Seat:
+class Berth:
     """A thread, and the env that is made, called and closed on it."""
 
     worker: Worker
     env: Env | None = None
+
+    def destroy(self) -> None:
+        env, self.env = self.env, None
+        if env is not None:
+            env.destroy()
+
+
+@dataclass(slots=True, eq=False)
+class Seat:
+    """What one client has: a berth for each lane, or one for a whole vector env."""
+
+    berths: Sequence[Berth]
     holder: ServerStream | None = None
 
 
 class EnvHost:
-    """One env object that clients take turns on or, with `make`, a fresh env for each client."""
+    """Env objects that clients take turns on or, with `make`, fresh envs for each client."""
 
     def __init__(
-        self, first: Seat, make: Callable[[], Env] | None, max_sessions: int, *, owns_env: bool
+        self, first: Seat, make: Callable[[], Env] | None, max_sessions: int, *, owns_envs: bool
     ) -> None:
-        self.first = first
-        self._make, self._owns_env = make, owns_env
+        self.berths_per_seat = len(first.berths)
+        self._make, self._owns_envs = make, owns_envs
         self._limit = 1 if make is None else max_sessions
         self._seats = [first]
-        self._lock = threading.Lock()
+        self._lock, self._making = threading.Lock(), threading.Lock()
         self._closed = False
 
     def claim(self, stream: ServerStream) -> Seat:
         deadline = time.monotonic() + _HANDOVER_SECONDS
-        while not (seat := self._take_seat(stream)):
-            if time.monotonic() > deadline:
+        while not (seat := self._take_seat(stream, queue=time.monotonic() > deadline)):
+            if time.monotonic() > deadline + 0.02:
                 busy = (
                     "the env has an active Join session from another client; close that one, or "
                     "serve a factory, which gives each client an env"
@@ -54,53 +66,58 @@ class EnvHost:
             time.sleep(0.01)
         return seat
 
-    def _take_seat(self, stream: ServerStream) -> Seat | None:
+    def _take_seat(self, stream: ServerStream, *, queue: bool) -> Seat | None:
         with self._lock:
             if self._closed:
                 raise Refusal(Status.unavailable, "the server is stopping")
             seat = next((seat for seat in self._seats if seat.holder is None), None)
             if seat is None and len(self._seats) < self._limit:
-                self._seats.append(seat := Seat(Worker("env")))
-            if seat is None:  # queue behind a call whose client has left
+                seat = Seat([Berth(Worker("env")) for _ in range(self.berths_per_seat)])
+                self._seats.append(seat)
+            if seat is None and queue:  # behind a call whose client has left
                 seat = next((s for s in self._seats if s.holder and s.holder.has_ended()), None)
+                for berth in seat.berths if seat else ():
+                    berth.worker.submit(self._clear, berth)
             if seat is not None:
                 seat.holder = stream
             return seat
 
-    def env_of(self, seat: Seat) -> Env:
-        """On the seat's thread."""
-        if seat.env is None:
+    def env_in(self, berth: Berth) -> Env:
+        """On the berth's thread."""
+        if berth.env is None:
             assert self._make is not None
-            seat.env = self._make()
-        return seat.env
+            with self._making:  # a simulator's set-up is seldom thread-safe
+                berth.env = self._make()
+        return berth.env
 
     def release(self, seat: Seat, stream: ServerStream) -> None:
-        """On the seat's thread. A made env is not passed on, so no client's result has a past."""
+        """A made env is not passed on, so that no client's result depends on an earlier one's."""
+        with self._lock:
+            ours = seat.holder is stream and not self._closed  # else it has been cleared already
+            calls = [berth.worker.submit(self._clear, berth) for berth in seat.berths if ours]
+        for call in calls:
+            call.join()
+        with self._lock:
+            if seat.holder is stream:
+                seat.holder = None
+
+    def _clear(self, berth: Berth) -> None:
         try:
             if self._make is not None:
-                _close(seat)
+                berth.destroy()
         except Exception:
             _log.exception("closing an env failed")
-        finally:
-            with self._lock:
-                if seat.holder is stream:
-                    seat.holder = None
 
     def close(self, seconds: float) -> None:
         with self._lock:
             self._closed = True
-        calls = [seat.worker.submit(_close, seat) for seat in self._seats if self._owns_env]
-        for seat in self._seats:
-            seat.worker.stop()
+        berths = [berth for seat in self._seats for berth in seat.berths]
+        calls = [berth.worker.submit(berth.destroy) for berth in berths if self._owns_envs]
+        for berth in berths:
+            berth.worker.stop()
         deadline = time.monotonic() + seconds
         finished = [call for call in calls if call.join(deadline - time.monotonic())]
         if len(finished) < len(calls):
             _log.warning("an env did not close within %g s", seconds)
         for call in finished:
             call.result()
-
-
-def _close(seat: Seat) -> None:
-    env, seat.env = seat.env, None
-    if env is not None:
-        env.destroy()

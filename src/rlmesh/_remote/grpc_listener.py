@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from rlmesh._remote.address import Address
 from rlmesh._remote.grpc_stream import END, LAST, OPEN, GrpcStream, Status, channel_options, cygrpc
@@ -59,6 +60,9 @@ class ServerStream(GrpcStream):
                 self._polling.release()
         return END not in self._due
 
+    def cancel(self) -> None:
+        self._call.cancel(Status.unavailable, b"the server is stopping")
+
     def finish(self, status: Any, details: str) -> None:
         text = details[:_LONGEST_STATUS].encode(errors="replace")
         self._post(cygrpc.SendStatusFromServerOperation(None, status, text, 0), LAST)
@@ -68,7 +72,21 @@ class ServerStream(GrpcStream):
 Handler = Callable[[ServerStream], None]
 
 
-def _check_free(address: Address) -> None:
+def parse_request(data: bytes | None, message_type: Any) -> Any:
+    try:
+        return message_type.FromString(data or b"")
+    except DecodeError as error:
+        raise Refusal(Status.invalid_argument, f"malformed request: {error}") from None
+
+
+def check_free(address: Address) -> None:
+    try:
+        _probe(address)
+    except OSError as error:
+        raise RuntimeError(f"server error: cannot listen on {address}: {error}") from None
+
+
+def _probe(address: Address) -> None:
     """gRPC does not say why a bind failed, and takes over a Unix socket that is in use."""
     if address.path is not None:
         path = Path(address.path)
@@ -98,10 +116,8 @@ class Listener:
         if options.tls_cert and options.tls_key:
             pair = Path(options.tls_key).read_bytes(), Path(options.tls_cert).read_bytes()
             credentials.append(vars(grpc.ssl_server_credentials([pair]))["_credentials"])
-        try:
-            _check_free(address)
-        except OSError as error:
-            raise RuntimeError(f"server error: cannot listen on {address}: {error}") from None
+        check_free(address)
+        self._streams: set[ServerStream] = set()
         self._queue = cygrpc.CompletionQueue()
         self._server = cygrpc.Server(channel_options(options.max_message_bytes, _OPTIONS), False)
         self._server.register_completion_queue(self._queue)
@@ -139,6 +155,7 @@ class Listener:
 
     def _answer(self, stream: ServerStream, event: Any) -> None:
         status, details = Status.ok, ""
+        self._streams.add(stream)
         try:
             self._authorize(dict(event.invocation_metadata).get("authorization", ""))
             method = event.call_details.method.decode(errors="replace")
@@ -151,6 +168,7 @@ class Listener:
             _log.debug("a call failed", exc_info=True)
             status, details = Status.internal, f"{type(error).__name__}: {error}"
         stream.finish(status, details)
+        self._streams.discard(stream)
 
     def _authorize(self, presented: str) -> None:
         if self._token is None:
@@ -171,10 +189,15 @@ class Listener:
             self._server.shutdown(self._queue, "shutdown")
 
     def cancel_calls(self) -> None:
-        self._server.cancel_all_calls()
+        # One by one, as gRPC's own way makes every client log a broken connection.
+        for stream in self._streams.copy():
+            stream.cancel()
 
     def close(self, seconds: float) -> None:
         """Free the server, unless a stuck call still holds it."""
-        self._acceptor.join(seconds)
+        self._acceptor.join(seconds / 2)
+        if self._acceptor.is_alive():
+            self._server.cancel_all_calls()
+            self._acceptor.join(seconds / 2)
         if not self._acceptor.is_alive():
             self._server.destroy()

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 from typing import Any, Protocol
 
 import numpy as np
+from gymnasium.vector.utils import iterate
 
 from rlmesh import spaces
 from rlmesh._contract import uniform_bounds
 from rlmesh._core.bounds import Bounds
 from rlmesh._core.codec import Leaf
 from rlmesh._core.wire import array_from
-from rlmesh._values import shape_error
+from rlmesh._values import children, shape_error
 
 _NAN, _OUTSIDE = 1, 2
 
 
 class Rules(Protocol):
     name: str
+
+    def leaf(self) -> Leaf:
+        """Its compiled part."""
 
     def conform(self, value: Any) -> Any:
         """Raises if the value has the wrong form. Returns it as plain data, types kept."""
@@ -43,9 +48,9 @@ def _numbers(name: str, value: Any) -> Any:
 
 
 class _ArrayRules:
-    def __init__(self, name: str, space: Any, wire: np.dtype[Any]) -> None:
+    def __init__(self, name: str, space: Any, wire: np.dtype[Any], rows: int) -> None:
         self.name, self._wire = name, wire
-        self._dtype, self._shape = np.dtype(space.dtype), tuple(space.shape)
+        self._dtype, self._shape = np.dtype(space.dtype), (*[rows] * (rows > 1), *space.shape)
         self._is_box = isinstance(space, spaces.Box)
         if self._is_box:
             low, high = space.low, space.high
@@ -53,8 +58,12 @@ class _ArrayRules:
                 low, high = (low.flat[0], high.flat[0]) if low.size else (0, 0)
         elif isinstance(space, spaces.MultiDiscrete):
             low, high = space.start, space.start + (space.nvec - 1)
+        elif isinstance(space, spaces.Discrete):
+            low, high = space.start, space.start + (space.n - 1)
         else:
             low, high = 0, 1
+        if np.ndim(low):
+            low, high = (np.broadcast_to(end, self._shape) for end in (low, high))
         self._low, self._high, self._bounds = low, high, Bounds(low, high)
 
     def leaf(self) -> Leaf:
@@ -141,40 +150,86 @@ class _DiscreteRules:
 class _TextRules:
     """Text, or any space whose values have no fixed layout. Strings travel as text in both."""
 
-    _HEADER = struct.Struct("<QQ")
-
-    def __init__(self, name: str, space: Any) -> None:
-        self.name = name
+    def __init__(self, name: str, space: Any, rows: int) -> None:
+        self.name, self._space, self._rows = name, space, rows
         self._text = space if isinstance(space, spaces.Text) else None
+        self._header = struct.Struct(f"<{rows + 1}Q")
+
+    def leaf(self) -> Leaf:
+        return Leaf(self)
+
+    def _listed(self, value: Any) -> Any:
+        return [value] if self._rows == 1 else value
 
     def conform(self, value: Any) -> Any:
-        if self._text is not None and not isinstance(value, str):
-            raise ValueError(f"{self.name} must be a string, got {type(value).__name__}")
+        if self._rows > 1 and not (isinstance(value, list | tuple) and len(value) == self._rows):
+            raise ValueError(f"{self.name} must be a tuple of {self._rows} values")
+        for item in self._listed(value):
+            if self._text is not None and not isinstance(item, str):
+                raise ValueError(f"{self.name} must be a string, got {type(item).__name__}")
         return value
 
     def pack(self, value: Any, exact: bool) -> bytes | None:
-        if isinstance(value, str):
-            data = value.encode()
-            return self._HEADER.pack(1, len(data)) + data
+        if all(isinstance(item, str) for item in self._listed(value)):
+            encoded = [item.encode() for item in self._listed(value)]
+            return self._header.pack(self._rows, *map(len, encoded)) + b"".join(encoded)
         if not exact:
             raise ValueError(f"{self.name} has a space whose values the peer cannot read")
         return None
 
-    def unpack(self, data: bytes) -> str:
-        body = data[self._HEADER.size :]
-        if not data.startswith(self._HEADER.pack(1, len(body))):
-            raise ValueError(f"{self.name} is not one row of text")
-        return body.decode()
+    def unpack(self, data: bytes) -> Any:
+        size = self._header.size
+        count, *lengths = self._header.unpack(data[:size].ljust(size, b"\0"))
+        if count != self._rows or size + sum(lengths) != len(data):
+            raise ValueError(f"{self.name} is not {self._rows} row(s) of text")
+        ends = list(itertools.accumulate(lengths, initial=size))
+        texts = tuple(data[start:end].decode() for start, end in itertools.pairwise(ends))
+        return texts[0] if self._rows == 1 else texts
 
     def audit(self, value: Any) -> tuple[str, str] | None:
-        if self._text is None or self._text.contains(value):
-            return None
-        return "text", f"is outside its space's length or character set: {value[:60]!r}"
+        for item in self._listed(value):
+            if self._text is None and (fault := _audit_inside(self.name, self._space, item)):
+                return fault
+            if self._text is not None and not self._text.contains(item):
+                return "text", f"is outside its space's length or character set: {item[:60]!r}"
+        return None
 
 
-def leaf_for(name: str, space: Any, wire: np.dtype[Any]) -> Leaf:
-    if isinstance(space, spaces.Discrete):
-        return _DiscreteRules(name, space, wire).leaf()
-    if isinstance(space, spaces.Box | spaces.MultiBinary | spaces.MultiDiscrete):
-        return _ArrayRules(name, space, wire).leaf()
-    return Leaf(_TextRules(name, space))
+def _rules(name: str, space: Any, wire: np.dtype[Any], rows: int) -> Rules:
+    if isinstance(space, spaces.Discrete) and rows == 1:
+        return _DiscreteRules(name, space, wire)
+    if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiBinary | spaces.MultiDiscrete):
+        return _ArrayRules(name, space, wire, rows)
+    return _TextRules(name, space, rows)
+
+
+def leaf_for(name: str, space: Any, wire: np.dtype[Any], rows: int) -> Leaf:
+    return _rules(name, space, wire, rows).leaf()
+
+
+def _audit_inside(name: str, space: Any, value: Any) -> tuple[str, str] | None:
+    """For the parts of a Sequence, a OneOf or a Graph, which are checked as any leaf is."""
+    parts: list[tuple[Any, Any]] = []
+    try:
+        if (inner := children(space)) is not None:
+            if len(value) != len(inner):
+                raise ValueError(f"it has {len(value)} items, not {len(inner)}")
+            parts = [(child, value[key]) for key, child in inner.items()]
+        elif isinstance(space, spaces.Sequence):
+            items = iterate(space.stacked_feature_space, value) if space.stack else value
+            parts = [(space.feature_space, item) for item in items]
+        elif isinstance(space, spaces.OneOf):
+            parts = [(dict(enumerate(space.spaces))[int(value[0])], value[1])]
+        elif isinstance(space, spaces.Graph):
+            edges = () if value.edges is None else value.edges
+            parts = [(space.node_space, node) for node in value.nodes]
+            parts += [(space.edge_space, edge) for edge in edges]
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
+        raise ValueError(f"{name} does not have the form of its space, {space}: {error}") from None
+    rules: dict[int, Rules] = {}
+    for child, item in parts:
+        if id(child) not in rules:
+            rules[id(child)] = _rules(name, child, np.dtype(np.int64), 1)
+        if fault := rules[id(child)].audit(rules[id(child)].conform(item)):
+            return fault
+    return None

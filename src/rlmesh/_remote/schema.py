@@ -19,7 +19,12 @@ from rlmesh._core.message import Slot, Table
 from rlmesh._version import runtime_versions
 
 GENERATION = "rlmesh-wire-v1"
+# Capabilities
+SUBSET_STEP = "subset_step"
+HISTORY = "rlmesh.model.observation_history.v1"
+CONCURRENT_PREDICT = "rlmesh.model.concurrent_predict.v1"
 EXACT_VALUES = "x.exact_values.v1"
+MODEL_SESSION = "x.model_session.v1"
 
 FILES = descriptor_pb2.FileDescriptorSet.FromString(
     files("rlmesh._remote").joinpath("schema.binpb").read_bytes()
@@ -45,6 +50,7 @@ def _package(name: str) -> Any:
 spaces_pb = _package("rlmesh.spaces.v1")
 core_pb = _package("rlmesh.core.v1")
 env_pb = _package("rlmesh.env.v1")
+model_pb = _package("rlmesh.model.v1")
 
 _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
 DTYPES = {getattr(spaces_pb, f"DATA_TYPE_{n.upper()}"): np.dtype(n) for n in _NAMES.split()}

@@ -8,12 +8,24 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rlmesh._remote.endpoint import Endpoint
 from rlmesh._run.worker import Worker
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM)
+
+
+_restorers: list[Callable[[], None]] = []
+
+
+def _restore() -> None:
+    while _restorers:
+        _restorers.pop()()
+
+
+# Else a child that an env forks would ignore its own SIGTERM, and stop the server instead.
+os.register_at_fork(after_in_child=_restore)
 
 
 class _Overdue(BaseException):
@@ -56,7 +68,7 @@ def stop_on_signals(endpoint: Endpoint, worker: Worker) -> Iterator[None]:
             endpoint.stopped.wait()
             if not returned.wait(1) and data[0] == signal.SIGTERM:
                 print(
-                    "rlmesh: a call is stuck in native code; exiting", file=sys.stderr, flush=True
+                    "rlmesh: a call has not returned in time; exiting", file=sys.stderr, flush=True
                 )
                 os._exit(0)
 
@@ -65,6 +77,13 @@ def stop_on_signals(endpoint: Endpoint, worker: Worker) -> Iterator[None]:
     previous_fd = signal.set_wakeup_fd(sounded.fileno(), warn_on_full_buffer=False)
     previous = {number: signal.signal(number, handle) for number in _STOPPING}
     endpoint.on_overdue = interrupt_call
+
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        signal.set_wakeup_fd(previous_fd)
+
+    _restorers.append(restore)
     threading.Thread(target=watch, name="rlmesh-signals", daemon=True).start()
     try:
         with contextlib.suppress(_Overdue):
@@ -72,9 +91,7 @@ def stop_on_signals(endpoint: Endpoint, worker: Worker) -> Iterator[None]:
     finally:
         endpoint.on_overdue = lambda: None
         returned.set()
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-        signal.set_wakeup_fd(previous_fd)
+        _restore()
         sounded.close()
     if signal.SIGINT in received:
         raise KeyboardInterrupt

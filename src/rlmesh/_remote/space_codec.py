@@ -13,11 +13,18 @@ from rlmesh._contract import EnvContract, uniform_bounds
 from rlmesh._core.meta import read_map, read_value
 from rlmesh._core.wire import array_from
 from rlmesh._remote.options import too_large
-from rlmesh._remote.schema import DTYPES
+from rlmesh._remote.schema import DTYPES, core_pb
 from rlmesh._remote.value_codec import keep_heap_warm, meta_writer
 from rlmesh._values import MAX_NESTING
+from rlmesh._vector import DISABLED, NEXT_STEP, SAME_STEP
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
+_MODES = {
+    NEXT_STEP: core_pb.AUTORESET_MODE_NEXT_STEP,
+    SAME_STEP: core_pb.AUTORESET_MODE_SAME_STEP,
+    DISABLED: core_pb.AUTORESET_MODE_DISABLED,
+}
+_MOST_LANES = 1 << 16
 _ANY_LENGTH = 2**31 - 1
 
 
@@ -169,13 +176,21 @@ def _read_other(other: Any, depth: int) -> spaces.Space[Any]:
     return spaces.Opaque(other.custom)
 
 
-def write_env_spec(contract: EnvContract, spec: Any, *, exact: bool) -> None:
+def write_contract(contract: EnvContract, *, exact: bool) -> Any:
+    message = core_pb.EnvContract(
+        num_envs=contract.num_envs,
+        render_mode=contract.render_mode or "",
+        autoreset_mode=_MODES[contract.autoreset_mode],
+        takes_reset_mask=exact and contract.resets_lanes,
+    )
+    spec = message.spec
     spec.id = contract.id
     for side in ("observation_space", "action_space"):
         if getattr(contract, side) is None:
             raise ValueError(f"an env needs an {side} to be used across a socket")
         write_space(getattr(contract, side), getattr(spec, side))
     spec.metadata.MergeFromString(bytes(meta_writer(exact=exact).map(contract.metadata)))
+    return message
 
 
 def check_size(spec: Any, rows: int, limit: int) -> None:
@@ -185,7 +200,11 @@ def check_size(spec: Any, rows: int, limit: int) -> None:
         keep_heap_warm(size)
 
 
-def read_env_spec(spec: Any, limit: int, **rest: Any) -> EnvContract:
+def read_contract(message: Any, limit: int, *, lanes_alone: bool) -> EnvContract:
+    spec, count = message.spec, message.num_envs or 1
+    modes = {code: mode for mode, code in _MODES.items()} | {0: DISABLED}
+    if message.autoreset_mode not in modes or count > _MOST_LANES:
+        raise ValueError(f"it has an unknown autoreset mode, or over {_MOST_LANES} lanes")
     check_size(spec, 1, limit)
     try:
         observation, action = read_space(spec.observation_space), read_space(spec.action_space)
@@ -196,5 +215,8 @@ def read_env_spec(spec: Any, limit: int, **rest: Any) -> EnvContract:
         metadata=read_map(spec.metadata.SerializeToString()),
         observation_space=observation,
         action_space=action,
-        **rest,
+        num_envs=count,
+        render_mode=message.render_mode or None,
+        autoreset_mode=modes[message.autoreset_mode],
+        resets_lanes=count == 1 or lanes_alone or message.takes_reset_mask,
     )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlmesh import spaces
+from rlmesh._contract import EnvContract
 from rlmesh._core.codec import Branch, ValueCodec
 from rlmesh._core.meta import MetaWriter
 from rlmesh._metadata import sanitize
@@ -43,15 +44,40 @@ def _branch(space: Any, root: str, path: Path) -> Branch | None:
     return Branch(path_name(root, path), keys, below)
 
 
-def value_codec(root: str, space: Any, spec: Any) -> ValueCodec:
-    """`spec` is the space's SpaceSpec, which says in what type each leaf travels."""
+def value_codec(root: str, space: Any, spec: Any, rows: int = 1) -> ValueCodec:
+    """`spec` is the space's SpaceSpec, which says in what type each leaf travels.
+
+    With more than one row, values are batches.
+    """
     leaves = [
-        leaf_for(path_name(root, path), leaf, DTYPES.get(leaf_spec.dtype, np.dtype("u1")))
+        leaf_for(path_name(root, path), leaf, DTYPES.get(leaf_spec.dtype, np.dtype("u1")), rows)
         for (path, leaf), leaf_spec in zip(space_leaves(space), _leaf_specs(spec), strict=True)
     ]
     return ValueCodec(
         root, _branch(space, root, ()), leaves, meta_writer(exact=True, lossy=_refuse)
     )
+
+
+class _ByRows(dict[int, ValueCodec]):
+    def __init__(self, root: str, space: Any, spec: Any) -> None:
+        self._arguments = root, space, spec
+        self[1]  # so that a space which cannot be served fails now
+
+    def __missing__(self, rows: int) -> ValueCodec:
+        if len(self) > 64:
+            self.clear()
+        self[rows] = codec = value_codec(*self._arguments, rows)
+        return codec
+
+
+class Codecs:
+    """An env's codecs, by the number of rows."""
+
+    def __init__(self, contract: EnvContract, spec: Any) -> None:
+        self.observations = _ByRows(
+            "observation", contract.observation_space, spec.observation_space
+        )
+        self.actions = _ByRows("action", contract.action_space, spec.action_space)
 
 
 def keep_heap_warm(message_bytes: int) -> None:

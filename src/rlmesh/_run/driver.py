@@ -83,12 +83,16 @@ class Driver:
             idle.finish()
         return idle
 
-    async def call(self, worker: Worker, function: Callable[..., Any], *arguments: Any) -> Any:
+    async def call(
+        self, worker: Worker, function: Callable[..., Any], *arguments: Any, essential: bool = False
+    ) -> Any:
         """Call user code: on the spot for a sync caller, else on its owner's thread."""
         if (self.blocking and not (worker.pinned or worker.backlog)) or worker.is_current:
             result = function(*arguments)
         else:
-            result = await worker.submit(function, *arguments)
+            call = worker.submit(function, *arguments)
+            call.essential = essential
+            result = await call
         return await self.launch(result) if type(result) is CoroutineType else result
 
     def launch(self, coroutine: Coroutine[Any, Any, T]) -> Pending[T]:

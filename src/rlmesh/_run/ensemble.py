@@ -23,7 +23,7 @@ class Ensemble:
 
         def average(votes: Any) -> Any:
             if not (isinstance(votes, np.ndarray) and votes.dtype.kind == "f"):
-                raise ValueError(f"ensemble= averages actions, so they must be floats: {votes!r}")
+                raise ValueError(f"ensembling averages actions, so they must be floats: {votes!r}")
             return np.average(votes, axis=0, weights=weights).astype(votes.dtype)
 
         return map_leaves(average, stack_rows([left.popleft() for left in self._chunks]))

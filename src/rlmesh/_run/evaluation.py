@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from rlmesh._rlmesh import add_note
@@ -11,22 +12,24 @@ from rlmesh._run.driver import Cleanup, Driver
 from rlmesh._run.hooks import Listeners, RunContext, StepEvent
 from rlmesh._run.lane import Lane, Rules
 from rlmesh._run.options import PlayOptions
+from rlmesh._run.ports import Surroundings
+from rlmesh._run.scheduler import together
 from rlmesh._run.scorecard import Scorecard
 from rlmesh._values import snapshot
 from rlmesh.results import RunResult
-from rlmesh.results.advisories import Advisories
-from rlmesh.results.telemetry import Telemetry
 
 
 class Connected(Protocol):
     """An env and a model, ready to play."""
 
-    lane: Lane
+    lanes: list[Lane]
     chunked: bool
-    advisories: Advisories
-    telemetry: Telemetry
+    around: Surroundings
 
     def read(self, observation: Any, item: Any) -> Any: ...
+
+    def shown(self, value: Any) -> Any:
+        """In the env's own framework."""
 
 
 class Evaluation:
@@ -45,11 +48,16 @@ class Evaluation:
         error: BaseException | None = None
         try:
             self._pair = pair = await connect()
-            self._card.meet(pair.lane.env.contract)
-            await self._listeners.fire("on_run_start", self._context)
+            contract = pair.lanes[0].env.contract
             rules = self._options.rules(chunked=pair.chunked)
-            for index in range(self._options.count):
-                await self._play(pair, pair.lane, index, rules)
+            if not contract.resets_lanes:
+                self._options.refuse_if_resets_are_needed()
+                rules = dataclasses.replace(rules, max_steps=Rules().max_steps)
+            self._card.meet(contract)
+            await self._listeners.fire("on_run_start", self._context)
+            indices, lanes = iter(range(self._options.count)), pair.lanes[: self._options.count]
+            pair.around.crowd.change(active=len(lanes) - pair.around.crowd.active)
+            await together(self._work(pair, lane, indices, rules) for lane in lanes)
             if self._driver.stopped:
                 self._driver.raise_stop()
             self._card.conclude()
@@ -58,7 +66,7 @@ class Evaluation:
         except BaseException as raised:
             error = raised
         result = self._result(with_telemetry=release is not None)
-        steps: list[Cleanup] = [self._pair.lane.end] if self._pair else []
+        steps: list[Cleanup] = [lane.end for lane in self._pair.lanes] if self._pair else []
         for method in self._listeners.methods["on_run_end"]:
             steps.append(functools.partial(self._listeners.call, method, result))
         if error := await self._driver.tidy([*steps, *filter(None, [release])], error):
@@ -72,9 +80,17 @@ class Evaluation:
     def _result(self, *, with_telemetry: bool) -> RunResult:
         if self._pair is None:
             return self._card.result()
-        for advisory in self._pair.advisories:
+        for advisory in self._pair.around.advisories:
             self._card.advisories.add(advisory, severity=advisory.severity)
-        return self._card.result(self._pair.telemetry.rows() if with_telemetry else ())
+        return self._card.result(self._pair.around.telemetry.rows() if with_telemetry else ())
+
+    async def _work(
+        self, pair: Connected, lane: Lane, indices: Iterator[int], rules: Rules
+    ) -> None:
+        """A free lane takes the next episode, so the budget bounds starts and not endings."""
+        for index in indices:
+            await self._play(pair, lane, index, rules)
+        pair.around.crowd.change(active=-1)
 
     async def _play(self, pair: Connected, lane: Lane, index: int, rules: Rules) -> None:
         seed, fire = self._options.seed(index), self._listeners.fire
@@ -107,6 +123,15 @@ class Evaluation:
         seed, step = self._options.seed(index), lane.tally.steps - 1
         outcome = reward, terminated, truncated, snapshot(info)
         read = functools.partial(pair.read, seen)
-        event = StepEvent(index, seed, step, seen, sent, *outcome, *lane.tally.last_ms, read)
+        event = StepEvent(
+            index,
+            seed,
+            step,
+            pair.shown(seen),
+            pair.shown(sent),
+            *outcome,
+            *lane.tally.last_ms,
+            read,
+        )
         await self._listeners.fire("on_step", event)
         return last

@@ -13,6 +13,7 @@ import contextlib
 import math
 import time
 from collections import deque
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,6 @@ from rlmesh._contract import TRIAL_INDEX
 from rlmesh._core.tally import Tally
 from rlmesh._rlmesh import Cancelled
 from rlmesh._run.driver import Driver
-from rlmesh._run.pending import Pending
 from rlmesh._run.ports import EnvPort, Episode, ModelPort
 from rlmesh.results.telemetry import Telemetry
 
@@ -48,7 +48,7 @@ class Lane:
             telemetry.series(op) for op in ("model.predict", "env.step", "runner.round")
         ]
         self._queue: deque[Any] = deque()
-        self._ahead: Pending[list[Any]] | None = None
+        self._ahead: Awaitable[list[Any]] | None = None
         self._steppable = False
         self._start_tally(Rules())
 
@@ -134,7 +134,7 @@ class Lane:
         episode.info = info
         if not (terminated or truncated or at_limit):
             return observation, tally.last_reward, False, False, info
-        self.done = episode.done = True
+        self.done = True
         self._steppable = False
         return (
             observation,
@@ -144,22 +144,22 @@ class Lane:
             info,
         )
 
+    def rest(self) -> None:
+        """The episode is done, but its caller may take any time to end it."""
+        self._model.rest()
+
     async def end(self) -> None:
         """End the open episode for the model, if there is one."""
         self._steppable = False
         if self.episode is None:
             return
-        self.episode = None
         self._queue.clear()
-        if error := await self._driver.tidy([self._drop_prefetch, self._model.end]):
-            raise error
-
-    async def _drop_prefetch(self) -> None:
-        # It runs to its end, so that the model's calls do not depend on timing.
-        ahead, self._ahead = self._ahead, None
-        if ahead is not None:
+        if self._ahead is not None:
+            # It runs to its end, so that the model's calls do not depend on timing.
             with contextlib.suppress(Exception):
-                await ahead
+                await self._ahead
+        self.episode = self._ahead = None
+        await self._model.end()
 
     async def fail(self, error: BaseException) -> None:
         """Called when a reset, predict or step made by hand has raised."""

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import threading
 import types
 from collections.abc import Callable, Generator
 from typing import Any
 
-from rlmesh._env import Env, Transition
+from rlmesh._env import Env, Transition, core_of
+from rlmesh._run.attached import Attached
 from rlmesh._run.driver import Driver
 from rlmesh._run.pending import InTask
-from rlmesh._run.ports import Episode
+from rlmesh._run.ports import SHARED_ENV, Episode
 from rlmesh._run.worker import Worker
 from rlmesh._values import refuse_transposed_frames
 
@@ -19,6 +21,9 @@ def _one_turn() -> Generator[None, None, None]:
     yield  # which is all that asyncio.sleep(0) does
 
 
+_occupant_of = Attached(lambda name: types.SimpleNamespace(port=None))
+
+
 class LocalEnv:
     def __init__(self, env: Env, worker: Worker, driver: Driver) -> None:
         self.contract = env.contract
@@ -26,6 +31,8 @@ class LocalEnv:
         # It may hold an OpenGL context on the caller's thread. Anywhere else its frames are black.
         self._stays = env.renders and not worker.pinned
         self._frames_checked = False
+        self._occupant = _occupant_of(core_of(env.source))
+        self._thread = 0
 
     async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call `function` on the thread where this env lives."""
@@ -39,25 +46,42 @@ class LocalEnv:
             if self._driver.stopped:
                 self._driver.raise_stop()
 
+    def _occupy(self) -> None:
+        self._occupant.port, self._thread = id(self), threading.get_ident()
+
     async def reset(
         self, episode: Episode, options: dict[str, Any] | None
     ) -> tuple[Any, dict[str, Any]]:
         await self._breathe()
+        self._occupy()
         observation, info = await self.call(self._env.reset, episode.seed, options)
         if not self._frames_checked:
             refuse_transposed_frames(self.contract.observation_space, observation)
             self._frames_checked = True
         return observation, info
 
+    async def reset_batch(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, Any]:
+        await self._breathe()
+        self._occupy()
+        start: tuple[Any, Any] = await self.call(self._env.reset, seed, options)
+        return start
+
     async def step(self, action: Any) -> Transition:
+        if self._occupant.port != id(self):
+            raise RuntimeError(SHARED_ENV)
         if self._driver.blocking and not (self._worker.pinned or self._worker.backlog):
             return self._env.step(action)
         await self._breathe()
         transition: Transition = await self.call(self._env.step, action)
         return transition
 
-    async def render(self) -> Any:
+    async def render(self, lane: int = 0) -> Any:
         # Hooks render from inside a run, on a driver of their own, so ours has no say here.
         if self._worker.pinned and not self._worker.is_current:
-            return await self._worker.submit(self._env.render)
-        return self._env.render()
+            return await self._worker.submit(self._env.render, lane)
+        if self._stays and self._thread not in (0, threading.get_ident()):
+            raise RuntimeError(
+                "this env renders only on the thread that steps it; under a sync run, call "
+                "render() from a plain hook, not an async one"
+            )
+        return self._env.render(lane)

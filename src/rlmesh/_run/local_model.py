@@ -1,4 +1,4 @@
-"""A model in this process, as a port: its adapter, and what it may know of the episode."""
+"""A model in this process, as one lane's port."""
 
 from __future__ import annotations
 
@@ -10,39 +10,14 @@ from typing import Any
 import numpy as np
 
 from rlmesh import spaces
-from rlmesh._run.driver import Driver
-from rlmesh._run.ensemble import Ensemble
-from rlmesh._run.methods import predict_seed
+from rlmesh._run.caller import Caller
+from rlmesh._run.engine import Engine, Row, batch_payload
+from rlmesh._run.memory import Memory
 from rlmesh._run.pending import Pending
 from rlmesh._run.ports import Episode
 from rlmesh._run.predictor import Predictor
-from rlmesh._run.rows import stack_rows
 from rlmesh._values import snapshot
 from rlmesh.adapters import Adapter
-
-
-class _Memory:
-    """One episode's state on the model's side. A cancelled call may outlive its episode."""
-
-    def __init__(self, episode: Episode, adapter: Adapter | None, decay: float | None) -> None:
-        self.episode = episode
-        self.adapter = adapter and adapter.fork()
-        self.ensemble = None if decay is None else Ensemble(decay)
-        self.payload: Any = None
-        self._state: dict[str, Any] = {}
-        self._calls = 0
-
-    def next_context(self) -> dict[str, Any]:
-        index, seed = self._calls, self.episode.seed
-        self._calls += 1
-        return {
-            "episode_id": self.episode.id,
-            "episode_seed": seed,
-            "info": self.episode.info,
-            "predict_index": index,
-            "predict_seed": None if seed is None else predict_seed(seed, index),
-            "state": self._state,
-        }
 
 
 def _fitter(box: Any) -> Callable[[Any], Any]:
@@ -63,22 +38,21 @@ def _fitter(box: Any) -> Callable[[Any], Any]:
 
 class LocalModel:
     def __init__(
-        self, predictor: Predictor, adapter: Adapter | None, action_space: Any, driver: Driver
+        self, engine: Engine, predictor: Predictor, adapter: Adapter | None, action_space: Any
     ) -> None:
+        self._engine, self._predictor, self._adapter = engine, predictor, adapter
+        self._parts, self._worker, self._driver = engine.parts, engine.parts.worker, engine.driver
         self._fit = _fitter(action_space)
-        self._predictor, self._adapter, self._driver = predictor, adapter, driver
-        self._parts, self._worker = predictor.parts, predictor.parts.worker
-        self._stateful = self._parts.on_episode_end is not None and not predictor.takes_context
-        self._simple = predictor.method.name == "predict" and not predictor.takes_context
-        self._function = predictor.method.function
-        self._batched = predictor.method.batched
-        self._is_async = inspect.iscoroutinefunction(predictor.method.function)
-        self._memory: _Memory
+        self._function, self._batched = predictor.method.function, predictor.method.batched
+        self._is_async = inspect.iscoroutinefunction(self._function)
+        self._simple = predictor.is_simple
+        self._memory: Memory
 
     async def begin(self, episode: Episode) -> None:
-        self._memory = _Memory(episode, self._adapter, self._parts.ensemble)
-        if self._stateful:
-            finished = await self._parts.turns.take(episode, blocking=self._driver.blocking)
+        self._memory = Memory(episode, self._adapter, self._parts.ensemble)
+        if self._predictor.keeps_state:
+            caller = None if self._engine.shared else Caller.now(blocking=self._driver.blocking)
+            finished = await self._parts.turns.take(episode, caller)
             try:
                 if finished:
                     await self._announce_end(finished)
@@ -86,40 +60,41 @@ class LocalModel:
                 self._parts.turns.give_up(episode)
                 raise
 
+    def rest(self) -> None:
+        if self._predictor.keeps_state:
+            self._parts.turns.offer(self._memory.episode)
+
     async def end(self) -> None:
-        episode = self._memory.episode
+        episode, turns = self._memory.episode, self._parts.turns
         del self._memory
         try:
-            if not self._stateful or self._parts.turns.holds(episode):
+            if not self._predictor.keeps_state or turns.holds(episode):
                 await self._announce_end(episode)
         finally:
-            if self._stateful:
-                self._parts.turns.give_up(episode)
+            if self._predictor.keeps_state:
+                turns.give_up(episode)
 
     async def _announce_end(self, episode: Episode) -> None:
-        if self._parts.on_episode_end is not None:
-            await self._driver.call(self._worker, self._parts.on_episode_end, episode.id)
+        if (hook := self._parts.on_episode_end) is not None:
+            await self._driver.call(self._worker, hook, episode.id, essential=True)
 
-    def _prepare(self, memory: _Memory, observation: Any) -> Any:
-        adapter = memory.adapter
-        if not self._batched:
-            return observation if adapter is None else adapter.transform_obs(observation)
-        if adapter is None:
-            return stack_rows([observation])
-        return Adapter.transform_obs_batch([adapter], [observation])
+    def _prepare(self, memory: Memory, observation: Any) -> Any:
+        if self._batched:
+            payload = batch_payload([memory], [observation])
+        else:
+            adapter = memory.adapter
+            payload = observation if adapter is None else adapter.transform_obs(observation)
+        if memory.episode.prefetches:
+            memory.payload = snapshot(payload)
+        return payload
 
-    def _context(self, memory: _Memory) -> Any:
-        if not self._predictor.takes_context:
-            return None
-        return [memory.next_context()] if self._batched else memory.next_context()
+    def _context(self, memory: Memory) -> Any:
+        return memory.next_context() if self._predictor.takes_context else None
 
-    def _think(self, memory: _Memory, observation: Any) -> Any:
+    def _think(self, memory: Memory, observation: Any) -> Any:
         """The actions, or a coroutine that gives them."""
         if not self._simple:
-            payload = self._prepare(memory, observation)
-            if memory.episode.prefetches:
-                memory.payload = snapshot(payload)
-            return self._ask(payload, self._context(memory))
+            return self._ask(self._prepare(memory, observation), self._context(memory))
         # The same for a plain predict(observation), without the calls that would change nothing.
         if memory.adapter is not None:
             observation = memory.adapter.transform_obs(observation)
@@ -128,27 +103,22 @@ class LocalModel:
         except Exception as error:
             self._predictor.explain(error, observation)
             raise
-        return (
-            self._await_answer(result, observation) if type(result) is CoroutineType else [result]
-        )
+        if type(result) is CoroutineType:
+            return _only_row(self._predictor.await_answer(result, observation, 1))
+        return [result]
 
     def _ask(self, payload: Any, context: Any) -> Any:
-        result = self._predictor.call(payload, context)
-        if type(result) is CoroutineType:
-            return self._await_answer(result, payload)
-        return self._predictor.actions(result, 1)[0]
-
-    async def _await_answer(self, answer: Any, payload: Any) -> list[Any]:
-        try:
-            result = await answer
-        except Exception as error:
-            self._predictor.explain(error, payload)
-            raise
-        return self._predictor.actions(result, 1)[0]
+        rows = self._predictor.ask(payload, [context] if self._batched else context, 1)
+        return _only_row(rows) if type(rows) is CoroutineType else rows[0]
 
     async def infer(self, observation: Any) -> list[Any]:
         memory, worker = self._memory, self._worker
-        if self._is_async or (self._driver.blocking and not (worker.pinned or worker.backlog)):
+        if self._batched:
+            row = Row(self._predictor, memory, observation, context=self._context(memory))
+            if self._engine.shared or memory.episode.prefetches:
+                row.payload = self._prepare(memory, observation)
+            actions = await self._engine.batcher.ask(row)
+        elif self._is_async or (self._driver.blocking and not (worker.pinned or worker.backlog)):
             actions = self._think(memory, observation)
             if type(actions) is not list:
                 actions = await self._driver.launch(actions)
@@ -156,13 +126,21 @@ class LocalModel:
             actions = await self._driver.call(worker, self._think, memory, observation)
         return actions if memory.ensemble is None else [memory.ensemble.blend(actions)]
 
+    async def infer_again(self) -> list[Any]:
+        """For the step that `infer` has just had."""
+        arguments = self._memory.payload, self._context(self._memory)
+        actions: list[Any] = await self._driver.call(self._worker, self._ask, *arguments)
+        return actions
+
     async def infer_ahead(self, observation: Any, *, seen: bool) -> Pending[list[Any]]:
         memory = self._memory
-        payload = memory.payload if seen else snapshot(self._prepare(memory, observation))
-        context = self._context(memory)
+        if not seen:
+            self._prepare(memory, observation)
+        if context := self._context(memory):
+            context["info"] = snapshot(context["info"])  # the env goes on, and may write to it
         if self._is_async:
-            return self._driver.launch(self._ask(payload, context))
-        return self._worker.submit(self._ask, payload, context)
+            return self._driver.launch(self._ask(memory.payload, context))
+        return self._worker.submit(self._ask, memory.payload, context)
 
     def observe(self, observation: Any) -> None:
         if self._memory.adapter is not None:
@@ -170,6 +148,13 @@ class LocalModel:
 
     def ready(self, action: Any) -> Any:
         adapter = self._memory.adapter
-        if adapter is None:
-            return action
-        return self._fit(adapter.transform_action(action))
+        return action if adapter is None else self._fit(adapter.transform_action(action))
+
+    def preview(self, action: Any) -> Any:
+        """As `ready`, for an action that is not being played yet."""
+        adapter = self._adapter  # it belongs to no episode, so nothing is remembered
+        return action if adapter is None else self._fit(adapter.transform_action(action))
+
+
+async def _only_row(rows: Any) -> Any:
+    return (await rows)[0]

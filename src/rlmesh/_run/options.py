@@ -121,6 +121,17 @@ class PlayOptions:
         check_success_rule(self.success)
         self.all_hooks = as_hooks(self.hooks)
 
+    def refuse_if_resets_are_needed(self) -> None:
+        needs = ("seeds", "base_seed", "max_episode_steps", "max_episode_seconds")
+        given = [name for name in needs if getattr(self, name) is not None]
+        given += [name for name in ("trial_index_base", "stop_on_success") if getattr(self, name)]
+        if given:
+            raise ValueError(
+                f"{', '.join(given)}: these need the runtime to own resets, but this vector env "
+                "restarts its lanes by itself. Use one that takes a reset_mask, such as "
+                "SyncVectorEnv, or serve a list of single envs"
+            )
+
     def seed(self, index: int) -> int | None:
         if self._seeds is not None:
             return self._seeds[index]
@@ -138,6 +149,10 @@ class PlayOptions:
 
 @dataclass(kw_only=True)
 class RunOptions(PlayOptions, SessionOptions):
+    replicas: int = 1
+    """How many instances of the model to build, for a vector env's lanes to share."""
+
     def __post_init__(self) -> None:
         SessionOptions.__post_init__(self)
         PlayOptions.__post_init__(self)
+        whole_number("replicas", self.replicas, 1)

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rlmesh._contract import EnvContract
 from rlmesh._env import Transition
-from rlmesh._run.pending import Pending
+from rlmesh._run.crowd import Crowd
+from rlmesh.results.advisories import Advisories
+from rlmesh.results.telemetry import Telemetry
+
+SHARED_ENV = (
+    "another session has reset this env in the middle of the episode; give each its own env, or "
+    "pass a factory"
+)
 
 
 def uuid7() -> str:
@@ -27,9 +35,17 @@ class Episode:
     seed: int | None = None
     id: str = field(default_factory=uuid7)
     info: dict[str, Any] = field(default_factory=dict)
-    done: bool = False
     prefetches: bool = False
     """Whether `infer_ahead` may follow an `infer` of the same step."""
+
+
+@dataclass(frozen=True, slots=True)
+class Surroundings:
+    """What the ports of one session share."""
+
+    telemetry: Telemetry = field(default_factory=Telemetry)
+    advisories: Advisories = field(default_factory=Advisories)
+    crowd: Crowd = field(default_factory=Crowd)
 
 
 class EnvPort(Protocol):
@@ -55,12 +71,15 @@ class ModelPort(Protocol):
     async def infer(self, observation: Any) -> list[Any]:
         """The actions to play from this step on: at least one, and at most the horizon."""
 
-    async def infer_ahead(self, observation: Any, *, seen: bool) -> Pending[list[Any]]:
+    async def infer_ahead(self, observation: Any, *, seen: bool) -> Awaitable[list[Any]]:
         """Start `infer` in the background. `seen`: it has had this very step already."""
 
     def observe(self, observation: Any) -> None:
         """Note a step that is played without inferring."""
 
     def ready(self, action: Any) -> Any: ...
+
+    def rest(self) -> None:
+        """The episode is done, so another may have the model, if they take turns."""
 
     async def end(self) -> None: ...

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import CoroutineType
 from typing import Any
 
+from rlmesh._frameworks import Framework, to_numpy
 from rlmesh._rlmesh import add_note
 from rlmesh._run.methods import PredictMethod, choose
 from rlmesh._run.rows import split_rows
@@ -26,16 +27,32 @@ class ModelParts:
     native_chunk: int | None
     chunk_start: int
     ensemble: float | None
+    framework: Framework | None
+    inputs: Any
+    """The input tree of its spec, if it has one."""
     worker: Worker
     turns: Turns
 
 
 class Predictor:
-    def __init__(self, parts: ModelParts, horizon: int, *, tuple_actions: bool) -> None:
+    def __init__(
+        self,
+        parts: ModelParts,
+        horizon: int,
+        warn: Callable[[str], None],
+        *,
+        tuple_actions: bool,
+        batch: bool,
+    ) -> None:
         self.parts = parts
         blends = parts.ensemble is not None
-        self.method = method = choose(parts.methods, chunk=horizon > 1 or blends, batch=False)
+        self.method = method = choose(parts.methods, chunk=horizon > 1 or blends, batch=batch)
+        self.kind = method.name, horizon, tuple_actions
+        """Predictors of one kind can share a batch."""
         self.takes_context = method.takes("context")
+        self.keeps_state = parts.on_episode_end is not None and not self.takes_context
+        self.chunked = method.chunked and horizon > 1
+        self.is_simple = method.name == "predict" and not (self.takes_context or parts.framework)
         self._tuple_actions = tuple_actions
         self._stop: int | None = parts.chunk_start + horizon
         self._asked = parts.chunk_start + horizon
@@ -43,10 +60,9 @@ class Predictor:
             _check_ensemble(parts, method, horizon)
             self._stop, self._asked = None, parts.native_chunk or 1
         elif not method.chunked and horizon > 1:
-            warnings.warn(
+            warn(
                 f"execution_horizon={horizon}, but the model has no predict_chunk or "
-                "predict_chunk_batch: running un-chunked",
-                stacklevel=2,
+                "predict_chunk_batch: running un-chunked"
             )
         elif method.chunked and parts.native_chunk and self._asked > parts.native_chunk:
             start = f" from chunk_start={parts.chunk_start}" if parts.chunk_start else ""
@@ -55,19 +71,33 @@ class Predictor:
                 f"native_chunk={parts.native_chunk}"
             )
 
-    def call(self, payload: Any, context: Any) -> Any:
-        """The model's own result, which is a coroutine if it is async."""
+    def ask(self, payload: Any, context: Any, rows: int) -> Any:
+        """For each row, the actions to play; or, if the model is async, a coroutine of that."""
+        if self.parts.framework is not None:
+            payload = self.parts.framework.from_numpy(payload)
         try:
-            return self.method.call(payload, self._asked, context)
+            result = self.method.call(payload, self._asked, context)
         except Exception as error:
             self.explain(error, payload)
             raise
+        if type(result) is CoroutineType:
+            return self.await_answer(result, payload, rows)
+        return self._actions(result, rows)
+
+    async def await_answer(self, answer: Any, payload: Any, rows: int) -> list[list[Any]]:
+        try:
+            result = await answer
+        except Exception as error:
+            self.explain(error, payload)
+            raise
+        return self._actions(result, rows)
 
     def explain(self, error: Exception, payload: Any) -> None:
         add_note(error, f"{self.method.name} was given {signature(payload)}")
 
-    def actions(self, result: Any, rows: int) -> list[list[Any]]:
-        """For each row that was asked about, the actions to play."""
+    def _actions(self, result: Any, rows: int) -> list[list[Any]]:
+        if self.parts.framework is not None:
+            result = to_numpy(result)
         name = self.method.name
         results = [result]
         if self.method.batched:
@@ -99,12 +129,12 @@ class Predictor:
 
 def _check_ensemble(parts: ModelParts, method: PredictMethod, horizon: int) -> None:
     if not method.chunked:
-        raise ValueError("ensemble= averages overlapping chunks, so it needs a predict_chunk")
+        raise ValueError("ensemble_decay averages overlapping chunks, so it needs a predict_chunk")
     if horizon > 1:
         raise ValueError(
-            f"ensemble= predicts at every step, so execution_horizon must be 1, not {horizon}"
+            f"ensemble_decay predicts at every step, so execution_horizon must be 1, not {horizon}"
         )
     if method.takes("execution_horizon") and not parts.native_chunk:
         raise ValueError(
-            f"with ensemble=, set native_chunk= to say what horizon {method.name} is asked for"
+            f"with ensemble_decay, set native_chunk= to say what horizon {method.name} is asked for"
         )

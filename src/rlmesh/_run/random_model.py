@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
+from rlmesh._run.methods import predict_seed
 from rlmesh._run.pending import Pending
 from rlmesh._run.ports import Episode
 
@@ -22,7 +23,8 @@ class RandomModel:
         self._space = self._unseeded
         if episode.seed is not None:
             self._space = self._seeded
-            self._space.seed(episode.seed % 2**64)
+            # Not the seed itself: the env would draw the very same numbers, and be guessed right.
+            self._space.seed(predict_seed(episode.seed, 0))
 
     async def infer(self, observation: Any) -> list[Any]:
         return [self._space.sample()]
@@ -37,6 +39,9 @@ class RandomModel:
 
     def ready(self, action: Any) -> Any:
         return action
+
+    def rest(self) -> None:
+        pass
 
     async def end(self) -> None:
         pass

@@ -22,6 +22,20 @@ def stack_rows(rows: Sequence[Any]) -> Any:
     return list(rows)
 
 
+def join_batches(batches: Sequence[Any], tree: Any) -> Any:
+    """One batch from several. `tree`, a spec's input, tells a list of inputs from one of rows."""
+    first = batches[0]
+    if isinstance(first, Mapping):
+        below = tree if isinstance(tree, Mapping) else {}
+        return {key: join_batches([b[key] for b in batches], below.get(key)) for key in first}
+    if isinstance(first, np.ndarray):
+        return np.concatenate(batches)
+    if isinstance(first, list) and not isinstance(tree, tuple):
+        return [row for batch in batches for row in batch]
+    nodes = tree or [None] * len(first)
+    return type(first)(map(join_batches, zip(*batches, strict=True), nodes))
+
+
 def split_rows(value: Any, what: str, *, tuple_is_tree: bool) -> list[Any]:
     """The rows of a list, or of a value whose leaves share a first axis."""
     if isinstance(value, list) or (isinstance(value, tuple) and not tuple_is_tree):

@@ -19,13 +19,14 @@ from rlmesh.results.advisories import Advisories
 class Scorecard:
     def __init__(self, options: PlayOptions) -> None:
         self.advisories = Advisories()
-        self._options = options
+        self._options, self._owns_resets = options, True
         self._rule: SuccessRule | None = options.success
         self._episodes: list[EpisodeResult] = []
         # For each seed that the run repeats, how its first episode began.
         self._starts: dict[int | None, str | None] = {}
 
     def meet(self, contract: EnvContract) -> None:
+        self._owns_resets = contract.resets_lanes
         self._rule = self._rule or contract.metadata.get(SUCCESS_RULE_KEY)
         check_success_rule(self._rule)
         # An env that takes a trial index is meant to start each trial differently.
@@ -58,7 +59,7 @@ class Scorecard:
             duration_s=tally.seconds,
             predict_ms=predict_ms,
             step_ms=step_ms,
-            trial=self._options.trial_index_base + index,
+            trial=self._options.trial_index_base + index if self._owns_resets else None,
             success_final=tally.success_final,
             success_any=tally.success_any,
             first_success_step=tally.first_success_step,

@@ -22,22 +22,27 @@ def _spare_loop(pid: int) -> asyncio.AbstractEventLoop:
     return loop
 
 
+async def _outcome(coroutine: Coroutine[Any, Any, T]) -> tuple[T | None, BaseException | None]:
+    try:
+        return await coroutine, None
+    except (Exception, SystemExit, KeyboardInterrupt) as error:  # the last two would end the loop
+        return None, error
+
+
 class Task(Pending[T]):
     __slots__ = ("_future",)
 
     def __init__(self, coroutine: Coroutine[Any, Any, T], *, blocking: bool) -> None:
         super().__init__()
         loop = _spare_loop(os.getpid()) if blocking else asyncio.get_running_loop()
-        self._future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+        self._future = asyncio.run_coroutine_threadsafe(_outcome(coroutine), loop)
         self._future.add_done_callback(self._report)
 
     def _report(self, future: Any) -> None:
         try:
-            value = future.result()
-        except BaseException as error:
+            self.finish(*future.result())
+        except BaseException as error:  # it was cancelled
             self.finish(error=error)
-        else:
-            self.finish(value)
 
     def abandon(self) -> None:
         self._future.cancel()

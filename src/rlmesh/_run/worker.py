@@ -19,13 +19,15 @@ T = TypeVar("T")
 
 
 class Call(Pending[T]):
-    __slots__ = ("_arguments", "_context", "_function", "_withdrawn", "_worker")
+    __slots__ = ("_arguments", "_context", "_function", "_withdrawn", "_worker", "essential")
 
     def __init__(self, worker: Worker, function: Callable[..., T], arguments: Any) -> None:
         super().__init__()
         self._worker, self._function, self._arguments = worker, function, arguments
         self._context = contextvars.copy_context()
         self._withdrawn = False
+        self.essential = False
+        """It is to run even if its caller stops waiting."""
 
     def run(self) -> None:
         value = error = None
@@ -39,7 +41,7 @@ class Call(Pending[T]):
         self.finish(value, error)
 
     def abandon(self) -> None:
-        self._withdrawn = True
+        self._withdrawn = not self.essential
 
     @property
     def stalled(self) -> bool:

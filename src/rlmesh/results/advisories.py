@@ -36,6 +36,12 @@ class Advisories:
         self._seen[key].severity = severity
         return True
 
+    def report(self, severity: str, message: str) -> None:
+        if severity == "warning":
+            self.warn(message)
+        else:
+            self.add(message, severity=severity)
+
     def warn(self, message: str, *, once: Hashable = None) -> None:
         if self.add(message, once=once):
             warnings.warn(message, stacklevel=2)

@@ -1,0 +1,58 @@
+"""ModelServer: a model behind a socket."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rlmesh._api.model_core import ModelCore
+from rlmesh._api.replicas import Replicas
+from rlmesh._api.server import Server
+from rlmesh._remote.address import Address
+from rlmesh._remote.options import ServeOptions
+from rlmesh._run.driver import Driver
+from rlmesh._run.options import whole_number
+from rlmesh._run.worker import Worker
+
+
+class ModelServer(Server):
+    """Binds at once. `serve()` then blocks, and `start()` serves in the background.
+
+    Predictions from all clients share batches. The model is closed when the server stops.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        address: str | int | None = None,
+        *,
+        options: ServeOptions | None = None,
+        replicas: int = 1,
+    ) -> None:
+        from rlmesh._remote.endpoint import Endpoint
+        from rlmesh._remote.model_service import ModelService
+
+        where, options = Address.of(address), options or ServeOptions()
+        super().__init__(where, options)
+        model = model() if isinstance(model, type) and issubclass(model, ModelCore) else model
+        if not isinstance(model, ModelCore):
+            raise TypeError(f"model must be a Model or a Model subclass, got {model!r}")
+        # A lone model runs on the scheduler's own thread. Several must leave that free.
+        count, driver = whole_number("replicas", replicas, 1), Driver()
+        worker = self._worker if count == 1 else Worker("model", pinned=True)
+        instances = Replicas(model, count, driver, worker)
+        driver.run(instances.open(None))
+
+        def close() -> None:
+            try:
+                driver.run(instances.close(served=True))
+            finally:
+                worker.stop()
+
+        self._service = ModelService(
+            instances.pair, count, close, driver, self._worker, options.max_message_bytes
+        )
+        self._endpoint = Endpoint(self._service, where, options)
+        self._greeting = f"model on {self.address} ({type(model).__name__})"
+
+    def _before_serving(self, *, here: bool) -> None:
+        self._service.start()

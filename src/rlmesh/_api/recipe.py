@@ -1,0 +1,89 @@
+"""A factory with its keywords: all that is needed to build an env, here or in another process."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+
+from rlmesh._env import Env, is_env
+from rlmesh._frameworks import Framework
+from rlmesh._run.attached import Attached
+from rlmesh._run.options import whole_number
+from rlmesh.adapters import ENV_METADATA_KEY
+from rlmesh.params import ParamSpec, validate
+
+_prepared = Attached(lambda name: list[bool]())
+
+
+def is_factory(candidate: object) -> bool:
+    return callable(getattr(candidate, "make", None))
+
+
+@dataclass(eq=False)
+class Recipe:
+    factory: Any
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    num_envs: int = 1
+    vectorization_mode: str | None = None
+    """Gathers the envs into one Gymnasium vector env. Without it, a server makes them lanes."""
+    served_here: bool = False
+    """The thread that builds the first env is about to serve it."""
+
+    def __post_init__(self) -> None:
+        whole_number("num_envs", self.num_envs, 1)
+        if self.vectorization_mode not in (None, "sync", "async"):
+            mode = self.vectorization_mode
+            raise ValueError(f'vectorization_mode must be "sync", "async" or None, got {mode!r}')
+        self._make: Callable[[], Any] | None = None
+
+    @classmethod
+    def of(cls, factory: Any) -> Recipe:
+        return factory if isinstance(factory, Recipe) else cls(factory)
+
+    @property
+    def lanes(self) -> int:
+        return 1 if self.vectorization_mode else self.num_envs
+
+    @property
+    def framework(self) -> str | None:
+        return getattr(self.factory, "_rlmesh_framework", None)
+
+    def _make_one(self) -> Any:
+        if self._make is None:
+            factory = self.factory() if isinstance(self.factory, type) else self.factory
+            spec = (
+                params if isinstance(params := getattr(factory, "params", 0), ParamSpec) else None
+            )
+            keywords = validate(spec, factory.make, self.keywords)
+            if hasattr(factory, "prepare") and not _prepared(factory):
+                factory.prepare()
+                _prepared(factory).append(True)
+            self._make = functools.partial(factory.make, **keywords)
+        if not is_env(env := self._make()):
+            raise TypeError(f"make() must return an env with reset() and step(), got {env!r}")
+        return env
+
+    def make(self) -> Any:
+        if self.vectorization_mode is None:
+            return self._make_one()
+        vector: Any
+        if self.vectorization_mode == "sync":
+            vector = gymnasium.vector.SyncVectorEnv([self._make_one] * self.num_envs)
+        else:  # a fork of a process that serves gRPC may crash
+            single = Recipe(self.factory, self.keywords)
+            vector = gymnasium.vector.AsyncVectorEnv([single.make] * self.num_envs, context="spawn")
+        vector.metadata = {k: v for k, v in vector.metadata.items() if k != ENV_METADATA_KEY}
+        return vector
+
+    def build(self, framework: Framework | None = None, *, fixed: bool = False) -> Env:
+        env = self.make()
+        try:
+            return Env(env, framework if fixed else Framework.of(self.framework), fixed=fixed)
+        except BaseException:
+            if hasattr(env, "close"):
+                env.close()
+            raise

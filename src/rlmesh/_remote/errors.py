@@ -1,0 +1,34 @@
+"""A failed request, as either service reports it."""
+
+from __future__ import annotations
+
+import logging
+import traceback
+from typing import Any
+
+_log = logging.getLogger("rlmesh")
+
+
+class Declined(Exception):
+    """A failure that is the request's or the protocol's, so it needs no traceback."""
+
+    def __init__(self, code: str, message: object) -> None:
+        super().__init__(str(message))
+        self.code = code
+
+
+def report_of(error: BaseException, messages: Any, prefix: str) -> dict[str, Any]:
+    """The fields of an EnvError or a ModelError. `prefix` begins the names of its codes."""
+    code, message, trace = "INTERNAL", f"{type(error).__name__}: {error}", ""
+    if isinstance(error, Declined):
+        code, message = error.code, str(error)
+    else:
+        _log.error("a request failed", exc_info=error)
+        trace = "".join(traceback.format_exception(error))
+    message, trace = (text.encode(errors="backslashreplace").decode() for text in (message, trace))
+    number = getattr(messages, f"{prefix}_ERROR_CODE_{code}")
+    return {"code": number, "message": message, "is_recoverable": True, "debug_info": trace}
+
+
+def remote_trace(error: Any) -> str:
+    return f"\n\nOn the server:\n{error.debug_info.rstrip()}" if error.debug_info else ""

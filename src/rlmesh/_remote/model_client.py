@@ -1,0 +1,179 @@
+"""A served model: the connection, and one port on it for each lane."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Generator
+from typing import Any
+
+from rlmesh._contract import EnvContract
+from rlmesh._remote.address import Address
+from rlmesh._remote.dialer import Dialer, Meter
+from rlmesh._remote.errors import remote_trace
+from rlmesh._remote.options import DialOptions
+from rlmesh._remote.schema import EXACT_VALUES, HISTORY, MODEL_SESSION, model_pb
+from rlmesh._remote.space_codec import check_size, write_contract
+from rlmesh._remote.value_codec import Codecs, meta_writer
+from rlmesh._rlmesh import ProtocolException
+from rlmesh._run.ports import Episode, Surroundings
+from rlmesh._run.turns import advice
+from rlmesh.adapters import AdapterResolutionError
+
+_OFFERS = frozenset({EXACT_VALUES, MODEL_SESSION})
+
+
+def _message(error: Any, address: Address) -> str:
+    return f"model error: {error.message.removeprefix('model error: ')} ({address})"
+
+
+class ModelClient:
+    def __init__(self, address: Address, options: DialOptions) -> None:
+        self.dialer = Dialer(address, options, "rlmesh.model.v1.ModelService", model_pb)
+        self.advice = advice(f"the model at {address}")
+        self.pairing: Any = None
+        """The server's ResolveAdapterResponse."""
+
+    async def connect(self, *, wait: bool = True) -> None:
+        await self.dialer.handshake(_OFFERS, wait=wait)
+
+    async def pair(
+        self,
+        contract: EnvContract,
+        horizon: int,
+        instruction: str | None,
+        around: Surroundings,
+    ) -> None:
+        self._contract, self.horizon, self._instruction = contract, horizon, instruction
+        self.meter, self._advisories = Meter(around.telemetry, "model.predict"), around.advisories
+        await self.join()
+
+    async def join(self) -> None:
+        """Make sure of a live session, dialling again if the last one was lost."""
+        if self.dialer.joined:
+            return
+        await self.dialer.join(self.connect)
+        try:
+            await self._resolve()
+        except BaseException:
+            self.dialer.hang_up()
+            raise
+
+    async def _resolve(self) -> None:
+        dialer = self.dialer
+        if self._instruction is not None and MODEL_SESSION not in dialer.capabilities:
+            raise ValueError(
+                f"instruction= cannot reach {dialer.address}, which has no way to take it"
+            )
+        spec = write_contract(self._contract, exact=EXACT_VALUES in dialer.capabilities).spec
+        check_size(spec, 1, dialer.options.max_message_bytes)
+        request = {
+            "env_spec": spec.SerializeToString(),
+            "selected_workflow_edition": dialer.edition,
+            "execution_horizon": self.horizon,
+            "delivers_history": HISTORY in dialer.capabilities,
+            "extensions": dialer.capabilities & _OFFERS,
+            "instruction": self._instruction,
+        }
+        response = await dialer.post("resolve_adapter", request)
+        if (error := response.error) is not None:
+            # A server that is not ours does not say which of its failures are of resolution.
+            crashed = error.debug_info and MODEL_SESSION in dialer.capabilities
+            kind = RuntimeError if crashed else AdapterResolutionError
+            raise kind(_message(error, dialer.address) + remote_trace(error))
+        self.pairing = pairing = response.resolve_adapter
+        self.exact, self.ours = (
+            EXACT_VALUES in pairing.extensions,
+            MODEL_SESSION in pairing.extensions,
+        )
+        self.codecs = Codecs(self._contract, spec)
+        self.infos = meta_writer(exact=self.exact, lossy=self._note_lossy)
+        for note in pairing.advisories:
+            self._advisories.report(note.severity, note.message)
+
+    def _note_lossy(self, key: str, what: str) -> None:
+        self._advisories.warn(f"info[{key!r}] holds {what}, so the model gets it as plain data")
+
+    def body_of(self, response: Any, op: str) -> Any:
+        if response.kind != op:
+            error = response.error
+            raise RuntimeError(_message(error, self.dialer.address) + remote_trace(error))
+        return getattr(response, op)
+
+    async def close(self) -> None:
+        await self.dialer.leave("release_adapter", {})
+
+
+class _Actions:
+    """The answer to one prediction, which may be awaited later than it was asked for."""
+
+    def __init__(self, client: ModelClient, answer: Awaitable[Any]) -> None:
+        self._client, self._answer = client, answer
+
+    def __await__(self) -> Generator[Any, None, list[Any]]:
+        client = self._client
+        packed = client.body_of((yield from self._answer.__await__()), "predict").actions
+        try:
+            if not packed:
+                raise ValueError("it holds no action")
+            return [client.codecs.actions[1].decode(one) for one in packed[: client.horizon]]
+        except ValueError as error:
+            raise ProtocolException(f"{client.dialer.address} sent a bad reply: {error}") from None
+
+
+class ServedModel:
+    def __init__(self, client: ModelClient) -> None:
+        self._client = client
+
+    async def begin(self, episode: Episode) -> None:
+        client = self._client
+        await client.join()
+        if episode.prefetches and client.pairing.history and not client.ours:
+            raise ValueError(f"{client.dialer.address} stacks frames, and cannot be asked early")
+        self._episode, self._step, self._history = episode, 0, list[dict[str, Any]]()
+        self._row: dict[str, Any] = {"episode_id": episode.id, "seed": episode.seed}
+        if episode.seed is not None and episode.seed >= 2**63:
+            if not client.ours:
+                raise ValueError(f"{client.dialer.address} takes seeds below 2**63 only")
+            self._row |= {"seed": episode.seed - 2**64, "unsigned_seed": True}
+
+    def _frame(self, observation: Any) -> dict[str, Any]:
+        packed = self._client.codecs.observations[1].encode(observation, self._client.exact)
+        self._step += 1
+        return {"observation": packed, "episode_info": [self._row], "step": self._step - 1}
+
+    def _ask(self, observation: Any) -> Any:
+        client, request = self._client, self._frame(observation)
+        if client.pairing.wants_info:
+            request["episode_info"] = [self._row | {"info": client.infos.map(self._episode.info)}]
+        if not (client.ours or client.pairing.history):
+            del request["step"]
+        request["history"], self._history = self._history, []
+        request["prefetches"] = self._episode.prefetches or None
+        return client.dialer.post("predict", request, client.meter)
+
+    async def infer(self, observation: Any) -> list[Any]:
+        return await _Actions(self._client, self._ask(observation))
+
+    async def infer_ahead(self, observation: Any, *, seen: bool) -> Awaitable[list[Any]]:
+        self._step -= seen
+        (answer := self._ask(observation)).start()
+        return _Actions(self._client, answer)
+
+    def observe(self, observation: Any) -> None:
+        if self._client.pairing.history is None:
+            self._step += 1
+            return
+        frame = self._frame(observation)
+        # Copied now, as the env may write its next observation over this one.
+        self._history.append(frame | {"observation": bytes(frame["observation"])})
+
+    def ready(self, action: Any) -> Any:
+        return action
+
+    def rest(self) -> None:
+        pass
+
+    async def end(self) -> None:
+        client = self._client
+        if client.dialer.alive:  # else the server has dropped the episode with the stream
+            request = {"episode_ids": [self._episode.id]}
+            client.body_of(await client.dialer.post("reset_adapter", request), "reset_adapter")

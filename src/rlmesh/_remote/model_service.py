@@ -1,0 +1,226 @@
+"""The model service. Each request is a coroutine in one scheduler, on the model's own thread."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from rlmesh._contract import EDITIONS, EnvContract
+from rlmesh._remote.errors import Declined, report_of
+from rlmesh._remote.grpc_listener import ServerStream
+from rlmesh._remote.model_route import Route
+from rlmesh._remote.options import too_large
+from rlmesh._remote.schema import (
+    CONCURRENT_PREDICT,
+    EXACT_VALUES,
+    HISTORY,
+    MODEL_SESSION,
+    core_pb,
+    model_pb,
+    table,
+)
+from rlmesh._remote.space_codec import read_contract
+from rlmesh._remote.value_codec import Codecs
+from rlmesh._run.driver import Driver
+from rlmesh._run.pairing import Pairing
+from rlmesh._run.pending import Pending
+from rlmesh._run.predictor import MAX_HORIZON
+from rlmesh._run.scheduler import Scheduler, together
+from rlmesh._run.worker import Worker
+
+Fields = dict[str, Any]
+Pair = Callable[[EnvContract, int, str | None], Pairing]
+
+_log = logging.getLogger("rlmesh")
+_now = time.perf_counter_ns
+_REQUESTS, _RESPONSES = table("rlmesh.model.v1.JoinRequest"), table("rlmesh.model.v1.JoinResponse")
+_MOST_IN_FLIGHT = _MOST_ROUTES = 1024  # for each stream
+
+
+class ModelService:
+    name, component, messages = "rlmesh.model.v1.ModelService", "rlmesh-model", model_pb
+    capabilities: Iterable[str] = (EXACT_VALUES, MODEL_SESSION, HISTORY, CONCURRENT_PREDICT)
+
+    def __init__(
+        self,
+        pair: Pair,
+        replicas: int,
+        close_model: Callable[[], None],
+        driver: Driver,
+        worker: Worker,
+        max_message_bytes: int,
+    ) -> None:
+        self.pair, self.load, self.limit = pair, [0] * replicas, max_message_bytes
+        self.scheduler, self.guests = Scheduler(), set[ModelGuest]()
+        self._close_model, self._driver, self._worker = close_model, driver, worker
+        self._stop = Pending[None]()
+
+    def start(self) -> None:
+        self.scheduler.spawn(self._until_stopped())
+        self._worker.submit(lambda: self._driver.run(self.scheduler.run()))
+
+    async def _until_stopped(self) -> None:
+        await self._stop
+        for guest in self.guests.copy():
+            await guest.leave()
+
+    def introduce(self, request: Any, response: Any) -> None:
+        pass
+
+    def admit(self, stream: ServerStream, stopping: threading.Event) -> ModelGuest:
+        return ModelGuest(self, stream, stopping)
+
+    def close(self, seconds: float) -> None:
+        self._stop.finish()
+        call = self._worker.submit(self._close_model)
+        self._worker.stop()
+        if call.join(seconds):
+            call.result()
+        else:
+            _log.warning("the model did not close within %g s", seconds)
+
+
+class ModelGuest:
+    """One client's stream. Its routes are its own, so that no other client can touch them."""
+
+    def __init__(self, service: ModelService, stream: ServerStream, stopping: threading.Event):
+        self._service, self._stream, self._stopping = service, stream, stopping
+        self._routes: dict[str, Route] = {}
+        self._in_flight: set[Any] = set()
+
+    @property
+    def working(self) -> bool:
+        return bool(self._in_flight) or self._stream.sending
+
+    def run(self) -> None:
+        service = self._service
+        service.guests.add(self)
+        try:
+            while (data := self._stream.receive()) is not None:
+                received = _now()
+                try:
+                    request = _REQUESTS.decode(data)
+                except ValueError as error:
+                    self._send({"error": _report(Declined("INVALID_REQUEST", error))})
+                    continue
+                self._wait_until_below(_MOST_IN_FLIGHT)
+                self._in_flight.add(request)
+                service.scheduler.spawn(self._answer(request, received))
+                if request.kind == "close":
+                    break
+            self._wait_until_below(1)
+        finally:
+            if not self._stopping.is_set():
+                service.scheduler.spawn(self.leave())
+
+    def _wait_until_below(self, count: int) -> None:
+        while len(self._in_flight) >= count and not self._stream.has_ended():
+            time.sleep(0.005)
+
+    async def leave(self) -> None:
+        self._service.guests.discard(self)
+        while self._routes:
+            try:
+                await self._routes.popitem()[1].drop()
+            except Exception:
+                _log.exception("ending an episode failed")
+
+    def _send(self, fields: Fields) -> None:
+        response = _RESPONSES.encode(fields)
+        if len(response) > self._service.limit:
+            error = Declined("INTERNAL", too_large("the reply", len(response), self._service.limit))
+            response = _RESPONSES.encode(
+                {"error": _report(error), "request_id": fields["request_id"]}
+            )
+        self._stream.send(response)
+
+    async def _answer(self, request: Any, received: int) -> None:
+        arm, times = request.kind, list[int]()
+        try:
+            if arm is None:
+                raise Declined("UNSUPPORTED", "this server does not know that kind of request")
+            if arm.endswith("predict") and self._stopping.is_set():
+                raise Declined("CLOSED", "the server is stopping")
+            body = await getattr(self, f"_{arm}")(getattr(request, arm), times)
+            fields = {arm: body, "endpoint_total_ns": (finished := _now()) - received}
+            if times:
+                fields["decode_ns"], fields["user_ns"] = times[0] - received, times[-1] - times[0]
+                fields["encode_ns"] = finished - times[-1]
+        except (Exception, SystemExit) as error:
+            fields = {"error": _report(error)}
+        fields["request_id"] = request.request_id
+        self._send(fields)
+        self._in_flight.discard(request)
+
+    async def _resolve_adapter(self, request: Any, times: list[int]) -> Fields:
+        service, env_id = self._service, _env_id(request)
+        if not env_id or request.selected_workflow_edition not in ("", *EDITIONS):
+            raise Declined("INVALID_REQUEST", f"send an env_id, and an edition among {EDITIONS}")
+        if request.execution_horizon > MAX_HORIZON or len(self._routes) >= _MOST_ROUTES:
+            limits = f"a horizon of {MAX_HORIZON}, and {_MOST_ROUTES} envs on one stream"
+            raise Declined("INVALID_REQUEST", f"the limits are {limits}")
+        try:
+            message = core_pb.EnvContract()
+            message.spec.ParseFromString(bytes(request.env_spec or b""))
+            contract = read_contract(message, service.limit, lanes_alone=True)
+            pairing = service.pair(contract, request.execution_horizon or 1, request.instruction)
+            route = Route(pairing, Codecs(contract, message.spec), request, service.load)
+        except (ValueError, DecodeError) as error:
+            raise Declined("INTERNAL", error) from None
+        replaced, self._routes[env_id] = self._routes.get(env_id), route
+        if replaced is not None:
+            await replaced.drop()
+        most = pairing.max_episodes
+        return {
+            "native_chunk": pairing.native_chunk,
+            "history": {"keys": route.history_keys} if route.takes_history else None,
+            "extensions": route.extensions,
+            "advisories": [{"severity": kind, "message": text} for kind, text in pairing.notes],
+            "chunked": pairing.chunked,
+            "wants_info": pairing.takes_context and MODEL_SESSION in route.extensions,
+            "max_episodes": 0 if most == math.inf else most,
+            "description": pairing.adapter.describe() if pairing.adapter else "",
+        }
+
+    async def _predict(self, request: Any, times: list[int]) -> Fields:
+        if (route := self._routes.get(_env_id(request))) is None:
+            raise Declined("NOT_CONFIGURED", "this env is not resolved; send resolve_adapter first")
+        actions = await route.predict(request, lambda: times.append(_now()))
+        return {"context": vars(request.context), "actions": actions}
+
+    async def _grouped_predict(self, request: Any, times: list[int]) -> Fields:
+        async def outcome(group: Any) -> Fields:
+            try:
+                return {"response": await self._predict(group, times)}
+            except Exception as error:
+                return {"error": _report(error)}
+
+        return {"results": await together(map(outcome, request.groups))}
+
+    async def _reset_adapter(self, request: Any, times: list[int]) -> Fields:
+        if route := self._routes.get(_env_id(request)):
+            await route.drop(request.episode_ids)
+        return {}
+
+    async def _release_adapter(self, request: Any, times: list[int]) -> Fields:
+        if route := self._routes.pop(_env_id(request), None):
+            await route.drop()
+        return {}
+
+    async def _close(self, request: Any, times: list[int]) -> Fields:
+        await self.leave()
+        return {}
+
+
+def _env_id(request: Any) -> str:
+    return "" if request.context is None else str(request.context.env_id)
+
+
+def _report(error: BaseException) -> Fields:
+    return report_of(error, model_pb, "MODEL")

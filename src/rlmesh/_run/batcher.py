@@ -1,0 +1,113 @@
+"""Gathers the observations of many episodes into one call of a model. Runs and servers share it.
+
+The first lane to ask leads: it waits for the others, makes the call, and hands them their rows. It
+lingers for at most half the model's measured time, beyond which a second call is cheaper, and only
+for lanes that are due back by then, going by how long lanes have been away lately. So even envs
+stay in one batch, and a stalled lane or an idle client holds nobody up.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, TypeVar
+
+from rlmesh._run.alarm import Alarm
+from rlmesh._run.crowd import Crowd
+from rlmesh._run.pending import Pending
+from rlmesh._run.scheduler import next_turn
+
+Row = TypeVar("Row")
+
+MAX_BATCH = 256
+_FIRST_LINGER, _LEAST_LINGER, _MOST_LINGER = 0.05, 0.0005, 0.25
+
+
+class Batcher(Generic[Row]):
+    def __init__(
+        self, call: Callable[[list[Row]], Awaitable[list[Any]]], crowd: Crowd | None
+    ) -> None:
+        """`call` gives a result for each row, which may be an exception for that row alone."""
+        self._call, self._crowd = call, crowd
+        self._rows: list[tuple[Row, Pending[Any]]] = []
+        self._gathering: Pending[None] | None = None
+        self._in_flight: Pending[None] | None = None
+        self._departures: deque[float] = deque(maxlen=16 * MAX_BATCH)
+        self._away: float | None = None
+        self._linger, self._deadline = _FIRST_LINGER, 0.0
+        self._alarm = Alarm(self._release)
+        if crowd is not None:
+            crowd.watchers.append(self._look)
+
+    def close(self) -> None:
+        self._alarm.close()
+
+    def _someone_is_due(self) -> bool:
+        departures, away = self._departures, self._away
+        return away is not None and bool(departures) and departures[0] + away <= self._deadline
+
+    def _complete(self) -> bool:
+        count, crowd = len(self._rows), self._crowd
+        if count >= MAX_BATCH or (crowd is not None and count >= crowd.active - crowd.parked):
+            return True
+        return not (self._someone_is_due() or (crowd is not None and self._away is None))
+
+    def _look(self) -> None:
+        if self._gathering is not None and self._complete():
+            self._release()
+
+    def _release(self) -> None:
+        if (gathering := self._gathering) is not None:
+            gathering.finish()
+
+    async def ask(self, row: Row) -> Any:
+        if self._departures:  # lanes are taken to come back in the order in which they left
+            away = time.monotonic() - self._departures.popleft()
+            self._away = away if self._away is None else 0.8 * self._away + 0.2 * away
+        self._rows.append((row, answer := Pending[Any]()))
+        if len(self._rows) == 1:
+            await self._lead()
+            return answer.result()
+        self._look()
+        return await answer
+
+    async def _lead(self) -> None:
+        try:
+            await self._gather()
+        finally:
+            waiting, self._rows = self._rows, []
+        self._in_flight = in_flight = Pending[None]()
+        try:
+            for start in range(0, len(waiting), MAX_BATCH):
+                rows, answers = zip(*waiting[start : start + MAX_BATCH], strict=True)
+                began = time.monotonic()
+                results = await self._call(list(rows))
+                ended = time.monotonic()
+                self._linger = min(max((ended - began) / 2, _LEAST_LINGER), _MOST_LINGER)
+                self._departures.extend([ended] * len(rows))
+                for answer, result in zip(answers, results, strict=True):
+                    failed = isinstance(result, BaseException)
+                    answer.finish(None if failed else result, result if failed else None)
+        finally:
+            self._in_flight = None
+            in_flight.finish()
+
+    async def _gather(self) -> None:
+        if self._in_flight is not None:
+            await self._in_flight
+        if self._crowd is None or self._crowd.active > 1:
+            await next_turn()
+        self._deadline = time.monotonic() + self._linger
+        if self._complete():
+            return
+        self._gathering = Pending()
+        self._alarm.set(self._deadline)
+        try:
+            await self._gathering
+        finally:
+            self._gathering = None
+            self._alarm.set(math.inf)
+        while time.monotonic() >= self._deadline and self._someone_is_due():
+            self._departures.popleft()  # it did not come, so do not wait for it again

@@ -1,0 +1,20 @@
+"""How many lanes could still turn up, for whatever gathers them: a batch, or a lockstep env."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+
+class Crowd:
+    def __init__(self) -> None:
+        self.active = 0
+        """Lanes that have work."""
+        self.parked = 0
+        """Those among them that are waiting for all the others, to step in lockstep."""
+        self.watchers: list[Callable[[], None]] = []
+
+    def change(self, *, active: int = 0, parked: int = 0) -> None:
+        self.active += active
+        self.parked += parked
+        for watcher in self.watchers:
+            watcher()

@@ -1,0 +1,149 @@
+"""A vector env, whose lanes all step in one call, as one port for each lane.
+
+A lane that steps waits for the others; the last to arrive makes the call. Lanes that have no work
+get another's action, and their outcome is dropped.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from rlmesh._contract import EnvContract
+from rlmesh._env import Transition
+from rlmesh._run.crowd import Crowd
+from rlmesh._run.pending import Pending
+from rlmesh._run.ports import Episode
+from rlmesh._run.scheduler import next_turn
+from rlmesh._vector import DISABLED, SAME_STEP, batch_of, info_of, row_of, split_ending
+
+Start = tuple[Any, dict[str, Any]]
+_ROLL = object()  # in place of an action, on the step in which the env restarts the lane
+
+
+class Batches(Protocol):
+    """Gymnasium's vector calls."""
+
+    @property
+    def contract(self) -> EnvContract: ...
+
+    async def reset_batch(self, seed: Any, options: dict[str, Any] | None) -> Start: ...
+
+    async def step(self, action: Any) -> Transition: ...
+
+    async def render(self, lane: int = 0) -> Any: ...
+
+
+class Lockstep:
+    def __init__(self, env: Batches, crowd: Crowd) -> None:
+        self.env, self.contract = env, env.contract
+        self._crowd, self._count = crowd, env.contract.num_envs
+        if self.contract.autoreset_mode == DISABLED and not self.contract.resets_lanes:
+            raise ValueError("this vector env can neither reset one lane nor restart it by itself")
+        self._actions: dict[int, tuple[Any, Pending[Transition | None]]] = {}
+        self._resets: dict[int, tuple[int | None, Pending[Start]]] = {}
+        self._starts: dict[int, Start] = {}  # of episodes that the env has begun by itself
+        self._ended: set[int] = set()
+        self._filler: Any = _ROLL
+        self._begun = False
+        self._busy: list[Pending[None]] = []
+        crowd.watchers.append(self._look)
+
+    def lanes(self) -> list[LockstepLane]:
+        return [LockstepLane(self, lane) for lane in range(self._count)]
+
+    def _start_of(self, batch: Any, infos: Any, lane: int) -> Start:
+        space = self.contract.observation_space
+        return row_of(space, batch, lane), info_of(infos, lane, self._count)
+
+    async def _reset_lanes(self, seeds: dict[int, int | None], options: Any) -> Start:
+        """One call at a time, as a server takes no more."""
+        self._busy.append(turn := Pending[None]())
+        try:
+            if len(self._busy) > 1:
+                await turn
+            listed = [seeds.get(lane) for lane in range(self._count)]
+            seed = listed if any(seed is not None for seed in listed) else None
+            if not self._begun:  # a mask needs the other lanes to have an observation already
+                self._begun = True
+                whole = await self.env.reset_batch(seed if options is None else None, None)
+                if options is None:
+                    return whole
+            self._ended -= seeds.keys()
+            mask = np.array([lane in seeds for lane in range(self._count)])
+            return await self.env.reset_batch(seed, {**(options or {}), "reset_mask": mask})
+        finally:
+            self._busy.remove(turn)
+            if self._busy:
+                self._busy[0].finish()
+
+    async def reset(self, lane: int, seed: int | None, options: dict[str, Any] | None) -> Start:
+        if not self.contract.resets_lanes and self._begun and not self._resets:
+            if lane in self._starts:
+                return self._starts.pop(lane)
+            observation, *_, info = await self.step(lane, _ROLL)
+            return observation, info
+        if options is not None:
+            return self._start_of(*await self._reset_lanes({lane: seed}, options), lane)
+        self._resets[lane] = seed, (start := Pending[Start]())
+        if len(self._resets) == 1:
+            await next_turn()  # the lanes that ended on the same step share one call
+            asked, self._resets = self._resets, {}
+            batch, infos = await self._reset_lanes({i: s for i, (s, _) in asked.items()}, None)
+            for i, (_, waiting) in asked.items():
+                waiting.finish(self._start_of(batch, infos, i))
+        return await start
+
+    def _look(self) -> None:
+        """Once every active lane has arrived, wake the first of them to make the call."""
+        if self._actions and len(self._actions) >= self._crowd.active:
+            first = next(iter(self._actions.values()))[1]
+            if not first.done:
+                first.finish(None)
+
+    async def step(self, lane: int, action: Any) -> Transition:
+        self._actions[lane] = action, (outcome := Pending[Transition | None]())
+        self._crowd.change(parked=1)
+        return await outcome or await self._step_all(lane)
+
+    async def _step_all(self, caller: int) -> Transition:
+        contract, (arrived, self._actions) = self.contract, (self._actions, {})
+        given = {lane: action for lane, (action, _) in arrived.items() if action is not _ROLL}
+        self._filler = next(iter(given.values()), self._filler)
+        if contract.autoreset_mode == DISABLED and (idle := self._ended - arrived.keys()):
+            await self._reset_lanes(dict.fromkeys(idle), None)
+        rows = [given.get(lane, self._filler) for lane in range(self._count)]
+        batch, rewards, terminated, truncated, infos = await self.env.step(
+            batch_of(contract.action_space, rows)
+        )
+        self._ended = set(np.flatnonzero(np.logical_or(terminated, truncated)).tolist())
+        self._crowd.parked -= len(arrived)
+        for lane, (_, outcome) in arrived.items():
+            observation, info = self._start_of(batch, infos, lane)
+            if lane in self._ended:
+                last, info, fresh = split_ending(observation, info)
+                if contract.autoreset_mode == SAME_STEP and not contract.resets_lanes:
+                    self._starts[lane] = observation, fresh
+                observation = last
+            transition = observation, rewards[lane], terminated[lane], truncated[lane], info
+            if lane == caller:
+                own = transition
+            else:
+                outcome.finish(transition)
+        return own
+
+
+class LockstepLane:
+    def __init__(self, lockstep: Lockstep, lane: int) -> None:
+        self.contract = lockstep.contract
+        self._lockstep, self._lane = lockstep, lane
+
+    async def reset(self, episode: Episode, options: dict[str, Any] | None) -> Start:
+        return await self._lockstep.reset(self._lane, episode.seed, options)
+
+    async def step(self, action: Any) -> Transition:
+        return await self._lockstep.step(self._lane, action)
+
+    async def render(self) -> Any:
+        return await self._lockstep.env.render(self._lane)

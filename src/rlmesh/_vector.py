@@ -1,0 +1,128 @@
+"""Gymnasium's vector envs: their batches and infos, row by row."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rlmesh import spaces
+from rlmesh._values import children
+
+NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
+_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
+
+
+def is_vector(env: Any) -> bool:
+    return any(hasattr(env, name) for name in ("num_envs", "single_action_space"))
+
+
+def autoreset_mode(env: Any) -> str:
+    # Some versions write the mode into metadata that every env of a class shares.
+    mode = getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
+    mode = mode or (getattr(env, "metadata", None) or {}).get("autoreset_mode", NEXT_STEP)
+    spelt = str(getattr(mode, "value", mode)).replace("_", "").lower()
+    for known in (NEXT_STEP, SAME_STEP, DISABLED):
+        if known.lower() == spelt:
+            return known
+    raise ValueError(f"the vector env has an unknown autoreset_mode, {mode!r}")
+
+
+def resets_lanes(env: Any) -> bool:
+    """Whether `reset` obeys a `reset_mask`. One that does not would reset every lane."""
+    stock = (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv)
+    knows_masks = hasattr(gymnasium.vector, "AutoresetMode")
+    return autoreset_mode(env) == DISABLED or (
+        knows_masks and isinstance(getattr(env, "unwrapped", env), stock)
+    )
+
+
+def row_of(space: Any, batch: Any, row: int) -> Any:
+    """One lane's value. `space` is that of one lane."""
+    if (inner := children(space)) is None:
+        return int(batch[row]) if isinstance(space, spaces.Discrete) else batch[row]
+    if isinstance(space, spaces.Tuple):
+        return tuple(row_of(child, batch[key], row) for key, child in inner.items())
+    return {key: row_of(inner.get(key), part, row) for key, part in batch.items()}
+
+
+def batch_of(space: Any, rows: Sequence[Any]) -> Any:
+    """The reverse of `row_of`. Dtypes are kept, and leaves with no fixed layout become tuples."""
+    if (inner := children(space)) is None:
+        return np.array(rows) if space is None or isinstance(space, _ARRAYS) else tuple(rows)
+    parts = {key: batch_of(child, [row[key] for row in rows]) for key, child in inner.items()}
+    return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+
+
+def info_of(infos: Mapping[Any, Any], row: int, count: int) -> dict[Any, Any]:
+    """One lane's info, from Gymnasium's layout, in which `_key` says which lanes have `key`."""
+    info = {}
+    for key, values in infos.items():
+        is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in infos
+        if is_mask or not infos.get(f"_{key}", [True] * count)[row]:
+            continue
+        if isinstance(values, Mapping):
+            info[key] = info_of(values, row, count)
+        elif (
+            np.shape(values)[:1] == (count,) if hasattr(values, "shape") else _lists(values, count)
+        ):
+            info[key] = values[row]
+        else:
+            info[key] = values
+    return info
+
+
+def _lists(values: Any, count: int) -> bool:
+    return isinstance(values, list | tuple) and len(values) == count
+
+
+def infos_of(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
+    """The reverse of `info_of`. Values that differ in type or shape stay objects, unchanged."""
+    infos: dict[Any, Any] = {}
+    for key in {key: None for row in rows for key in row}:
+        mask = np.array([key in row for row in rows])
+        values = [row[key] for row in rows if key in row]
+        forms = {(type(v), getattr(v, "dtype", None), getattr(v, "shape", ())) for v in values}
+        if all(isinstance(value, dict) for value in values):
+            infos[key] = infos_of([row.get(key, {}) for row in rows])
+        elif len(forms) == 1 and isinstance(values[0], int | float | np.generic | np.ndarray):
+            present = np.array(values)
+            infos[key] = np.zeros((len(rows), *present.shape[1:]), present.dtype)
+            infos[key][mask] = present
+        else:
+            infos[key] = np.fromiter((row.get(key) for row in rows), object, len(rows))
+        infos[f"_{key}"] = mask
+    return infos
+
+
+def split_ending(
+    observation: Any, info: dict[Any, Any]
+) -> tuple[Any, dict[Any, Any], dict[Any, Any]]:
+    """A lane that was restarted within its last step: its last observation and info, and the new
+    episode's info."""
+    fresh = dict(info)
+    last = fresh.pop("final_obs", fresh.pop("final_observation", observation))
+    final = fresh.pop("final_info", None)
+    return last, fresh if final is None else final, fresh
+
+
+class OneLane:
+    """A vector env of one lane, as a single env."""
+
+    def __init__(self, vector: Any, observation_space: Any, action_space: Any) -> None:
+        self._vector, self._spaces = vector, (observation_space, action_space)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        given = {"seed": seed, "options": options}
+        batch, infos = self._vector.reset(**{k: v for k, v in given.items() if v is not None})
+        return row_of(self._spaces[0], batch, 0), info_of(infos, 0, 1)
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        batch, *columns, infos = self._vector.step(batch_of(self._spaces[1], [action]))
+        reward, terminated, truncated = (column[0] for column in columns)
+        observation, info = row_of(self._spaces[0], batch, 0), info_of(infos, 0, 1)
+        if terminated or truncated:
+            observation, info, _ = split_ending(observation, info)
+        return observation, reward, terminated, truncated, info

@@ -1,0 +1,31 @@
+"""The classes whose arrays are torch's. On the CPU they share NumPy's memory where they can."""
+
+from rlmesh import numpy as _numpy
+from rlmesh._frameworks import require as _require
+
+__all__ = ["EnvFactory", "Model", "RemoteEnv", "RemoteModel", "RemoteVectorEnv"]
+
+_require("torch")
+
+
+class _Tensors:
+    _rlmesh_framework = "torch"
+
+
+class Model(_Tensors, _numpy.Model):
+    """Its inputs are put on `device`, if that is set."""
+
+
+class EnvFactory(_Tensors, _numpy.EnvFactory):
+    """Its envs take their actions as tensors."""
+
+
+class RemoteEnv(_Tensors, _numpy.RemoteEnv):  # type: ignore[misc]
+    """Its observations are put on `device`, if that is given."""
+
+
+class RemoteVectorEnv(_Tensors, _numpy.RemoteVectorEnv):
+    """Its observations, rewards and flags are put on `device`, if that is given."""
+
+
+RemoteModel = _numpy.RemoteModel  # its actions are in the env's framework, whichever that is
