@@ -10,8 +10,10 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix src/rlmesh/_core/
 demo: $(VENV)/.built
 	$(BIN)/python examples/demo.py
 
+# Once over the same-host link, and once over gRPC alone.
 test: $(VENV)/.test
 	$(BIN)/pytest $(QUICK)
+	RLMESH_SAME_HOST=off $(BIN)/pytest $(QUICK) --ignore tests/adapters
 
 # Real simulators: about 1 GB, and OSMesa (Debian's libosmesa6) or another MUJOCO_GL.
 test-sims: $(VENV)/.test $(VENV)/.sims

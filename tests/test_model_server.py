@@ -135,8 +135,8 @@ async def gather_behind(gate, remote, runs):
 
 
 def held(serve, gate, answer, **members):
-    def predict_batch(self, batch):
-        gate.hold()
+    async def predict_batch(self, batch):
+        await asyncio.to_thread(gate.hold)
         return answer(batch)
 
     server = serve(model_with(predict_batch=predict_batch, **members))

@@ -20,6 +20,7 @@ from rlmesh._frameworks import Framework
 from rlmesh._run.crowd import Crowd
 from rlmesh._run.driver import Cleanup, Driver
 from rlmesh._run.engine import Engine
+from rlmesh._run.local_model import Fitting
 from rlmesh._run.methods import parameters_of
 from rlmesh._run.pairing import Pairing
 from rlmesh._run.predictor import ModelParts
@@ -144,7 +145,9 @@ class Replicas:
         model = self._all[0].model
         assert model is not None
         adapter = adapter_for(model, contract, instruction, trust)
-        pairing = Pairing(self._engines, contract, adapter, horizon, batch=batch)
+        pairing = Pairing(
+            self._engines, Fitting(contract, model.spec, adapter), horizon, batch=batch
+        )
         inputs = leaves(model.spec.input) if isinstance(model.spec, ModelSpec) else ()
         if instruction is not None and not any(isinstance(leaf, Text) for _, leaf in inputs):
             pairing.warn("instruction= has no effect, as the model's spec has no Text input")

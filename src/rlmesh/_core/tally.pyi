@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 class Series:
@@ -10,8 +10,14 @@ class Series:
     def quantile(self, q: float) -> float: ...
 
 def as_reward(value: object) -> float: ...
+def success_flag(info: Mapping[Any, Any]) -> int: ...
+
+class Meter:
+    def __init__(self, series: Callable[[str], Series]) -> None: ...
+    def record(self, sent: int, received: int, response: Any) -> None: ...
 
 class Tally:
+    max_steps: int
     steps: int
     reward: float
     last_reward: float

@@ -65,7 +65,7 @@ cpdef double as_reward(value) except? -1:
         raise TypeError(f"the env's reward must be one number, got {value!r}") from None
 
 
-cdef int success_flag(info) except -2:
+cpdef int success_flag(info) except -2:
     """1 or 0 for the first success key that holds a usable flag, else -1."""
     cdef double number
     if not info:
@@ -88,6 +88,31 @@ cdef int success_flag(info) except -2:
     return -1
 
 
+cdef class Meter:
+    """The sizes of one kind of request and of its reply, and the server's account of its time."""
+
+    cdef Series sent, received, total, decode, user, encode
+
+    def __init__(self, series):
+        """`series(metric)` gives the Series to add to."""
+        self.sent, self.received = series("request.bytes"), series("response.bytes")
+        self.total, self.decode = series("endpoint.total"), series("endpoint.decode")
+        self.user, self.encode = series("endpoint.user"), series("endpoint.encode")
+
+    def record(self, double sent, double received, response):
+        self.sent.add(sent)
+        self.received.add(received)
+        add_if_given(self.total, response.endpoint_total_ns)
+        add_if_given(self.decode, response.decode_ns)
+        add_if_given(self.user, response.user_ns)
+        add_if_given(self.encode, response.encode_ns)
+
+
+cdef inline int add_if_given(Series series, value) except -1:
+    if value is not None:
+        series.add(value)
+
+
 cdef class Tally:
     """The running totals of one episode.
 
@@ -99,7 +124,7 @@ cdef class Tally:
     cdef readonly double reward, last_reward
     cdef readonly object success_final, success_any, first_success_step
     cdef int64_t began, mark, round_began, predict_ns, step_ns, last_predict_ns, last_step_ns
-    cdef int64_t max_steps
+    cdef readonly int64_t max_steps
     cdef double max_ns
     cdef bint stop_on_success
     cdef Series predict_series, step_series, round_series

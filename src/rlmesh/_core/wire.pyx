@@ -54,6 +54,13 @@ cdef class Writer:
         self.copy_to(PyBytes_AS_STRING(whole))
         return whole
 
+    def copied(self):
+        """The same message, with its own copy of every array."""
+        cdef Writer twin = Writer.__new__(Writer)
+        self.copy_to(twin.extend(self.used + self.borrowed_size))
+        twin.used = self.used + self.borrowed_size
+        return twin
+
     cdef char *extend(self, Py_ssize_t count) except NULL:
         """Room for `count` more bytes, which the caller fills and adds to `used`."""
         cdef char *grown

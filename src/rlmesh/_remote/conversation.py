@@ -4,41 +4,47 @@ Invariants:
 - A reply goes only to the request whose id it repeats.
 - Any failure, timeout or cancellation ends the whole conversation, and fails every request in
   flight. So a late reply can never answer a later request.
-- A sync caller reads the stream itself. The first caller that cannot starts a reader thread,
-  which from then on reads for everybody.
+- A sync caller reads the stream itself, and an event loop watches a same-host link itself. The
+  first caller that can do neither starts a reader thread, which from then on reads for everybody.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, SupportsBytes
+from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from rlmesh._remote.grpc_channel import ClientStream
+from rlmesh._core.wire import Writer
+from rlmesh._remote.same_host import ClientLink
+from rlmesh._remote.streams import Outgoing
 from rlmesh._rlmesh import ProtocolException
 from rlmesh._run.alarm import Alarm
+from rlmesh._run.caller import awaiting_loop
 from rlmesh._run.pending import Pending
 
 
 class Reply(Pending[Any]):
-    __slots__ = ("_conversation", "deadline", "seconds", "size")
+    __slots__ = ("_conversation", "deadline", "seconds", "sent", "size")
 
     def __init__(self, conversation: Conversation, seconds: float | None) -> None:
-        super().__init__()
-        self._conversation, self.seconds = conversation, seconds
+        self.done, self._value, self._error, self.wake = False, None, None, None
+        self._conversation, self.seconds, self.sent, self.size = conversation, seconds, 0, 0
         self.deadline = math.inf if seconds is None else time.monotonic() + seconds
-        self.size = 0
 
     def pump(self) -> None:
-        while not self.done and not self._conversation.has_reader:
-            self._conversation.read()
+        conversation = self._conversation
+        if conversation.loop is not None:
+            conversation.leave_loop()
+        while not (self.done or conversation.has_reader):
+            conversation.deliver(conversation.stream.receive())
 
     def start(self) -> None:
-        self._conversation.start_reader()
+        self._conversation.watch()
 
     def abandon(self) -> None:
         if not self.done:
@@ -46,49 +52,44 @@ class Reply(Pending[Any]):
 
 
 class Conversation:
-    def __init__(self, stream: ClientStream, parse: Callable[[bytes], Any], peer: object) -> None:
+    def __init__(self, stream: Outgoing, parse: Callable[[Any], Any], peer: object) -> None:
+        self.stream = stream
         self.failure: Exception | None = None
         self.has_reader = False
-        self._stream, self._parse, self._peer = stream, parse, peer
+        self.loop: Any = None
+        """The event loop that is watching the stream, if one is."""
+        self._parse, self._peer = parse, peer
         self._waiting: dict[str, Reply] = {}
         self._alarm = Alarm(self._expire)
         self._lock = threading.RLock()
 
-    def ask(
-        self,
-        data: SupportsBytes,
-        request_id: str = "",
-        seconds: float | None = None,
-    ) -> Reply:
-        reply = Reply(self, seconds)
-        with self._lock:
-            if self.failure is not None:
-                reply.finish(error=_copy(self.failure))
-                return reply
-            self._waiting[request_id] = reply
-            self._set_alarm()
-        self._stream.send(data)
+    def expect(self, request_id: str = "", seconds: float | None = None) -> Reply:
+        self._waiting[request_id] = reply = Reply(self, seconds)
+        if self.failure is not None:  # checked after, as `fail` sets it before it looks for us
+            self._fail_waiting()
+        elif reply.deadline < self._alarm.deadline:
+            self._alarm.set(reply.deadline)
         return reply
 
-    def _set_alarm(self) -> None:
-        self._alarm.set(min([reply.deadline for reply in self._waiting.values()], default=math.inf))
+    def ask(self, data: Writer, request_id: str, seconds: float | None) -> Reply:
+        reply = self.expect(request_id, seconds)
+        self.stream.send(data)
+        return reply
 
     def _expire(self) -> None:
-        with self._lock:
-            for request_id, reply in self._waiting.copy().items():
-                if reply.deadline <= time.monotonic():
-                    self.fail(
-                        TimeoutError(
-                            f"{self._peer} did not answer {request_id.split(':')[1]} within "
-                            f"{reply.seconds:g} s; to wait longer, raise request_timeout_seconds"
-                        )
-                    )
-            self._set_alarm()
+        waiting = self._waiting.copy()
+        for request_id, reply in waiting.items():
+            if reply.deadline <= time.monotonic():
+                late = f"{self._peer} did not answer {request_id.split(':')[1]}"
+                advice = "to wait longer, raise request_timeout_seconds"
+                self.fail(TimeoutError(f"{late} within {reply.seconds:g} s; {advice}"))
+        soonest = min((reply.deadline for reply in waiting.values()), default=math.inf)
+        if soonest < self._alarm.deadline:
+            self._alarm.set(soonest)
 
-    def read(self) -> None:
-        """Block for one message, and deliver it."""
-        if (data := self._stream.receive()) is None:
-            self.fail(self._stream.failure())
+    def deliver(self, data: Any) -> None:
+        if data is None:
+            self.fail(self.failure or self.stream.failure())
             return
         try:
             message = self._parse(data)
@@ -96,41 +97,74 @@ class Conversation:
             self.fail(ProtocolException(f"{self._peer} sent a malformed reply: {error}"))
             return
         request_id = getattr(message, "request_id", "")
-        with self._lock:
-            reply = self._waiting.pop(request_id, None)
-        if reply is None:
+        if (reply := self._waiting.pop(request_id, None)) is None:
             self.fail(ProtocolException(f"{self._peer} answered unknown request {request_id!r}"))
         else:
             reply.size = len(data)
             reply.finish(message)
 
-    def start_reader(self) -> None:
-        if not self.has_reader and self.failure is None:
+    def watch(self) -> None:
+        """Make sure that replies are read although the caller does not read them."""
+        if self.has_reader or self.failure is not None:
+            return
+        loop = awaiting_loop() if isinstance(self.stream, ClientLink) else None
+        if loop is None:
+            self.leave_loop()
             self.has_reader = True
             threading.Thread(target=self._read_on, name="rlmesh-reader", daemon=True).start()
+        elif loop is not self.loop:
+            self.leave_loop()
+            self.loop, self._watched = loop, self.stream.socket.dup()  # type: ignore[attr-defined]
+            loop.add_reader(self._watched, self._read_ready, self._watched)
 
     def _read_on(self) -> None:
         while self.failure is None:
-            self.read()
-        self._stream.drain()
+            self.deliver(self.stream.receive())
+        self.stream.drain()
+
+    def _read_ready(self, watched: object) -> None:
+        with self._lock:
+            if self.loop is not None and watched is self._watched:
+                while self._waiting or self.failure is None:
+                    if (data := self.stream.receive(False)) is not False:  # type: ignore[call-arg]
+                        self.deliver(data)
+                    if not data or not self._waiting:
+                        break
+
+    def leave_loop(self) -> None:
+        """The loop watches a duplicate of the socket, which only that loop may let go of."""
+        with self._lock:
+            loop, self.loop = self.loop, None
+            if loop is None:
+                return
+            watched = self._watched
+
+        def forget() -> None:
+            loop.remove_reader(watched)
+            watched.close()
+
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(forget)
+            return
+        watched.close()  # the loop has closed
 
     def fail(self, error: Exception) -> None:
         """End the conversation. Any thread may call this, and it does not block."""
-        with self._lock:
-            if self.failure is not None:
-                return
-            self.failure, waiting, self._waiting = error, self._waiting, {}
-        self._alarm.close()
-        self._stream.cancel()
-        for reply in waiting.values():
-            reply.finish(error=_copy(error))
+        if self.failure is None:
+            self.failure = error
+            self._alarm.close()
+            self.stream.cancel()
+            self.leave_loop()
+        self._fail_waiting()
+
+    def _fail_waiting(self) -> None:
+        assert self.failure is not None
+        with contextlib.suppress(KeyError):
+            while True:
+                # Each caller gets its own copy, as each adds its own traceback and notes.
+                self._waiting.popitem()[1].finish(error=type(self.failure)(*self.failure.args))
 
     def close(self) -> None:
         self.fail(ConnectionError(f"the connection to {self._peer} is closed"))
         if not self.has_reader:
-            self._stream.drain()
-
-
-def _copy(error: Exception) -> Exception:
-    """Each caller gets its own, as each adds its own traceback and notes."""
-    return type(error)(*error.args)
+            self.stream.drain()

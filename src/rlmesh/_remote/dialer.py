@@ -4,68 +4,50 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 import sys
-from collections.abc import Awaitable, Callable, Generator, Iterable
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
+from google.protobuf.message import DecodeError
+
 from rlmesh._contract import EDITIONS
+from rlmesh._core.tally import Meter
+from rlmesh._remote import same_host
 from rlmesh._remote.address import Address
 from rlmesh._remote.conversation import Conversation, Reply
-from rlmesh._remote.grpc_channel import Channel
+from rlmesh._remote.grpc_channel import Channel, ClientStream
 from rlmesh._remote.options import DEFAULT_GRACE, DialOptions, too_large
-from rlmesh._remote.schema import GENERATION, capabilities_of, core_pb, peer_info, table
+from rlmesh._remote.same_host import ClientLink
+from rlmesh._remote.schema import GENERATION, SAME_HOST, capabilities_of, core_pb, peer_info, table
+from rlmesh._remote.streams import Outgoing
 from rlmesh._rlmesh import ProtocolException
+from rlmesh._run.alarm import Alarm
+from rlmesh._run.pending import Pending
 from rlmesh._run.ports import uuid7
-from rlmesh.results.telemetry import Telemetry
-
-_SERVER_TIMES = (
-    ("endpoint.total", "endpoint_total_ns"),
-    ("endpoint.decode", "decode_ns"),
-    ("endpoint.user", "user_ns"),
-    ("endpoint.encode", "encode_ns"),
-)
 
 
-class Meter:
-    """The telemetry of one kind of request."""
+class _Next(Pending[bytes]):
+    """One message from a stream that is to go on without a reader."""
 
-    def __init__(self, telemetry: Telemetry, op: str) -> None:
-        self._times = [(telemetry.series(op, metric), field) for metric, field in _SERVER_TIMES]
-        self._sent = telemetry.series(op, "request.bytes")
-        self._received = telemetry.series(op, "response.bytes")
+    __slots__ = ("_stream",)
 
-    def record(self, sent: int, received: int, response: Any) -> None:
-        self._sent.add(sent)
-        self._received.add(received)
-        for series, field in self._times:
-            if nanoseconds := getattr(response, field):
-                series.add(nanoseconds)
+    def __init__(self, stream: ClientStream) -> None:
+        super().__init__()
+        self._stream = stream
 
-
-class Answer:
-    """Awaits a response that has the request's arm, or an error."""
-
-    __slots__ = ("_meter", "_op", "_peer", "_reply", "_sent")
-
-    def __init__(
-        self, reply: Reply, op: str, sent: int, meter: Meter | None, peer: Address
-    ) -> None:
-        self._reply, self._op, self._sent, self._meter, self._peer = reply, op, sent, meter, peer
+    def pump(self) -> None:
+        data = self._stream.receive()
+        self.finish(data, self._stream.failure() if data is None else None)
 
     def start(self) -> None:
-        """Have it read in the background, as it will not be awaited yet."""
-        self._reply.start()
+        threading.Thread(target=self.pump, name="rlmesh-reader", daemon=True).start()
 
-    def __await__(self) -> Generator[Any, None, Any]:
-        yield self._reply
-        response = self._reply.result()
-        if response is None or response.kind not in (self._op, "error"):
-            kind = response and response.kind
-            raise ProtocolException(f"{self._peer} answered {self._op} with {kind}")
-        if self._meter is not None:
-            self._meter.record(self._sent, self._reply.size, response)
-        return response
+    def abandon(self) -> None:
+        self._stream.cancel()
 
 
 class Dialer:
@@ -142,7 +124,8 @@ class Dialer:
         call = Conversation(stream, parse, self.address)
         try:
             request = getattr(self._messages, f"{method}Request")(base=base)
-            reply = call.ask(request.SerializeToString())
+            reply = call.expect()
+            stream.send(request.SerializeToString())
             stream.close_sending()
             return await reply
         finally:
@@ -169,17 +152,38 @@ class Dialer:
             # A loss that no call has reported yet must not hide behind a long wait.
             await connect(wait=not self.alive)
         assert self._channel is not None
-        stream = self._channel.open(f"/{self._service}/Join")
+        stream: Outgoing | None = None
+        if SAME_HOST in self.capabilities and same_host.is_enabled():
+            stream = await self._link(self._channel)
+        stream = stream or self._channel.open(f"/{self._service}/Join")
         self.conversation = Conversation(stream, self._responses.decode, self.address)
 
-    def post(
-        self,
-        op: str,
-        body: dict[str, Any],
-        meter: Meter | None = None,
-        seconds: float | None = None,
-    ) -> Answer:
-        """Send a request on the Join stream, at once."""
+    async def _link(self, channel: Channel) -> ClientLink | None:
+        """None if the server turns out to be on another host."""
+        tether = channel.open(same_host.METHOD)
+        alarm = Alarm(tether.cancel)
+        alarm.set(time.monotonic() + (self.options.connect_timeout_seconds or math.inf))
+        try:
+            tether.send(b"")
+            ticket = core_pb.OfferResponse.FromString(await _Next(tether))
+            if connection := same_host.knock(ticket):
+                tether.send(b"")
+                await _Next(tether)
+                if same_host.is_proved(connection, ticket):
+                    return ClientLink(connection, tether, self.options.max_message_bytes)
+        except (ConnectionError, ProtocolException, DecodeError):
+            pass  # gRPC may do better, or else will say what is wrong
+        except BaseException:
+            tether.cancel()
+            raise
+        finally:
+            alarm.close()
+        tether.cancel()
+        tether.drain()
+        return None
+
+    def post(self, op: str, body: dict[str, Any], seconds: float | None = None) -> Reply:
+        """Send a request on the Join stream, at once. Pass the reply's result to `checked`."""
         self._check_process()
         if self.conversation is None:
             raise ConnectionError(f"the connection to {self.address} was lost; call reset()")
@@ -189,9 +193,24 @@ class Dialer:
         data = self._requests.encode({op: body, "request_id": request_id})
         if len(data) > self.options.max_message_bytes:
             raise too_large(f"the {op} request", len(data), self.options.max_message_bytes)
-        seconds = seconds or self.options.request_timeout_seconds
-        reply = self.conversation.ask(data, request_id, seconds)
-        return Answer(reply, op, len(data), meter, self.address)
+        reply = self.conversation.ask(
+            data, request_id, seconds or self.options.request_timeout_seconds
+        )
+        reply.sent = len(data)
+        return reply
+
+    def checked(self, op: str, reply: Reply, meter: Meter | None = None) -> Any:
+        """The response of a reply that is done. It has the arm `op`, or an error."""
+        response = reply.result()
+        if (kind := response and response.kind) != op and kind != "error":
+            raise ProtocolException(f"{self.address} answered {op} with {kind}")
+        if meter is not None:
+            meter.record(reply.sent, reply.size, response)
+        return response
+
+    async def ask(self, op: str, body: dict[str, Any]) -> Any:
+        await (reply := self.post(op, body))
+        return self.checked(op, reply)
 
     async def leave(self, op: str, body: dict[str, Any]) -> None:
         """Say goodbye if the server still listens, and hang up."""

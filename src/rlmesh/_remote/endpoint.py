@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from rlmesh._contract import EDITIONS, choose_edition
+from rlmesh._remote import same_host
 from rlmesh._remote.address import Address
-from rlmesh._remote.grpc_listener import Listener, ServerStream, check_free, parse_request
+from rlmesh._remote.grpc_listener import Handler, Listener, ServerStream, check_free, parse_request
 from rlmesh._remote.grpc_stream import Status
 from rlmesh._remote.options import DEFAULT_GRACE, ServeOptions
-from rlmesh._remote.schema import GENERATION, peer_info
+from rlmesh._remote.schema import GENERATION, SAME_HOST, peer_info
 from rlmesh._remote.standard_services import standard_handlers
+from rlmesh._remote.streams import Incoming
 from rlmesh._run.alarm import Alarm
 
 _log = logging.getLogger("rlmesh")
@@ -39,7 +41,7 @@ class Service(Protocol):
     def introduce(self, request: Any, response: Any) -> None:
         """Add to a compatible handshake."""
 
-    def admit(self, stream: ServerStream, stopping: threading.Event) -> Guest: ...
+    def admit(self, stream: Incoming, stopping: threading.Event) -> Guest: ...
 
     def close(self, seconds: float) -> None: ...
 
@@ -69,8 +71,15 @@ class Endpoint:
         self._first_to_stop = threading.Lock()
         self._idle = Alarm(self._idled)
         handlers = {"Handshake": self._handshake, "Join": self._join, "Shutdown": self._shutdown}
-        methods = {f"/{service.name}/{name}": run for name, run in handlers.items()}
+        methods: dict[str, Handler] = {
+            f"/{service.name}/{name}": run for name, run in handlers.items()
+        }
         methods |= standard_handlers(service.name, self.stopping)
+        self._capabilities = list(service.capabilities)
+        if same_host.is_enabled():
+            self._capabilities.append(SAME_HOST)
+            limit = options.max_message_bytes
+            methods[same_host.METHOD] = lambda tether: same_host.offer(tether, limit, self._join)
         self._listener = Listener(address, options, methods)
         self.address = self._listener.address
 
@@ -96,13 +105,13 @@ class Endpoint:
         base.supported_workflow_editions.extend(EDITIONS)
         base.preferred_workflow_edition = self._edition
         if base.compatible:
-            base.capabilities.update(dict.fromkeys(service.capabilities, "true"))
+            base.capabilities.update(dict.fromkeys(self._capabilities, "true"))
             service.introduce(request, response)
         else:
             base.error_message = f"this server speaks {GENERATION}, not {generation[:80]!r}"
         stream.send(response.SerializeToString())
 
-    def _join(self, stream: ServerStream) -> None:
+    def _join(self, stream: Incoming) -> None:
         guest = self._service.admit(stream, self.stopping)
         self._guests.add(guest)
         try:

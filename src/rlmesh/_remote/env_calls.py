@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import time
 from collections.abc import Callable, Sequence
@@ -11,18 +12,23 @@ from typing import Any
 import numpy as np
 
 from rlmesh._contract import EDITIONS, EnvContract
+from rlmesh._core.codec import ValueCodec
 from rlmesh._core.meta import read_map, read_value
-from rlmesh._core.tally import as_reward
+from rlmesh._core.tally import as_reward, success_flag
+from rlmesh._core.wire import Writer
 from rlmesh._env import Env
 from rlmesh._remote.auditor import CONFORMANCE_KEY, Auditor, as_sentence
 from rlmesh._remote.env_host import Berth, EnvHost
 from rlmesh._remote.errors import Declined
 from rlmesh._remote.ledger import Ledgers
-from rlmesh._remote.schema import EXACT_VALUES, env_pb
+from rlmesh._remote.schema import EXACT_VALUES, STEP_AHEAD, VIEW, env_pb
+from rlmesh._remote.space_codec import view_codecs
 from rlmesh._remote.value_codec import Codecs, meta_writer
 from rlmesh._vector import batch_of, infos_of, row_of
+from rlmesh.adapters._view import View
 
 Fields = dict[str, Any]
+_MOST_AHEAD = 64 << 20
 _now = time.perf_counter_ns
 
 
@@ -48,7 +54,11 @@ class EnvCalls:
     berth is answered on that berth's thread.
     """
 
-    def __init__(self, hosting: Hosting) -> None:
+    def __init__(self, hosting: Hosting, is_called_off: Callable[[], bool]) -> None:
+        self._is_called_off = is_called_off
+        self._most_ahead = min(hosting.max_message_bytes, _MOST_AHEAD)
+        self._view: tuple[View, ValueCodec] | None = None
+        self._viewed: set[int] = set()
         self.berths: Sequence[Berth] = ()
         self.ready: set[int] = set()
         self._hosting, self._contract, self._codecs = hosting, hosting.contract, hosting.codecs
@@ -94,18 +104,38 @@ class EnvCalls:
         if request.selected_workflow_edition not in ("", *EDITIONS):
             raise Declined("INVALID_ACTION", f"this server has the editions {EDITIONS} only")
         self._set_up(exact=EXACT_VALUES in request.extensions, policy=request.validation_policy)
-        return {"extensions": [EXACT_VALUES] * self._exact}
+        known = (EXACT_VALUES,) if self._lockstep else (EXACT_VALUES, STEP_AHEAD, VIEW)
+        if VIEW in known and request.view:
+            try:
+                view = View(self._contract, request.view)
+                self._view = view, view_codecs(view)[1]
+            except ValueError as error:
+                raise Declined("INVALID_ACTION", error) from None
+        return {"extensions": [name for name in known if name in request.extensions]}
 
-    def _outcome(self, observation: Any, info: Any, rows: int) -> Fields:
-        auditor, codec = self.auditor, self._codecs.observations[rows]
+    def _outcome(self, observation: Any, info: Any, lanes: list[int]) -> Fields:
+        auditor, codec = self.auditor, self._codecs.observations[len(lanes)]
         try:
-            packed = codec.encode(observation, self._exact, auditor.observed)
+            packed: Any = codec.encode(observation, self._exact, auditor.observed)
+            if self._viewed and lanes[0] in self._viewed:
+                # Deferred, as this step's observation may turn out not to be wanted.
+                packed = functools.partial(self._through_view, observation)
         except ValueError as error:
             raise Declined("INTERNAL", error) from None
         infos = self._infos.map(info) if info else None
         if auditor.unsent and not self._exact:
             infos = self._infos.map({**(info or {}), CONFORMANCE_KEY: auditor.take()})
         return {"observation": packed, "infos": infos}
+
+    def _through_view(self, observation: Any) -> Writer:
+        assert self._view is not None
+        view, codec = self._view
+        return codec.encode(view(observation), self._exact)
+
+    def _observed(self, reply: Fields) -> Fields:
+        if callable(reply["observation"]):
+            reply["observation"] = reply["observation"]()
+        return reply
 
     def reset(self, request: Any, times: list[int]) -> Fields:
         lanes = self._stepped_lanes(request)
@@ -114,7 +144,10 @@ class EnvCalls:
             seeds = _seeds(request, len(lanes))
         except ValueError as error:
             raise Declined("INVALID_ACTION", error) from None
+        if request.through_view and (self._view is None or len(lanes) > 1):
+            raise Declined("INVALID_ACTION", "through_view needs a configured view, and one lane")
         self.ready.difference_update(lanes)
+        (self._viewed.update if request.through_view else self._viewed.difference_update)(lanes)
         times.append(_now())
         if self._lockstep:
             seed = seeds if any(seed is not None for seed in seeds) else None
@@ -128,17 +161,42 @@ class EnvCalls:
             observation = batch_of(self._contract.observation_space, [row[0] for row in rows])
             info = infos_of([row[1] for row in rows])
         times.append(_now())
-        reply = self._outcome(observation, info, len(lanes))
+        reply = self._outcome(observation, info, lanes)
         self._ledgers.start(lanes, request.episode_ids, seeds)
         self.ready.update(lanes)
-        return reply
+        return self._observed(reply)
 
     def step(self, request: Any, times: list[int]) -> Fields:
+        """Adds to `request.earlier` the replies of the steps before the last."""
         lanes = self._stepped_lanes(request) if request.env_indices else self._all_lanes
+        if len(lanes) > 1 and (request.further_actions or self._viewed):
+            raise Declined("UNSUPPORTED", "further actions and views are for one lane at a time")
+        reply, info = self._step(lanes, request, request.action, times)
+        size = 0
+        for action in request.further_actions:
+            ended = reply["terminated_mask"] != b"\0" or reply["truncated_mask"] != b"\0"
+            if ended or (request.stop_on_success and success_flag(info) == 1):
+                break
+            seen = self._observed(reply)["observation"] if request.every_observation else None
+            size += len(seen or ()) + len(reply["infos"] or ()) + 64
+            if 2 * size > self._most_ahead or self._is_called_off():
+                break
+            # Copied, as the next step may write over the env's arrays.
+            copies = {
+                "observation": seen and seen.copied(),
+                "infos": reply["infos"] and reply["infos"].copied(),
+            }
+            request.earlier.append(reply | copies)
+            reply, info = self._step(lanes, request, action, times)
+        return self._observed(reply)
+
+    def _step(
+        self, lanes: list[int], request: Any, packed: Any, times: list[int]
+    ) -> tuple[Fields, Any]:
         if not self.ready.issuperset(lanes):
             raise Declined("NOT_READY", "no episode is in progress; reset before stepping")
         try:
-            action = self._codecs.actions[len(lanes)].decode(request.action, self.auditor.commanded)
+            action = self._codecs.actions[len(lanes)].decode(packed, self.auditor.commanded)
         except ValueError as error:
             raise Declined("INVALID_ACTION", error) from None
         self.ready.difference_update(lanes)
@@ -154,7 +212,7 @@ class EnvCalls:
             terminated, truncated = (np.asarray(column, bool).tobytes() for column in flags)
         if (total := sum(rewards)) != total:
             self.auditor.fault("reward", "nan", "is NaN")
-        reply = self._outcome(observation, info, len(lanes))
+        reply = self._outcome(observation, info, lanes)
         reply["rewards"], reply["env_indices"] = rewards, request.env_indices
         reply["terminated_mask"], reply["truncated_mask"] = terminated, truncated
         if not self._exact:
@@ -162,7 +220,7 @@ class EnvCalls:
                 lanes, request.episode_ids, reply, info, self._infos.map
             )
         self.ready.update(lanes)
-        return reply
+        return reply, info
 
     def _step_many(self, lanes: list[int], action: Any) -> tuple[Any, ...]:
         if self._lockstep:

@@ -8,18 +8,22 @@ from typing import Any
 import numpy as np
 
 from rlmesh._contract import EnvContract
+from rlmesh._core.codec import ValueCodec
 from rlmesh._core.meta import read_map, read_value
 from rlmesh._remote.address import Address
 from rlmesh._remote.auditor import CONFORMANCE_KEY, as_sentence
-from rlmesh._remote.dialer import Dialer, Meter
+from rlmesh._remote.conversation import Reply
+from rlmesh._remote.dialer import Dialer
 from rlmesh._remote.errors import remote_trace
-from rlmesh._remote.options import DialOptions, validation_policy
-from rlmesh._remote.schema import EXACT_VALUES, SUBSET_STEP, env_pb
-from rlmesh._remote.space_codec import read_contract
+from rlmesh._remote.options import DialOptions, switched_off, validation_policy
+from rlmesh._remote.schema import EXACT_VALUES, STEP_AHEAD, SUBSET_STEP, VIEW, env_pb
+from rlmesh._remote.space_codec import read_contract, view_codecs
 from rlmesh._remote.value_codec import Codecs, meta_writer
 from rlmesh._rlmesh import EnvironmentException, ProtocolException
 from rlmesh._run.ports import SHARED_ENV, Surroundings
+from rlmesh.adapters._view import View
 
+_OFFERS = frozenset({EXACT_VALUES, STEP_AHEAD, VIEW})
 _ERRORS: dict[int, type[Exception]] = {
     env_pb.ENV_ERROR_CODE_TIMEOUT: TimeoutError,
     env_pb.ENV_ERROR_CODE_INVALID_ACTION: ValueError,
@@ -33,8 +37,10 @@ class EnvClient:
         self.dialer = Dialer(address, options, "rlmesh.env.v1.EnvService", env_pb)
         self.contract: EnvContract
         self.closed = False
-        self._codecs: Codecs | None = None
-        self._exact = False
+        self.codecs: Codecs
+        self.exact = self.steps_ahead = False
+        self.view_codec: ValueCodec | None = None
+        self._view: View | None = None
         self._ready: dict[int, object] = {}  # for each lane that may step, who reset it
         self._report_to(Surroundings())
 
@@ -44,12 +50,12 @@ class EnvClient:
 
     def _report_to(self, around: Surroundings) -> None:
         self._advisories = around.advisories
-        self._meters = {op: Meter(around.telemetry, f"env.{op}") for op in ("reset", "step")}
+        self._meters = {op: around.telemetry.meter(f"env.{op}") for op in ("reset", "step")}
 
     async def attend(self, around: Surroundings) -> None:
         """Begin a session's use. It hears every advisory afresh, and keeps a server from idling."""
         self._report_to(around)
-        await (self._configure() if self.dialer.joined and self._exact else self.join())
+        await (self._configure() if self.dialer.joined and self.exact else self.join())
 
     async def connect(self, *, wait: bool = True) -> None:
         dialer = self.dialer
@@ -61,8 +67,8 @@ class EnvClient:
             dialer.hang_up()
             kind = ValueError if "max_message_bytes" in str(error) else ProtocolException
             raise kind(f"cannot use the env at {dialer.address}: {error}") from None
-        if self._codecs is None:
-            self.contract, self._codecs = contract, Codecs(contract, message.spec)
+        if not hasattr(self, "codecs"):
+            self.contract, self.codecs = contract, Codecs(contract, message.spec)
             self._all_lanes = range(contract.num_envs)
         elif changed := self.contract.differences(contract):
             dialer.hang_up()
@@ -83,40 +89,58 @@ class EnvClient:
         request = {
             "selected_workflow_edition": self.dialer.edition,
             "validation_policy": validation_policy(),
-            "extensions": self.dialer.capabilities & {EXACT_VALUES},
+            "extensions": self.dialer.capabilities & _OFFERS - switched_off(),
+            "view": self._view and self._view.text,
         }
         try:
-            self._exact = EXACT_VALUES in (await self._ask("configure", request)).extensions
+            agreed = (await self._ask("configure", request)).extensions
         except BaseException:
             self.dialer.hang_up()
             raise
+        self.exact, self.steps_ahead = EXACT_VALUES in agreed, STEP_AHEAD in agreed
+
+    async def use_view(self, view: View) -> bool:
+        """Every lane asks. Requests are answered in order, so only the first need wait."""
+        if VIEW not in self.dialer.capabilities - switched_off():
+            return False
+        if self._view is not view:
+            self._view, self.view_codec = view, view_codecs(view)[1]
+            await (self._configure() if self.dialer.joined else self.join())
+        return True
 
     def _check_open(self) -> None:
         if self.closed:
             raise ConnectionError(f"the handle to {self.dialer.address} is closed")
 
     async def _ask(self, op: str, request: dict[str, Any]) -> Any:
-        response = await self.dialer.post(op, request, self._meters.get(op))
+        await (reply := self.dialer.post(op, request))
+        if (response := self.response_in(op, reply)).kind != op:
+            raise self.error_in(op, response, [])
+        return getattr(response, op)
+
+    def response_in(self, op: str, reply: Reply) -> Any:
+        response = self.dialer.checked(op, reply, self._meters.get(op))
         for advisory in response.advisories:
             self._advisories.warn(advisory)
-        if response.kind == op:
-            return getattr(response, op)
+        return response
+
+    def error_in(self, op: str, response: Any, lanes: list[int]) -> Exception:
         error = response.error
         if op == "step" and error.code != env_pb.ENV_ERROR_CODE_INVALID_ACTION:
-            self._unready(request["env_indices"])
+            self._unready(lanes)
         if not error.is_recoverable:
             self.dialer.hang_up()
         kind = _ERRORS.get(error.code, EnvironmentException)
-        raise kind(f"{op} failed on {self.dialer.address}: {error.message}{remote_trace(error)}")
+        return kind(f"{op} failed on {self.dialer.address}: {error.message}{remote_trace(error)}")
 
-    def _read(self, response: Any, rows: int) -> tuple[Any, dict[str, Any]]:
-        assert self._codecs is not None
+    def read(self, body: Any, codec: ValueCodec | None) -> tuple[Any, dict[str, Any]]:
+        """The observation, unless there is no codec for it, and the info."""
         try:
-            observation = self._codecs.observations[rows].decode(response.observation)
-            info = read_map(response.infos)
+            observation = codec and codec.decode(body.observation)
+            info = read_map(body.infos)
         except ValueError as error:
-            raise self._bad_reply(error) from None
-        if not self._exact:
+            raise self.bad_reply(error) from None
+        if not self.exact:
             for note in info.pop(CONFORMANCE_KEY, ()):
                 self._advisories.warn(as_sentence(note))
         return observation, info
@@ -125,7 +149,7 @@ class EnvClient:
         for lane in lanes or self._all_lanes:
             self._ready.pop(lane, None)
 
-    def _bad_reply(self, fault: object) -> Exception:
+    def bad_reply(self, fault: object) -> Exception:
         self._ready.clear()
         return ProtocolException(f"{self.dialer.address} sent a bad reply: {fault}")
 
@@ -139,14 +163,19 @@ class EnvClient:
         seeds: list[int | None],
         options: Any,
         driver: object,
+        viewed: bool = False,
     ) -> tuple[Any, dict[str, Any]]:
         await self.join()
-        writer = meta_writer(exact=self._exact, lossy=self._note_lossy)
-        request: dict[str, Any] = {"env_indices": lanes, "episode_ids": ids}
+        writer = meta_writer(exact=self.exact, lossy=self._note_lossy)
+        request: dict[str, Any] = {
+            "env_indices": lanes,
+            "episode_ids": ids,
+            "through_view": viewed or None,
+        }
         if all(seed is not None and seed < 2**63 for seed in seeds):
             request["seeds"] = seeds
         elif any(seed is not None for seed in seeds):
-            if not self._exact:
+            if not self.exact:
                 raise ValueError(
                     f"{self.dialer.address} takes a seed below 2**63 for every lane or for none, "
                     f"got {seeds}"
@@ -155,28 +184,23 @@ class EnvClient:
         if options is not None:
             request["options"] = writer.map(options)
         self._unready(lanes)
-        result = self._read(await self._ask("reset", request), len(ids))
+        codec = self.view_codec if viewed else self.codecs.observations[len(ids)]
+        result = self.read(await self._ask("reset", request), codec)
         self._ready.update(dict.fromkeys(lanes or self._all_lanes, driver))
         return result
 
-    async def step(
-        self, lanes: list[int], ids: list[str], action: Any, driver: object
-    ) -> tuple[Any, ...]:
-        """The observation, a list of rewards, two masks of bytes, and the info."""
-        conversation, rows = self.dialer.conversation, len(ids)
-        lost = conversation is None or conversation.failure is not None
-        holder = self._ready.get(lanes[0] if lanes else 0)
-        if lost or self._codecs is None or holder is None:
-            raise self._not_ready()
-        if holder is not driver:
-            raise RuntimeError(SHARED_ENV)
-        packed = self._codecs.actions[rows].encode(action, self._exact)
-        step = await self._ask("step", {"action": packed, "env_indices": lanes, "episode_ids": ids})
-        observation, info = self._read(step, rows)
-        rewards, terminated, truncated = step.rewards, step.terminated_mask, step.truncated_mask
-        if not len(rewards) == len(terminated) == len(truncated) == rows:
-            raise self._bad_reply("it needs a reward and two flags for each lane")
-        return observation, rewards, terminated, truncated, info
+    def post_step(
+        self, request: dict[str, Any], lane: int, driver: object, steps: int = 1
+    ) -> Reply:
+        conversation = self.dialer.conversation
+        if self._ready.get(lane) is not driver or conversation is None or conversation.failure:
+            raise (
+                RuntimeError(SHARED_ENV)
+                if self.dialer.alive and lane in self._ready
+                else self._not_ready()
+            )
+        seconds = self.dialer.options.request_timeout_seconds
+        return self.dialer.post("step", request, seconds and seconds * steps)
 
     def _not_ready(self) -> Exception:
         self._check_open()

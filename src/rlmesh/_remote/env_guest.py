@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from rlmesh._core.wire import Writer
 from rlmesh._remote.env_calls import EnvCalls, Hosting
 from rlmesh._remote.env_host import Seat
 from rlmesh._remote.errors import Declined, report_of
-from rlmesh._remote.grpc_listener import ServerStream
 from rlmesh._remote.options import too_large
 from rlmesh._remote.schema import env_pb, table
+from rlmesh._remote.streams import Incoming
 from rlmesh._run.alarm import Alarm
 from rlmesh._run.worker import Call
 
@@ -28,10 +29,10 @@ class EnvGuest:
     With lanes, requests about one lane overlap on the lanes' threads. Any other waits for those.
     """
 
-    def __init__(self, hosting: Hosting, stream: ServerStream, stopping: threading.Event) -> None:
+    def __init__(self, hosting: Hosting, stream: Incoming, stopping: threading.Event) -> None:
         self._host, self._limit = hosting.host, hosting.max_message_bytes
         self._stream, self._stopping = stream, stopping
-        self._calls = EnvCalls(hosting)
+        self._calls = EnvCalls(hosting, lambda: stopping.is_set() or stream.has_ended())
         self._in_flight: set[Any] = set()
         self._deadlines: dict[Any, float] = {}  # whoever takes a request from here answers it
         self._alarm = Alarm(self._time_out)
@@ -106,10 +107,13 @@ class EnvGuest:
         if timeout_ms:
             self._deadlines[request] = time.monotonic() + timeout_ms / 1e3
             self._set_alarm()
+        earlier: list[Any] = []
+        if arm == "step":
+            request.step.earlier = earlier
         try:
-            response = self._respond(request, arm)
+            response = self._respond(request, arm, earlier)
         except (Exception, SystemExit) as error:
-            response = _error_response(request.request_id, error)
+            response = _error_response(request.request_id, error, earlier)
         if timeout_ms and self._deadlines.pop(request, None) is None:
             self._calls.ready.difference_update(self._calls.lanes_of(getattr(request, arm)))
         else:
@@ -127,20 +131,22 @@ class EnvGuest:
                 self._stream.has_ended()  # perhaps nobody else is polling, and the send is queued
         self._set_alarm()
 
-    def _respond(self, request: Any, arm: str | None) -> Writer:
+    def _respond(self, request: Any, arm: str | None, earlier: list[Any]) -> Writer:
         if arm is None:
             raise Declined("UNSUPPORTED", "this server does not know that kind of request")
         if arm in _ENV_CALLS and self._stopping.is_set():
             raise Declined("CLOSED", "the server is stopping")
         calls, body, times = self._calls, getattr(request, arm), list[int]()
         fields = {arm: getattr(calls, arm)(body, times), "request_id": request.request_id}
+        if earlier:
+            fields["earlier_steps"] = earlier
         if calls.auditor.unsent:
             fields["advisories"] = calls.advisories()
         finished = _now()
         fields["endpoint_total_ns"] = finished - request.received
         if times:
             fields["decode_ns"] = times[0] - request.received
-            fields["user_ns"], fields["encode_ns"] = times[1] - times[0], finished - times[1]
+            fields["user_ns"], fields["encode_ns"] = times[-1] - times[0], finished - times[-1]
         response = _RESPONSES.encode(fields)
         if len(response) > self._limit:
             calls.ready.clear()
@@ -148,5 +154,6 @@ class EnvGuest:
         return response
 
 
-def _error_response(request_id: str, error: BaseException) -> Writer:
-    return _RESPONSES.encode({"error": report_of(error, env_pb, "ENV"), "request_id": request_id})
+def _error_response(request_id: str, error: BaseException, earlier: Sequence[Any] = ()) -> Writer:
+    report = report_of(error, env_pb, "ENV")
+    return _RESPONSES.encode({"error": report, "request_id": request_id, "earlier_steps": earlier})

@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rlmesh._env import Env
-from rlmesh._remote.grpc_listener import Refusal, ServerStream
+from rlmesh._remote.grpc_listener import Refusal
 from rlmesh._remote.grpc_stream import Status
+from rlmesh._remote.streams import Incoming
 from rlmesh._run.worker import Worker
 
 _log = logging.getLogger("rlmesh")
@@ -36,7 +37,7 @@ class Seat:
     """What one client has: a berth for each lane, or one for a whole vector env."""
 
     berths: Sequence[Berth]
-    holder: ServerStream | None = None
+    holder: Incoming | None = None
 
 
 class EnvHost:
@@ -52,7 +53,7 @@ class EnvHost:
         self._lock, self._making = threading.Lock(), threading.Lock()
         self._closed = False
 
-    def claim(self, stream: ServerStream) -> Seat:
+    def claim(self, stream: Incoming) -> Seat:
         deadline = time.monotonic() + _HANDOVER_SECONDS
         while not (seat := self._take_seat(stream, queue=time.monotonic() > deadline)):
             if time.monotonic() > deadline + 0.02:
@@ -66,7 +67,7 @@ class EnvHost:
             time.sleep(0.01)
         return seat
 
-    def _take_seat(self, stream: ServerStream, *, queue: bool) -> Seat | None:
+    def _take_seat(self, stream: Incoming, *, queue: bool) -> Seat | None:
         with self._lock:
             if self._closed:
                 raise Refusal(Status.unavailable, "the server is stopping")
@@ -90,7 +91,7 @@ class EnvHost:
                 berth.env = self._make()
         return berth.env
 
-    def release(self, seat: Seat, stream: ServerStream) -> None:
+    def release(self, seat: Seat, stream: Incoming) -> None:
         """A made env is not passed on, so that no client's result depends on an earlier one's."""
         with self._lock:
             ours = seat.holder is stream and not self._closed  # else it has been cleared already

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections import deque
 from typing import Any
 
 import numpy as np
 
+from rlmesh._core.codec import ValueCodec
 from rlmesh._env import Transition
 from rlmesh._remote.env_client import EnvClient
 from rlmesh._run.options import as_seed
@@ -13,20 +16,70 @@ from rlmesh._run.ports import Episode, uuid7
 from rlmesh._vector import batch_of, info_of, infos_of, row_of
 
 
+def _columns(client: EnvClient, step: Any, rows: int) -> tuple[Any, bytes, bytes]:
+    rewards, terminated, truncated = step.rewards, step.terminated_mask, step.truncated_mask
+    if not len(rewards) == len(terminated) == len(truncated) == rows:
+        raise client.bad_reply("it needs a reward and two flags for each lane")
+    return rewards, terminated, truncated
+
+
 class ServedLane:
     def __init__(self, client: EnvClient, lane: int = 0) -> None:
-        self.contract = client.contract
+        self.contract, self.use_view = client.contract, client.use_view
         self._client, self._lane, self._key = client, lane, object()
         self._lanes, self._ids = [lane] * (client.contract.num_envs > 1), [""]
+        self._actions = client.codecs.actions[1]
+        self._observations: ValueCodec | None = None
+        self._plan: dict[str, Any] | None = None
+        self._played: deque[Transition | Exception] = deque()  # by the server, ahead of our caller
 
     async def reset(self, episode: Episode, options: Any) -> tuple[Any, dict[str, Any]]:
-        self._ids = [episode.id]
-        return await self._client.reset(self._lanes, self._ids, [episode.seed], options, self._key)
+        client, self._ids, self._plan = self._client, [episode.id], None
+        self._played.clear()
+        self._observations = client.view_codec if episode.viewed else client.codecs.observations[1]
+        seeds = [episode.seed]
+        return await client.reset(self._lanes, self._ids, seeds, options, self._key, episode.viewed)
+
+    @property
+    def steps_ahead(self) -> bool:
+        return self._client.steps_ahead and not self._played
+
+    def plan(self, actions: list[Any], *, every_observation: bool, stop_on_success: bool) -> None:
+        packed = []
+        with contextlib.suppress(ValueError):  # it will be raised when its step comes
+            for action in actions:
+                packed.append(self._actions.encode(action, self._client.exact))
+        self._plan = {
+            "further_actions": packed,
+            "every_observation": every_observation,
+            "stop_on_success": stop_on_success,
+        }
 
     async def step(self, action: Any) -> Transition:
-        observation, rewards, terminated, truncated, info = await self._client.step(
-            self._lanes, self._ids, action, self._key
-        )
+        if not self._played:
+            client, steps = self._client, 1
+            packed = self._actions.encode(action, client.exact)
+            request = {"action": packed, "env_indices": self._lanes, "episode_ids": self._ids}
+            if (plan := self._plan) is not None:
+                request, steps, self._plan = request | plan, 1 + len(plan["further_actions"]), None
+            await (reply := client.post_step(request, self._lane, self._key, steps))
+            response = client.response_in("step", reply)
+            if response.kind == "step" and not response.earlier_steps:
+                return self._transition(response.step, self._observations)
+            for step in response.earlier_steps[: steps - 1]:
+                codec = None if step.observation is None else self._observations
+                self._played.append(self._transition(step, codec))
+            if response.kind == "step":
+                self._played.append(self._transition(response.step, self._observations))
+            else:
+                self._played.append(client.error_in("step", response, self._lanes))
+        if isinstance(outcome := self._played.popleft(), Exception):
+            raise outcome
+        return outcome
+
+    def _transition(self, step: Any, codec: ValueCodec | None) -> Transition:
+        observation, info = self._client.read(step, codec)
+        rewards, terminated, truncated = _columns(self._client, step, 1)
         return observation, rewards[0], terminated != b"\0", truncated != b"\0", info
 
     async def render(self) -> Any:
@@ -77,9 +130,13 @@ class ServedBatch:
         return self._latest, infos_of(infos)
 
     async def step(self, action: Any) -> Transition:
-        self._latest, rewards, *masks, infos = await self._client.step(
-            [], self._ids, action, self._key
-        )
+        client, count = self._client, self._count
+        request = {"action": client.codecs.actions[count].encode(action, client.exact)}
+        await (reply := client.post_step(request | {"episode_ids": self._ids}, 0, self._key))
+        if (response := client.response_in("step", reply)).kind != "step":
+            raise client.error_in("step", response, [])
+        self._latest, infos = client.read(response.step, client.codecs.observations[count])
+        rewards, *masks = _columns(client, response.step, count)
         terminated, truncated = (np.frombuffer(mask, np.uint8) != 0 for mask in masks)
         for lane in np.flatnonzero(terminated | truncated):
             self._ids[lane] = uuid7()

@@ -10,10 +10,17 @@ from rlmesh._contract import SUCCESS_RULE_KEY, EnvContract
 from rlmesh._remote.env_calls import Hosting
 from rlmesh._remote.env_guest import EnvGuest
 from rlmesh._remote.env_host import EnvHost
-from rlmesh._remote.grpc_listener import ServerStream
 from rlmesh._remote.options import validation_policy
-from rlmesh._remote.schema import EXACT_VALUES, SUBSET_STEP, capabilities_of, env_pb
+from rlmesh._remote.schema import (
+    EXACT_VALUES,
+    STEP_AHEAD,
+    SUBSET_STEP,
+    VIEW,
+    capabilities_of,
+    env_pb,
+)
 from rlmesh._remote.space_codec import check_size, write_contract
+from rlmesh._remote.streams import Incoming
 from rlmesh._remote.value_codec import Codecs
 
 
@@ -32,13 +39,15 @@ class EnvService:
         self._hosting = Hosting(host, contract, codecs, validation_policy(), max_message_bytes)
         lockstep = self._hosting.is_lockstep
         check_size(spec, contract.num_envs if lockstep else 1, max_message_bytes)
-        self.capabilities: Iterable[str] = [EXACT_VALUES] + [SUBSET_STEP] * (not lockstep)
+        self.capabilities: Iterable[str] = [EXACT_VALUES] + [SUBSET_STEP, STEP_AHEAD, VIEW] * (
+            not lockstep
+        )
 
     def introduce(self, request: Any, response: Any) -> None:
         exact = EXACT_VALUES in capabilities_of(request.base)
         response.env_contract.CopyFrom(self._described[exact])
 
-    def admit(self, stream: ServerStream, stopping: threading.Event) -> EnvGuest:
+    def admit(self, stream: Incoming, stopping: threading.Event) -> EnvGuest:
         return EnvGuest(self._hosting, stream, stopping)
 
     def close(self, seconds: float) -> None:

@@ -85,6 +85,7 @@ class ClientStream(GrpcStream):
     def __init__(self, channel: Channel, call: Any, method: str, seconds: float | None) -> None:
         super().__init__(call, call.operate, call.next_event, {OPEN, END})
         self._channel, self._method, self._seconds = channel, method, seconds
+        self.address = channel.address
 
     def _next_event(self) -> Any:
         try:
@@ -95,6 +96,12 @@ class ClientStream(GrpcStream):
 
     def close_sending(self) -> None:
         self._post(cygrpc.SendCloseFromClientOperation(0), "half-close")
+
+    def too_large(self, details: str) -> Exception:
+        return ValueError(
+            f"a message to or from {self.address} was too large; raise max_message_bytes on the "
+            f"server and on the client ({details})"
+        )
 
     def failure(self) -> Exception:
         """Why `receive` gave None."""
@@ -113,10 +120,7 @@ class ClientStream(GrpcStream):
         if code == Status.unimplemented:
             return ProtocolException(f"{where} is another kind of server: it has no {self._method}")
         if code == Status.resource_exhausted and "larger than max" in details:
-            return ValueError(
-                f"a message to or from {where} was too large; raise max_message_bytes on the "
-                f"server and on the client ({details})"
-            )
+            return self.too_large(details)
         if code in (Status.failed_precondition, Status.unauthenticated):
             return ConnectionError(f"{where} refused the connection: {details}")
         return ConnectionError(

@@ -7,18 +7,20 @@ from typing import Any
 
 from rlmesh._contract import EnvContract
 from rlmesh._remote.address import Address
-from rlmesh._remote.dialer import Dialer, Meter
+from rlmesh._remote.conversation import Reply
+from rlmesh._remote.dialer import Dialer
 from rlmesh._remote.errors import remote_trace
-from rlmesh._remote.options import DialOptions
-from rlmesh._remote.schema import EXACT_VALUES, HISTORY, MODEL_SESSION, model_pb
-from rlmesh._remote.space_codec import check_size, write_contract
+from rlmesh._remote.options import DialOptions, switched_off
+from rlmesh._remote.schema import EXACT_VALUES, HISTORY, MODEL_SESSION, VIEW, model_pb
+from rlmesh._remote.space_codec import check_size, view_codecs, write_contract
 from rlmesh._remote.value_codec import Codecs, meta_writer
 from rlmesh._rlmesh import ProtocolException
 from rlmesh._run.ports import Episode, Surroundings
 from rlmesh._run.turns import advice
 from rlmesh.adapters import AdapterResolutionError
+from rlmesh.adapters._view import View
 
-_OFFERS = frozenset({EXACT_VALUES, MODEL_SESSION})
+_OFFERS = frozenset({EXACT_VALUES, MODEL_SESSION, VIEW})
 
 
 def _message(error: Any, address: Address) -> str:
@@ -43,7 +45,7 @@ class ModelClient:
         around: Surroundings,
     ) -> None:
         self._contract, self.horizon, self._instruction = contract, horizon, instruction
-        self.meter, self._advisories = Meter(around.telemetry, "model.predict"), around.advisories
+        self.meter, self._advisories = around.telemetry.meter("model.predict"), around.advisories
         await self.join()
 
     async def join(self) -> None:
@@ -70,10 +72,10 @@ class ModelClient:
             "selected_workflow_edition": dialer.edition,
             "execution_horizon": self.horizon,
             "delivers_history": HISTORY in dialer.capabilities,
-            "extensions": dialer.capabilities & _OFFERS,
+            "extensions": dialer.capabilities & _OFFERS - switched_off(),
             "instruction": self._instruction,
         }
-        response = await dialer.post("resolve_adapter", request)
+        response = await dialer.ask("resolve_adapter", request)
         if (error := response.error) is not None:
             # A server that is not ours does not say which of its failures are of resolution.
             crashed = error.debug_info and MODEL_SESSION in dialer.capabilities
@@ -85,6 +87,9 @@ class ModelClient:
             MODEL_SESSION in pairing.extensions,
         )
         self.codecs = Codecs(self._contract, spec)
+        self.view = View(self._contract, pairing.view) if pairing.view else None
+        if self.view is not None:
+            self.codecs.observations = view_codecs(self.view)
         self.infos = meta_writer(exact=self.exact, lossy=self._note_lossy)
         for note in pairing.advisories:
             self._advisories.report(note.severity, note.message)
@@ -105,12 +110,14 @@ class ModelClient:
 class _Actions:
     """The answer to one prediction, which may be awaited later than it was asked for."""
 
-    def __init__(self, client: ModelClient, answer: Awaitable[Any]) -> None:
+    def __init__(self, client: ModelClient, answer: Reply) -> None:
         self._client, self._answer = client, answer
 
     def __await__(self) -> Generator[Any, None, list[Any]]:
         client = self._client
-        packed = client.body_of((yield from self._answer.__await__()), "predict").actions
+        yield self._answer
+        response = client.dialer.checked("predict", self._answer, client.meter)
+        packed = client.body_of(response, "predict").actions
         try:
             if not packed:
                 raise ValueError("it holds no action")
@@ -121,7 +128,8 @@ class _Actions:
 
 class ServedModel:
     def __init__(self, client: ModelClient) -> None:
-        self._client = client
+        self._client, self.view = client, client.view
+        self.sees_every_step = client.pairing.history is not None
 
     async def begin(self, episode: Episode) -> None:
         client = self._client
@@ -136,6 +144,8 @@ class ServedModel:
             self._row |= {"seed": episode.seed - 2**64, "unsigned_seed": True}
 
     def _frame(self, observation: Any) -> dict[str, Any]:
+        if self._client.view is not None and not self._episode.viewed:
+            observation = self._client.view(observation)
         packed = self._client.codecs.observations[1].encode(observation, self._client.exact)
         self._step += 1
         return {"observation": packed, "episode_info": [self._row], "step": self._step - 1}
@@ -148,7 +158,7 @@ class ServedModel:
             del request["step"]
         request["history"], self._history = self._history, []
         request["prefetches"] = self._episode.prefetches or None
-        return client.dialer.post("predict", request, client.meter)
+        return client.dialer.post("predict", request)
 
     async def infer(self, observation: Any) -> list[Any]:
         return await _Actions(self._client, self._ask(observation))
@@ -164,10 +174,12 @@ class ServedModel:
             return
         frame = self._frame(observation)
         # Copied now, as the env may write its next observation over this one.
-        self._history.append(frame | {"observation": bytes(frame["observation"])})
+        self._history.append(frame | {"observation": frame["observation"].copied()})
 
     def ready(self, action: Any) -> Any:
         return action
+
+    preview = ready
 
     def rest(self) -> None:
         pass
@@ -176,4 +188,4 @@ class ServedModel:
         client = self._client
         if client.dialer.alive:  # else the server has dropped the episode with the stream
             request = {"episode_ids": [self._episode.id]}
-            client.body_of(await client.dialer.post("reset_adapter", request), "reset_adapter")
+            client.body_of(await client.dialer.ask("reset_adapter", request), "reset_adapter")

@@ -12,7 +12,8 @@ from typing import Any
 
 from rlmesh._core.meta import read_map
 from rlmesh._remote.errors import Declined
-from rlmesh._remote.schema import EXACT_VALUES, MODEL_SESSION
+from rlmesh._remote.schema import EXACT_VALUES, MODEL_SESSION, VIEW
+from rlmesh._remote.space_codec import view_codecs
 from rlmesh._remote.value_codec import Codecs
 from rlmesh._run.local_model import LocalModel
 from rlmesh._run.pairing import Pairing
@@ -37,12 +38,15 @@ class _Play:
 
 
 class Route:
-    def __init__(self, pairing: Pairing, codecs: Codecs, request: Any, load: list[int]) -> None:
+    def __init__(self, pairing: Pairing, spec: Any, request: Any, load: list[int]) -> None:
         """`load` counts the open episodes on each replica, over all routes."""
-        self._pairing, self._codecs, self._load = pairing, codecs, load
-        self._contract = pairing.contract
+        self._pairing, self._load, self._contract = pairing, load, pairing.contract
+        self._codecs = Codecs(pairing.contract, spec)
+        self.view = pairing.view if VIEW in request.extensions else None
+        if self.view is not None:
+            self._codecs.observations = view_codecs(self.view)
         self.extensions = [
-            name for name in (EXACT_VALUES, MODEL_SESSION) if name in request.extensions
+            name for name in (EXACT_VALUES, MODEL_SESSION, VIEW) if name in request.extensions
         ]
         self._exact = EXACT_VALUES in self.extensions
         self.history_keys = pairing.adapter.history_keys() if pairing.adapter else ()
@@ -58,7 +62,9 @@ class Route:
             seed = row.seed % 2**64 if row.unsigned_seed and row.seed is not None else row.seed
             replica = self._load.index(min(self._load))
             self._load[replica] += 1
-            episode = Episode(seed, row.episode_id, prefetches=prefetches)
+            episode = Episode(
+                seed, row.episode_id, prefetches=prefetches, viewed=self.view is not None
+            )
             self._plays[row.episode_id] = _Play(episode, self._pairing.port(replica), replica)
         return self._plays[row.episode_id]
 
@@ -72,7 +78,7 @@ class Route:
             raise Declined("INVALID_REQUEST", error) from None
         if len(ids) == 1:
             return [value]
-        return [row_of(self._contract.observation_space, value, row) for row in range(len(ids))]
+        return [row_of(self._codecs.observations.space, value, row) for row in range(len(ids))]
 
     async def predict(self, request: Any, clock: Callable[[], None]) -> list[Any]:
         """The encoded actions of each step. `clock` is called before and after the model's work."""
@@ -160,9 +166,11 @@ class Route:
         return [port.preview(raw) for raw in raws]
 
     async def _end(self, play: _Play) -> None:
-        self._load[play.replica] -= 1
-        await self._begin(play)
-        await play.port.end()
+        try:
+            await self._begin(play)
+            await play.port.end()
+        finally:
+            self._load[play.replica] -= 1
 
     async def drop(self, ids: list[str] | None = None) -> None:
         """End episodes, all of them by default. One that is mid-prediction ends after it."""

@@ -7,26 +7,30 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from rlmesh._contract import EDITIONS, EnvContract
+from rlmesh._remote import same_host
 from rlmesh._remote.errors import Declined, report_of
-from rlmesh._remote.grpc_listener import ServerStream
+from rlmesh._remote.link_poller import LinkPoller
 from rlmesh._remote.model_route import Route
 from rlmesh._remote.options import too_large
+from rlmesh._remote.same_host import LinkStream
 from rlmesh._remote.schema import (
     CONCURRENT_PREDICT,
     EXACT_VALUES,
     HISTORY,
     MODEL_SESSION,
+    VIEW,
     core_pb,
     model_pb,
     table,
 )
 from rlmesh._remote.space_codec import read_contract
-from rlmesh._remote.value_codec import Codecs
+from rlmesh._remote.streams import Incoming
 from rlmesh._run.driver import Driver
 from rlmesh._run.pairing import Pairing
 from rlmesh._run.pending import Pending
@@ -40,12 +44,12 @@ Pair = Callable[[EnvContract, int, str | None], Pairing]
 _log = logging.getLogger("rlmesh")
 _now = time.perf_counter_ns
 _REQUESTS, _RESPONSES = table("rlmesh.model.v1.JoinRequest"), table("rlmesh.model.v1.JoinResponse")
-_MOST_IN_FLIGHT = _MOST_ROUTES = 1024  # for each stream
+_MOST_IN_FLIGHT = _MOST_ROUTES = 4096  # for each stream
 
 
 class ModelService:
     name, component, messages = "rlmesh.model.v1.ModelService", "rlmesh-model", model_pb
-    capabilities: Iterable[str] = (EXACT_VALUES, MODEL_SESSION, HISTORY, CONCURRENT_PREDICT)
+    capabilities: Iterable[str] = (EXACT_VALUES, MODEL_SESSION, VIEW, HISTORY, CONCURRENT_PREDICT)
 
     def __init__(
         self,
@@ -57,7 +61,8 @@ class ModelService:
         max_message_bytes: int,
     ) -> None:
         self.pair, self.load, self.limit = pair, [0] * replicas, max_message_bytes
-        self.scheduler, self.guests = Scheduler(), set[ModelGuest]()
+        self.poller = LinkPoller() if same_host.is_enabled() else None
+        self.scheduler, self.guests = Scheduler(self.poller), set[ModelGuest]()
         self._close_model, self._driver, self._worker = close_model, driver, worker
         self._stop = Pending[None]()
 
@@ -73,7 +78,7 @@ class ModelService:
     def introduce(self, request: Any, response: Any) -> None:
         pass
 
-    def admit(self, stream: ServerStream, stopping: threading.Event) -> ModelGuest:
+    def admit(self, stream: Incoming, stopping: threading.Event) -> ModelGuest:
         return ModelGuest(self, stream, stopping)
 
     def close(self, seconds: float) -> None:
@@ -89,42 +94,64 @@ class ModelService:
 class ModelGuest:
     """One client's stream. Its routes are its own, so that no other client can touch them."""
 
-    def __init__(self, service: ModelService, stream: ServerStream, stopping: threading.Event):
+    def __init__(self, service: ModelService, stream: Incoming, stopping: threading.Event):
         self._service, self._stream, self._stopping = service, stream, stopping
         self._routes: dict[str, Route] = {}
         self._in_flight: set[Any] = set()
+        self._ended = threading.Event()
 
     @property
     def working(self) -> bool:
         return bool(self._in_flight) or self._stream.sending
 
     def run(self) -> None:
-        service = self._service
+        service, stream = self._service, self._stream
         service.guests.add(self)
         try:
-            while (data := self._stream.receive()) is not None:
-                received = _now()
-                try:
-                    request = _REQUESTS.decode(data)
-                except ValueError as error:
-                    self._send({"error": _report(Declined("INVALID_REQUEST", error))})
-                    continue
-                self._wait_until_below(_MOST_IN_FLIGHT)
-                self._in_flight.add(request)
-                service.scheduler.spawn(self._answer(request, received))
-                if request.kind == "close":
-                    break
-            self._wait_until_below(1)
+            if isinstance(stream, LinkStream) and service.poller is not None:
+                read = partial(self._read_link, stream, service.poller)
+                service.poller.add(stream.socket.fileno(), read)
+                self._ended.wait()
+            else:
+                while self._take(stream.receive()):
+                    pass
+            while self._in_flight and not stream.has_ended():
+                time.sleep(0.005)
         finally:
             if not self._stopping.is_set():
                 service.scheduler.spawn(self.leave())
 
-    def _wait_until_below(self, count: int) -> None:
-        while len(self._in_flight) >= count and not self._stream.has_ended():
-            time.sleep(0.005)
+    def _read_link(self, stream: LinkStream, poller: LinkPoller) -> None:
+        """On the scheduler's thread."""
+        for _ in range(_MOST_IN_FLIGHT):
+            if (data := stream.receive(False)) is False:
+                return
+            if not self._take(data):
+                poller.remove(stream.socket.fileno())
+                self._ended.set()
+                return
+
+    def _take(self, data: Any) -> bool:
+        """Returns whether more may follow."""
+        if data is None:
+            return False
+        received = _now()
+        try:
+            request = _REQUESTS.decode(data)
+        except ValueError as error:
+            self._send({"error": _report(Declined("INVALID_REQUEST", error)), "request_id": ""})
+            return True
+        if len(self._in_flight) >= _MOST_IN_FLIGHT:
+            busy = Declined("BUSY", f"a stream may have {_MOST_IN_FLIGHT} requests in flight")
+            self._send({"error": _report(busy), "request_id": request.request_id})
+            return True
+        self._in_flight.add(request)
+        self._service.scheduler.spawn(self._answer(request, received))
+        return bool(request.kind != "close")
 
     async def leave(self) -> None:
         self._service.guests.discard(self)
+        self._ended.set()
         while self._routes:
             try:
                 await self._routes.popitem()[1].drop()
@@ -170,7 +197,7 @@ class ModelGuest:
             message.spec.ParseFromString(bytes(request.env_spec or b""))
             contract = read_contract(message, service.limit, lanes_alone=True)
             pairing = service.pair(contract, request.execution_horizon or 1, request.instruction)
-            route = Route(pairing, Codecs(contract, message.spec), request, service.load)
+            route = Route(pairing, message.spec, request, service.load)
         except (ValueError, DecodeError) as error:
             raise Declined("INTERNAL", error) from None
         replaced, self._routes[env_id] = self._routes.get(env_id), route
@@ -182,6 +209,7 @@ class ModelGuest:
             "history": {"keys": route.history_keys} if route.takes_history else None,
             "extensions": route.extensions,
             "advisories": [{"severity": kind, "message": text} for kind, text in pairing.notes],
+            "view": route.view and route.view.text,
             "chunked": pairing.chunked,
             "wants_info": pairing.takes_context and MODEL_SESSION in route.extensions,
             "max_episodes": 0 if most == math.inf else most,

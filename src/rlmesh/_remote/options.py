@@ -32,6 +32,15 @@ def validation_policy() -> str:
     return policy
 
 
+def switched_off() -> frozenset[str]:
+    """The speed extensions that this process will not ask for. None of them changes a result."""
+    names = ("same_host", "step_ahead", "view")
+    settings = {
+        name: os.environ.get(f"RLMESH_{name.upper()}", "").strip().lower() for name in names
+    }
+    return frozenset(f"x.{name}.v1" for name in names if settings[name] in ("off", "0", "false"))
+
+
 def too_large(what: str, size: int, limit: int) -> ValueError:
     return ValueError(
         f"{what} takes {size:,} bytes, over the limit of {limit:,} for one message; "

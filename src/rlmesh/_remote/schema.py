@@ -24,6 +24,9 @@ SUBSET_STEP = "subset_step"
 HISTORY = "rlmesh.model.observation_history.v1"
 CONCURRENT_PREDICT = "rlmesh.model.concurrent_predict.v1"
 EXACT_VALUES = "x.exact_values.v1"
+SAME_HOST = "x.same_host.v1"
+STEP_AHEAD = "x.step_ahead.v1"
+VIEW = "x.view.v1"  # needs a new version whenever the kernel's pixels change
 MODEL_SESSION = "x.model_session.v1"
 
 FILES = descriptor_pb2.FileDescriptorSet.FromString(

@@ -13,10 +13,11 @@ from rlmesh._contract import EnvContract, uniform_bounds
 from rlmesh._core.meta import read_map, read_value
 from rlmesh._core.wire import array_from
 from rlmesh._remote.options import too_large
-from rlmesh._remote.schema import DTYPES, core_pb
-from rlmesh._remote.value_codec import keep_heap_warm, meta_writer
+from rlmesh._remote.schema import DTYPES, core_pb, spaces_pb
+from rlmesh._remote.value_codec import ByRows, keep_heap_warm, meta_writer
 from rlmesh._values import MAX_NESTING
 from rlmesh._vector import DISABLED, NEXT_STEP, SAME_STEP
+from rlmesh.adapters._view import View
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _MODES = {
@@ -191,6 +192,11 @@ def write_contract(contract: EnvContract, *, exact: bool) -> Any:
         write_space(getattr(contract, side), getattr(spec, side))
     spec.metadata.MergeFromString(bytes(meta_writer(exact=exact).map(contract.metadata)))
     return message
+
+
+def view_codecs(view: View) -> ByRows:
+    write_space(view.space, spec := spaces_pb.SpaceSpec())
+    return ByRows("observation", view.space, spec)
 
 
 def check_size(spec: Any, rows: int, limit: int) -> None:

@@ -58,26 +58,25 @@ def value_codec(root: str, space: Any, spec: Any, rows: int = 1) -> ValueCodec:
     )
 
 
-class _ByRows(dict[int, ValueCodec]):
+class ByRows(dict[int, ValueCodec]):
+    """A space's codecs, by the number of rows."""
+
     def __init__(self, root: str, space: Any, spec: Any) -> None:
-        self._arguments = root, space, spec
+        self.space, self._root, self._spec = space, root, spec
         self[1]  # so that a space which cannot be served fails now
 
     def __missing__(self, rows: int) -> ValueCodec:
         if len(self) > 64:
             self.clear()
-        self[rows] = codec = value_codec(*self._arguments, rows)
+        self[rows] = codec = value_codec(self._root, self.space, self._spec, rows)
         return codec
 
 
 class Codecs:
-    """An env's codecs, by the number of rows."""
-
     def __init__(self, contract: EnvContract, spec: Any) -> None:
-        self.observations = _ByRows(
-            "observation", contract.observation_space, spec.observation_space
-        )
-        self.actions = _ByRows("action", contract.action_space, spec.action_space)
+        space = contract.observation_space
+        self.observations = ByRows("observation", space, spec.observation_space)
+        self.actions = ByRows("action", contract.action_space, spec.action_space)
 
 
 def keep_heap_warm(message_bytes: int) -> None:

@@ -19,13 +19,13 @@ class Alarm:
 
     def __init__(self, ring: Callable[[], object]) -> None:
         self._ring: Callable[[], object] | None = ring
-        self._deadline = self._next_look = math.inf
+        self.deadline = self._next_look = math.inf
         self._nudges: SimpleQueue[None] = SimpleQueue()
         self._unstarted = threading.Lock()
 
     def set(self, deadline: float) -> None:
         """`math.inf` clears it."""
-        self._deadline = deadline
+        self.deadline = deadline
         if deadline < self._next_look:
             self._nudges.put(None)
             if self._unstarted.acquire(blocking=False):
@@ -38,9 +38,9 @@ class Alarm:
     def _watch(self) -> None:
         while (ring := self._ring) is not None:
             self._next_look = math.inf  # so that a `set` during the next line nudges
-            self._next_look = deadline = self._deadline
+            self._next_look = deadline = self.deadline
             if (left := deadline - time.monotonic()) <= 0:
-                self._deadline = math.inf
+                self.deadline = math.inf
                 ring()
                 continue
             with contextlib.suppress(Empty):

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable
+from threading import get_ident
 
 import anyio
 
 
 class Bell:
-    __slots__ = ("_loop", "_rung")
+    """A ring from another thread is acted on by the loop, so it cannot slip in before a `wait`."""
+
+    __slots__ = ("_loop", "_rung", "_thread")
 
     def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._rung = self._loop.create_future()
+        self._loop, self._thread = asyncio.get_running_loop(), get_ident()
+        self._rung: asyncio.Future[None] | None = None
 
     def ring(self) -> None:
         try:  # noqa: SIM105 (this is on the path of every step)
@@ -20,17 +24,22 @@ class Bell:
         except RuntimeError:  # the loop has closed, so nobody is waiting
             pass
 
+    def ring_now(self) -> None:
+        """Saves a turn of the loop. Not for a signal handler, which runs while the loop sleeps."""
+        if get_ident() == self._thread:
+            self._wake()
+        else:
+            self.ring()
+
     def _wake(self) -> None:
-        if not self._rung.done():
+        if self._rung is not None and not self._rung.done():
             self._rung.set_result(None)
 
-    async def wait(self, seconds: float | None) -> None:
+    def wait(self, seconds: float | None) -> Awaitable[None]:
+        self._rung = rung = self._loop.create_future()
+        return rung if seconds is None else self._wait_shielded(rung, seconds)
+
+    async def _wait_shielded(self, rung: Awaitable[None], seconds: float) -> None:
         """Only cleanup waits for a limited time, and a cancelled scope must not cut it short."""
-        try:
-            if seconds is None:
-                await self._rung
-            else:
-                with anyio.move_on_after(seconds, shield=True):
-                    await self._rung
-        finally:
-            self._rung = self._loop.create_future()
+        with anyio.move_on_after(seconds, shield=True):
+            await rung

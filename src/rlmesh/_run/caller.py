@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from typing import Any
 
 
 class Caller:
@@ -23,3 +24,16 @@ class Caller:
         return self.thread == other.thread and (
             self.task is None or other.task is None or self.task is other.task
         )
+
+
+class _Blocking(threading.local):
+    drivers = 0
+
+
+blocking = _Blocking()
+"""How many sync calls this thread is inside. Its event loop, if it has one, is then stuck."""
+
+
+def awaiting_loop() -> Any:
+    """The event loop that will run while the present caller waits, or None."""
+    return None if blocking.drivers else sys.modules["asyncio"].get_running_loop()

@@ -15,13 +15,17 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from queue import Empty, SimpleQueue
 from types import CoroutineType
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from rlmesh._rlmesh import Cancelled
+from rlmesh._run import caller
 from rlmesh._run.caller import Caller
 from rlmesh._run.cancel import CancelToken
 from rlmesh._run.pending import InTask, Pending
 from rlmesh._run.worker import Worker
+
+if TYPE_CHECKING:
+    from rlmesh._run.bell import Bell
 
 T = TypeVar("T")
 Cleanup = Callable[[], Awaitable[object]]
@@ -43,6 +47,7 @@ class Driver:
         """Checked before each piece of work; if set, call `raise_stop`."""
         self._stop_error: Callable[[], Exception] = lambda: Cancelled("the session was cancelled")
         self._waiting: Pending[Any] | None = None
+        self._nudge: Callable[[], None] = lambda: None
         self._tidying = 0
         self._hurry_until: float | None = None
         self._bell: SimpleQueue[None] = SimpleQueue()
@@ -57,8 +62,7 @@ class Driver:
         self.stopped = True
         if (pending := self._waiting) is not None and not self._tidying:
             pending.abandon()
-            if wake := pending.wake:
-                wake()
+            self._nudge()
 
     def raise_stop(self) -> NoReturn:
         self.hurry()
@@ -96,7 +100,7 @@ class Driver:
         return await self.launch(result) if type(result) is CoroutineType else result
 
     def launch(self, coroutine: Coroutine[Any, Any, T]) -> Pending[T]:
-        from rlmesh._run.tasks import Task  # asyncio is slow to import, and often not needed
+        from rlmesh._run.tasks import Task
 
         return Task(coroutine, blocking=self.blocking)
 
@@ -125,6 +129,7 @@ class Driver:
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         self._enter(coroutine, blocking=True)
+        caller.blocking.drivers += 1
         try:
             pending = coroutine.send(None)
             while True:
@@ -144,15 +149,19 @@ class Driver:
                 raise error.__cause__ from None
             raise
         finally:
+            caller.blocking.drivers -= 1
             self._leave()
 
     async def run_async(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        from rlmesh._run.bell import Bell  # asyncio is slow to import, and often not needed
+
         self._enter(coroutine, blocking=False)
+        bell = Bell()
         try:
             pending = coroutine.send(None)
             while True:
                 try:
-                    await self._await(pending)
+                    await self._await(pending, bell)
                 except GeneratorExit:
                     coroutine.close()
                     raise
@@ -202,32 +211,32 @@ class Driver:
         return max(left, _GLANCE_SECONDS)
 
     def _block(self, pending: Pending[Any]) -> None:
-        self._waiting, bell = pending, self._bell
-        if self._patience(pending, False) is None:
+        self._waiting = pending
+        if not (self.stopped or self._tidying) or self._patience(pending, False) is None:
             pending.pump()
-        waited = False
         if not pending.done:
-            pending.wake = lambda: bell.put(None)
+            bell, waited = self._bell, False
+            pending.wake = self._nudge = lambda: bell.put(None)
             pending.start()
-        while not pending.done:
-            with contextlib.suppress(Empty):
-                bell.get(timeout=self._patience(pending, waited))
-            waited = True
-        self._patience(pending, False)
+            while not pending.done:
+                with contextlib.suppress(Empty):
+                    bell.get(timeout=self._patience(pending, waited))
+                waited = True
+        if self.stopped and not self._tidying:
+            self.raise_stop()
 
-    async def _await(self, pending: Pending[Any]) -> None:
-        from rlmesh._run.bell import Bell
-
+    async def _await(self, pending: Pending[Any], bell: Bell) -> None:
         if isinstance(pending, InTask):
             try:
                 pending.finish(await pending.awaitable)
             except Exception as error:
                 pending.finish(error=error)
             return
-        self._waiting, bell, waited = pending, Bell(), False
-        pending.wake = bell.ring
+        self._waiting, waited = pending, False
+        pending.wake, self._nudge = bell.ring_now, bell.ring
         pending.start()
         while not pending.done:
             await bell.wait(self._patience(pending, waited))
             waited = True
-        self._patience(pending, False)
+        if self.stopped and not self._tidying:
+            self.raise_stop()

@@ -50,6 +50,7 @@ class Evaluation:
             self._pair = pair = await connect()
             contract = pair.lanes[0].env.contract
             rules = self._options.rules(chunked=pair.chunked)
+            rules = dataclasses.replace(rules, unwatched=not self._listeners.methods["on_step"])
             if not contract.resets_lanes:
                 self._options.refuse_if_resets_are_needed()
                 rules = dataclasses.replace(rules, max_steps=Rules().max_steps)

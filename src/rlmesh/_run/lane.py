@@ -10,6 +10,7 @@ Invariants:
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import time
 from collections import deque
@@ -21,7 +22,7 @@ from rlmesh._contract import TRIAL_INDEX
 from rlmesh._core.tally import Tally
 from rlmesh._rlmesh import Cancelled
 from rlmesh._run.driver import Driver
-from rlmesh._run.ports import EnvPort, Episode, ModelPort
+from rlmesh._run.ports import DistantEnv, EnvPort, Episode, ModelPort
 from rlmesh.results.telemetry import Telemetry
 
 
@@ -33,6 +34,8 @@ class Rules:
     max_seconds: float = math.inf
     stop_on_success: bool = False
     prefetch_lead: int = 0
+    unwatched: bool = False
+    """Nobody but the model sees the observations, and nobody can step in between steps."""
 
 
 class Lane:
@@ -50,11 +53,15 @@ class Lane:
         self._queue: deque[Any] = deque()
         self._ahead: Awaitable[list[Any]] | None = None
         self._steppable = False
+        self._distant = env if isinstance(env, DistantEnv) else None
+        self._takes_view: bool | None = None
         self._start_tally(Rules())
 
     def _start_tally(self, rules: Rules) -> None:
         predict, step, whole = self._series
-        self._lead = rules.prefetch_lead
+        self._lead, self._stop_on_success = rules.prefetch_lead, rules.stop_on_success
+        # A time cap is checked between steps, so it too needs them one by one.
+        self._plans = self._distant and rules.unwatched and rules.max_seconds == math.inf
         self.tally = Tally(
             predict, step, whole, rules.max_steps, rules.max_seconds, rules.stop_on_success
         )
@@ -67,6 +74,7 @@ class Lane:
             self._driver.raise_stop()
         self._driver.relax()
         episode = Episode(seed, prefetches=rules.prefetch_lead > 0)
+        episode.viewed = rules.unwatched and await self._agree_on_view()
         wanted = trial is not None and self.env.contract.wants_trial_index
         began = time.perf_counter_ns()
         observation, episode.info = await self.env.reset(
@@ -76,6 +84,12 @@ class Lane:
         await self._begin(episode, rules)
         self._steppable = True
         return observation, episode.info
+
+    async def _agree_on_view(self) -> bool:
+        if self._takes_view is None and self._distant is not None:
+            view = self._model.view
+            self._takes_view = view is not None and await self._distant.use_view(view)
+        return bool(self._takes_view)
 
     async def _begin(self, episode: Episode, rules: Rules) -> None:
         await self._model.begin(episode)
@@ -97,8 +111,22 @@ class Lane:
         else:
             queue.extend(await model.infer(observation))
         action = model.ready(queue.popleft())
+        if queue and self._plans:
+            self._plan()
         self.tally.predicted(replayed)
         return action
+
+    def _plan(self) -> None:
+        """Let the env play the rest of the chunk in the next step's round trip."""
+        assert self._distant is not None
+        if not self._distant.steps_ahead:
+            return
+        actions, room = [], self.tally.max_steps - self.tally.steps - 1
+        with contextlib.suppress(Exception):  # it will be raised when its step comes
+            for raw in itertools.islice(self._queue, room):
+                actions.append(self._model.preview(raw))
+        every, stop = self._model.sees_every_step, self._stop_on_success
+        self._distant.plan(actions, every_observation=every, stop_on_success=stop)
 
     async def _predict_and_prefetch(self, observation: Any) -> Any:
         queue, model = self._queue, self._model

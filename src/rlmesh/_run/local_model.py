@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from types import CoroutineType
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlmesh import spaces
+from rlmesh._contract import EnvContract
 from rlmesh._run.caller import Caller
 from rlmesh._run.engine import Engine, Row, batch_payload
 from rlmesh._run.memory import Memory
@@ -18,6 +20,7 @@ from rlmesh._run.ports import Episode
 from rlmesh._run.predictor import Predictor
 from rlmesh._values import snapshot
 from rlmesh.adapters import Adapter
+from rlmesh.adapters._view import View, split
 
 
 def _fitter(box: Any) -> Callable[[Any], Any]:
@@ -36,20 +39,44 @@ def _fitter(box: Any) -> Callable[[Any], Any]:
     return to_integers
 
 
+class Fitting:
+    """A model's adapter for one env and, worked out only if asked for, its two halves."""
+
+    def __init__(self, contract: EnvContract, spec: Any, adapter: Adapter | None) -> None:
+        self.contract, self.adapter, self._spec = contract, adapter, spec
+
+    @functools.cached_property
+    def _halves(self) -> tuple[View | None, Adapter | None]:
+        return (self.adapter and split(self.adapter, self._spec, self.contract)) or (None, None)
+
+    @property
+    def view(self) -> View | None:
+        return self._halves[0]
+
+    @property
+    def behind_view(self) -> Adapter | None:
+        return self._halves[1]
+
+
 class LocalModel:
-    def __init__(
-        self, engine: Engine, predictor: Predictor, adapter: Adapter | None, action_space: Any
-    ) -> None:
-        self._engine, self._predictor, self._adapter = engine, predictor, adapter
+    def __init__(self, engine: Engine, predictor: Predictor, fitting: Fitting) -> None:
+        self._engine, self._predictor, self._fitting = engine, predictor, fitting
+        self._adapter = adapter = fitting.adapter
+        self.sees_every_step = adapter is not None and bool(adapter.history_keys())
         self._parts, self._worker, self._driver = engine.parts, engine.parts.worker, engine.driver
-        self._fit = _fitter(action_space)
+        self._fit = _fitter(fitting.contract.action_space)
         self._function, self._batched = predictor.method.function, predictor.method.batched
         self._is_async = inspect.iscoroutinefunction(self._function)
         self._simple = predictor.is_simple
         self._memory: Memory
 
+    @property
+    def view(self) -> View | None:
+        return self._fitting.view
+
     async def begin(self, episode: Episode) -> None:
-        self._memory = Memory(episode, self._adapter, self._parts.ensemble)
+        adapter = self._fitting.behind_view if episode.viewed else self._adapter
+        self._memory = Memory(episode, adapter, self._parts.ensemble)
         if self._predictor.keeps_state:
             caller = None if self._engine.shared else Caller.now(blocking=self._driver.blocking)
             finished = await self._parts.turns.take(episode, caller)
@@ -151,7 +178,6 @@ class LocalModel:
         return action if adapter is None else self._fit(adapter.transform_action(action))
 
     def preview(self, action: Any) -> Any:
-        """As `ready`, for an action that is not being played yet."""
         adapter = self._adapter  # it belongs to no episode, so nothing is remembered
         return action if adapter is None else self._fit(adapter.transform_action(action))
 

@@ -6,26 +6,25 @@ import math
 from collections.abc import Sequence
 
 from rlmesh import spaces
-from rlmesh._contract import EnvContract
 from rlmesh._run.engine import Engine
-from rlmesh._run.local_model import LocalModel
+from rlmesh._run.local_model import Fitting, LocalModel
 from rlmesh._run.predictor import Predictor
 from rlmesh._run.turns import advice
-from rlmesh.adapters import Adapter
+from rlmesh.adapters._view import View
 
 
 class Pairing:
     def __init__(
         self,
         engines: Sequence[Engine],
-        contract: EnvContract,
-        adapter: Adapter | None,
+        fitting: Fitting,
         horizon: int,
         *,
         batch: bool,
     ) -> None:
         """There is an engine for each replica. `batch`: more than one episode may ask at once."""
-        self.contract, self.adapter, self._engines = contract, adapter, engines
+        self._fitting, self._engines = fitting, engines
+        self.contract, self.adapter = contract, adapter = fitting.contract, fitting.adapter
         advisories = adapter.advisories() if adapter else []
         self.notes: list[tuple[str, str]] = [(note.severity, note.message) for note in advisories]
         """Each with its severity, where a "warning" is to be raised as one too."""
@@ -40,9 +39,13 @@ class Pairing:
         self.replicas = len(engines)
         self.max_episodes = len(engines) if first.keeps_state else math.inf
 
+    @property
+    def view(self) -> View | None:
+        return self._fitting.view
+
     def warn(self, message: str) -> None:
         self.notes.append(("warning", message))
 
     def port(self, replica: int) -> LocalModel:
         engine, predictor = self._engines[replica], self._predictors[replica]
-        return LocalModel(engine, predictor, self.adapter, self.contract.action_space)
+        return LocalModel(engine, predictor, self._fitting)

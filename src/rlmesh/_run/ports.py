@@ -6,11 +6,12 @@ import os
 import time
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from rlmesh._contract import EnvContract
 from rlmesh._env import Transition
 from rlmesh._run.crowd import Crowd
+from rlmesh.adapters._view import View
 from rlmesh.results.advisories import Advisories
 from rlmesh.results.telemetry import Telemetry
 
@@ -35,6 +36,8 @@ class Episode:
     seed: int | None = None
     id: str = field(default_factory=uuid7)
     info: dict[str, Any] = field(default_factory=dict)
+    viewed: bool = False
+    """Whether its observations come through the model's view, and not as the env gave them."""
     prefetches: bool = False
     """Whether `infer_ahead` may follow an `infer` of the same step."""
 
@@ -63,8 +66,30 @@ class EnvPort(Protocol):
     async def render(self) -> Any: ...
 
 
+@runtime_checkable
+class DistantEnv(Protocol):
+    """A lane that can save on what crosses to it, in a run where nobody else sees its steps."""
+
+    async def use_view(self, view: View) -> bool:
+        """Returns whether episodes that are `viewed` can be had."""
+
+    @property
+    def steps_ahead(self) -> bool:
+        """Whether the next `step` needs a round trip, which could play more actions."""
+
+    def plan(self, actions: list[Any], *, every_observation: bool, stop_on_success: bool) -> None:
+        """These will follow the next step's. Unless asked for, their observations may be None."""
+
+
 class ModelPort(Protocol):
     """One lane's use of a model. Its actions are raw until they have been through `ready`."""
+
+    sees_every_step: bool
+    """Whether `observe` looks at its observation."""
+
+    @property
+    def view(self) -> View | None:
+        """What it reads of an observation, if that is much less than the whole."""
 
     async def begin(self, episode: Episode) -> None: ...
 
@@ -78,6 +103,9 @@ class ModelPort(Protocol):
         """Note a step that is played without inferring."""
 
     def ready(self, action: Any) -> Any: ...
+
+    def preview(self, action: Any) -> Any:
+        """As `ready`, for an action that is not being played yet."""
 
     def rest(self) -> None:
         """The episode is done, so another may have the model, if they take turns."""

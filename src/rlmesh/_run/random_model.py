@@ -8,10 +8,14 @@ from typing import Any
 from rlmesh._run.methods import predict_seed
 from rlmesh._run.pending import Pending
 from rlmesh._run.ports import Episode
+from rlmesh.adapters._view import View
 
 
 class RandomModel:
     """Samples the action space, from the episode's seed."""
+
+    view: View | None = None
+    sees_every_step = False
 
     def __init__(self, action_space: Any) -> None:
         if action_space is None:
@@ -39,6 +43,8 @@ class RandomModel:
 
     def ready(self, action: Any) -> Any:
         return action
+
+    preview = ready
 
     def rest(self) -> None:
         pass

@@ -12,7 +12,7 @@ import contextlib
 from collections import deque
 from collections.abc import Coroutine, Iterable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from rlmesh._run.pending import InTask, Pending
 
@@ -30,8 +30,28 @@ def next_turn() -> Pending[None]:
     return turn
 
 
+class Inbox(Protocol):
+    """Where a blocking scheduler looks for more coroutines to spawn."""
+
+    def read(self) -> None: ...
+
+    def read_until(self, bell: Pending[None]) -> None: ...
+
+
+class _Idle(Pending[None]):
+    __slots__ = ("_inbox",)
+
+    def __init__(self, inbox: Inbox) -> None:
+        super().__init__()
+        self._inbox = inbox
+
+    def pump(self) -> None:
+        self._inbox.read_until(self)
+
+
 class Scheduler:
-    def __init__(self) -> None:
+    def __init__(self, inbox: Inbox | None = None) -> None:
+        self._inbox = inbox
         self._waiting: dict[Job, Pending[Any]] = {}
         self._ready: deque[tuple[Job, Pending[Any] | None]] = deque()
         self._bell = Pending[None]()
@@ -45,13 +65,16 @@ class Scheduler:
 
     async def run(self) -> None:
         """Until no coroutine is left."""
+        inbox, jobs = self._inbox, 0
         try:
             while self._ready or self._waiting:
                 if not self._ready:
-                    self._bell = bell = Pending[None]()
+                    self._bell = bell = Pending[None]() if inbox is None else _Idle(inbox)
                     if not self._ready:
                         await bell
                     continue
+                if inbox is not None and (jobs := jobs + 1) % 1024 == 0:
+                    inbox.read()  # however busy others keep us
                 job, pending = self._ready.popleft()
                 if pending is None or self._waiting.get(job) is pending:  # it may be woken twice
                     while (foreign := self._advance(job)) is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rlmesh._core.tally import Series
+from rlmesh._core.tally import Meter, Series
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +33,9 @@ class Telemetry:
         if (op, metric) not in self._series:
             self._series[op, metric] = Series()
         return self._series[op, metric]
+
+    def meter(self, op: str) -> Meter:
+        return Meter(lambda metric: self.series(op, metric))
 
     def rows(self) -> tuple[TelemetryRow, ...]:
         rows = []
