@@ -11,6 +11,8 @@ from typing import NoReturn
 
 import click
 
+from rlmesh._cli.check import check
+from rlmesh._cli.describe import describe
 from rlmesh._cli.run import run
 from rlmesh._cli.serve import serve
 from rlmesh._version import __version__
@@ -31,9 +33,11 @@ def cli(settings: dict[str, bool], verbose: bool) -> None:
 
 cli.add_command(serve)
 cli.add_command(run)
+cli.add_command(check)
+cli.add_command(describe)
 
 
-def _one_line(error: BaseException) -> str:
+def one_line(error: BaseException) -> str:
     """The cause, and the innermost place in the user's own code."""
     text = str(error).partition("\n\nOn the server:")[0]
     if isinstance(error, click.ClickException):
@@ -66,5 +70,5 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except Exception as error:
         if settings["verbose"]:
             raise
-        click.echo(f"error: {printable(_one_line(error))}", err=True)
+        click.echo(f"error: {printable(one_line(error))}", err=True)
         sys.exit(2 if isinstance(error, click.UsageError | ParamError) else 1)
