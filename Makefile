@@ -51,8 +51,8 @@ proto: $(VENV)/.test
 	$(BIN)/python -m grpc_tools.protoc -Iproto --include_imports -osrc/rlmesh/_remote/schema.binpb \
 		$(sort $(patsubst proto/%,%,$(shell find proto -name '*.proto')))
 
-bench: $(VENV)/.built
-	$(BIN)/python benchmarks/steps.py
+bench: $(VENV)/.sims
+	set -e; for name in steps sizes network sessions; do $(BIN)/python benchmarks/$$name.py; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -16,18 +16,25 @@ from pathlib import Path
 import rigs
 
 import rlmesh
+import rlmesh.numpy
 
 RIGS = ("cartpole", "state", "2x256", "3xVGA")
-# name: how the episodes are played, and which sides are in another process
+# name: how the episodes are played, which sides are in another process, and over which link
 WAYS = {
-    "plain": ("plain", ""),
-    "local": ("run", ""),
-    "local-session": ("session", ""),
-    "local-async": ("async", ""),
-    "served": ("run", "env"),
-    "served-session": ("session", "env"),
-    "served-async": ("async", "env"),
+    "plain loop": ("plain", "", ""),
+    "local": ("run", "", ""),
+    "local, by hand": ("session", "", ""),
+    "local, async": ("async", "", ""),
+    "served env": ("run", "env", ""),
+    "served env, by hand": ("session", "env", ""),
+    "served env, async": ("async", "env", ""),
+    "served env, gRPC": ("run", "env", "off"),
+    "served env, gRPC, async": ("async", "env", "off"),
+    "served model": ("run", "model", ""),
+    "both served": ("run", "env model", ""),
+    "both served, gRPC": ("run", "env model", "off"),
 }
+ON_REFERENCE = ("local", "served env, gRPC", "both served, gRPC")
 
 
 def reference_python():
@@ -55,10 +62,14 @@ def by_hand(reset, predict, step):
 
 
 def measure(way, rig):
-    how, served = WAYS[way]
+    how, served, os.environ["RLMESH_SAME_HOST"] = WAYS[way]
     with contextlib.ExitStack() as stack:
         model = rigs.make_model(rig)
-        env = stack.enter_context(rigs.server("env", rig)) if served else rigs.make_env(rig)
+        if "model" in served:
+            model = rlmesh.numpy.RemoteModel(stack.enter_context(rigs.server("model", rig)))
+        env = (
+            stack.enter_context(rigs.server("env", rig)) if "env" in served else rigs.make_env(rig)
+        )
         if how == "plain":  # with no adapter, so that it shows what the env alone costs
             policy = rigs.balance if rig == "cartpole" else lambda observation: rigs.ACTION[:7]
             return rigs.microseconds_per_step(by_hand(env.reset, policy, env.step))
@@ -74,9 +85,9 @@ def measure(way, rig):
         )
 
 
-def in_child(python, way, rig, **variables):
+def in_child(python, way, rig):
     command = [python, "-W", "ignore", __file__, "--measure", way, rig]
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True)
     return f"{float(done.stdout):,.1f}" if done.returncode == 0 else "failed"
 
 
@@ -84,7 +95,7 @@ def main(ways):
     print("| way | " + " | ".join(RIGS) + " |\n|---|" + "--:|" * len(RIGS))
     for way in ways or WAYS:
         contenders = {way: sys.executable}
-        if WAYS[way][0] == "run":
+        if way in ON_REFERENCE:
             contenders[f"{way}, rlmesh 0.1.0"] = reference_python()
         for name, python in contenders.items():
             cells = (in_child(python, way, rig) for rig in RIGS)
@@ -95,6 +106,8 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["--serve", "env", rig, address]:
             rlmesh.EnvServer(rigs.make_env(rig), address).serve()
+        case ["--serve", "model", rig, address]:
+            rigs.make_model(rig).serve(address)
         case ["--measure", way, rig]:
             print(measure(way, rig))
         case ways:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import numbers
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -153,10 +154,11 @@ def keywords_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 def annotated_type(parameter: inspect.Parameter) -> str | None:
-    """The name of a parameter's annotation, if that is a scalar type."""
+    """The name of a parameter's annotation, if that is a scalar type, or one or None."""
     annotation = parameter.annotation
-    name = annotation.__name__ if isinstance(annotation, type) else annotation
-    return name if isinstance(name, str) and name in _SCALARS else None
+    name = annotation.__name__ if type(annotation) is type else str(annotation)
+    name = re.sub(r"^(typing\.)?Optional\[(\w+)\]$", r"\2", name).removesuffix(" | None")
+    return name if name in _SCALARS else None
 
 
 def validate(
@@ -178,7 +180,8 @@ def validate(
         raise MissingParamError(f"missing required parameters {missing}")
     checked = dict(given)
     for name, value in given.items():
-        if value is None and defaults.get(name, ...) is None:
+        optional = name in keywords and re.search("None|Optional", str(keywords[name].annotation))
+        if value is None and (optional or defaults.get(name, ...) is None):
             continue
         if name in declared:
             checked[name] = declared[name].check(value)

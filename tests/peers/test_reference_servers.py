@@ -77,7 +77,7 @@ def test_a_vector_handle_steps_lanes_together_and_resets_them_apart(their_env):
             for one in (env, local)
         )
     assert plain([step[:-1] for step in served]) == plain([step[:-1] for step in expected])
-    assert [info["is_success"] for info in served[4][-1]["final_info"]] == [True, False, False]
+    assert served[4][-1]["is_success"].tolist() == [True, False, False]
 
 
 def test_an_env_that_raises_is_reported_and_a_reset_goes_on(their_env):

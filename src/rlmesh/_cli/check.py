@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from rlmesh._cli.describe import stdout_aside
+from rlmesh._cli.stdout import stdout_aside
 from rlmesh._cli.targets import is_address, json_object, load_env, parse_address
 from rlmesh._remote.conformance.findings import Report, Verdict
 from rlmesh.results.run import printable

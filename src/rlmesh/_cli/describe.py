@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -13,22 +11,12 @@ import gymnasium
 
 from rlmesh._api.describe import DESCRIBE_SCHEMA_VERSION
 from rlmesh._api.describe import describe as describe_object
-from rlmesh._cli.run import _stdout_to_stderr
+from rlmesh._cli.stdout import stdout_aside
 from rlmesh._cli.targets import find, is_address, parse_address
 from rlmesh._env import core_of, is_env
 from rlmesh._metadata import sanitize
 from rlmesh._remote.address import Address
 from rlmesh._remote.options import DialOptions
-
-
-@contextlib.contextmanager
-def stdout_aside() -> Iterator[None]:
-    """C keeps what it prints to a pipe until exit, when it would land after our own output."""
-    with _stdout_to_stderr():
-        try:
-            yield
-        finally:
-            ctypes.CDLL(None).fflush(None)
 
 
 def _of_server(address: str) -> dict[str, Any]:

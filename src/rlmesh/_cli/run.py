@@ -5,16 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import os
 import re
 import signal
-import sys
-from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from rlmesh._api import entry
+from rlmesh._cli.stdout import stdout_aside
 from rlmesh._cli.targets import json_object, load_env, load_model
 from rlmesh._env import is_env
 from rlmesh._run.options import DEFAULT_REQUEST_TIMEOUT, RunOptions
@@ -36,20 +34,6 @@ def _seeds(context: click.Context, option: click.Parameter, text: str | None) ->
             raise click.BadParameter(f"there may be at most {_MOST_SEEDS:,} seeds")
         seeds += range(first, last + 1)
     return seeds
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """By descriptor, since simulators print from C as well."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
 
 
 def _show(result: RunResult, as_json: bool) -> None:
@@ -120,7 +104,7 @@ def run(
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     signal.signal(signal.SIGTERM, _interrupt)
-    quiet = _stdout_to_stderr if as_json else contextlib.nullcontext
+    quiet = stdout_aside if as_json else contextlib.nullcontext
     with quiet():
         target, loaded = load_env(env, env_kwargs), load_model(model, model_kwargs)
     try:

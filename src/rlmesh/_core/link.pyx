@@ -77,26 +77,36 @@ cdef class Waiter:
     def __init__(self, bint spins):
         self.spins, self.next_rest = spins, 1
 
+    cpdef bint rests(self) noexcept:
+        """Whether this wait is one that goes without polling."""
+        if self.rest:
+            self.rest -= 1
+            return True
+        return not self.spins
+
+    cpdef bint spin(self, int fd) noexcept:
+        cdef pollfd watched = pollfd(fd, POLLIN, 0)
+        cdef int64_t until = now() + SPIN_NS
+        cdef int ready, polls = 0
+        with nogil:
+            ready = poll(&watched, 1, 0)
+            while not ready and now() < until:
+                polls += 1
+                if polls % 4 == 0:
+                    sched_yield()
+                ready = poll(&watched, 1, 0)
+        self.rest = 0 if ready else self.next_rest
+        self.next_rest = 1 if ready else min(2 * self.next_rest, <int>MOST_REST)
+        return ready > 0
+
     cpdef int wait(self, int fd) except -1:
         cdef pollfd watched = pollfd(fd, POLLIN, 0)
-        cdef int ready = 0
-        cdef int64_t until
-        with nogil:
-            if self.rest:
-                self.rest -= 1
-            elif self.spins:
-                until = now() + SPIN_NS
-                ready = poll(&watched, 1, 0)
-                while not ready and now() < until:
-                    sched_yield()
-                    ready = poll(&watched, 1, 0)
-                self.rest = 0 if ready else self.next_rest
-                self.next_rest = 1 if ready else min(2 * self.next_rest, <int>MOST_REST)
-            if not ready:
-                # Not for ever, as a signal may have gone to another thread.
-                ready = poll(&watched, 1, 200)
-        if ready <= 0:
-            PyErr_CheckSignals()
+        cdef int ready
+        if self.rests() or not self.spin(fd):
+            with nogil:
+                ready = poll(&watched, 1, 200)  # not for ever: a signal may go to another thread
+            if ready <= 0:
+                PyErr_CheckSignals()
 
 
 @cython.final

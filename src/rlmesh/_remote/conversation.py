@@ -44,7 +44,20 @@ class Reply(Pending[Any]):
             conversation.deliver(conversation.stream.receive())
 
     def start(self) -> None:
-        self._conversation.watch()
+        if not self.done:
+            self._conversation.watch()
+
+    @property
+    def needs_start(self) -> bool:
+        return not self._conversation.has_reader and self._conversation.loop is None
+
+    def linger(self) -> None:
+        conversation, link = self._conversation, self._conversation.stream
+        if isinstance(link, ClientLink) and not (conversation.has_reader or link.waiter.rests()):
+            if conversation.loop is not None:
+                conversation.leave_loop()
+            if link.waiter.spin(link.socket.fileno()):
+                conversation.read_if_there()
 
     def abandon(self) -> None:
         if not self.done:
@@ -105,8 +118,11 @@ class Conversation:
 
     def watch(self) -> None:
         """Make sure that replies are read although the caller does not read them."""
-        if self.has_reader or self.failure is not None:
-            return
+        with self._lock:
+            if not self.has_reader and self.failure is None:
+                self._watch()
+
+    def _watch(self) -> None:
         loop = awaiting_loop() if isinstance(self.stream, ClientLink) else None
         if loop is None:
             self.leave_loop()
@@ -125,11 +141,14 @@ class Conversation:
     def _read_ready(self, watched: object) -> None:
         with self._lock:
             if self.loop is not None and watched is self._watched:
-                while self._waiting or self.failure is None:
-                    if (data := self.stream.receive(False)) is not False:  # type: ignore[call-arg]
-                        self.deliver(data)
-                    if not data or not self._waiting:
+                for _ in range(len(self._waiting) or 1):
+                    if not self.read_if_there():
                         break
+
+    def read_if_there(self) -> bool:
+        if (data := self.stream.receive(False)) is not False:  # type: ignore[call-arg]
+            self.deliver(data)
+        return bool(data)
 
     def leave_loop(self) -> None:
         """The loop watches a duplicate of the socket, which only that loop may let go of."""

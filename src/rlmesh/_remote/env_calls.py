@@ -29,6 +29,7 @@ from rlmesh.adapters._view import View
 
 Fields = dict[str, Any]
 _MOST_AHEAD = 64 << 20
+_LOOK_NS = 1_000_000
 _now = time.perf_counter_ns
 
 
@@ -142,6 +143,10 @@ class EnvCalls:
         try:
             options = None if request.options is None else read_map(request.options)
             seeds = _seeds(request, len(lanes))
+            restarted = np.ones(len(lanes), bool)
+            if self._lockstep and options and "reset_mask" in options:
+                restarted = np.reshape(np.asarray(options["reset_mask"], bool), len(lanes))
+                options["reset_mask"] = restarted
         except ValueError as error:
             raise Declined("INVALID_ACTION", error) from None
         if request.through_view and (self._view is None or len(lanes) > 1):
@@ -162,7 +167,8 @@ class EnvCalls:
             info = infos_of([row[1] for row in rows])
         times.append(_now())
         reply = self._outcome(observation, info, lanes)
-        self._ledgers.start(lanes, request.episode_ids, seeds)
+        if not self._exact:
+            self._ledgers.start(lanes, request.episode_ids, seeds, restarted)
         self.ready.update(lanes)
         return self._observed(reply)
 
@@ -172,15 +178,21 @@ class EnvCalls:
         if len(lanes) > 1 and (request.further_actions or self._viewed):
             raise Declined("UNSUPPORTED", "further actions and views are for one lane at a time")
         reply, info = self._step(lanes, request, request.action, times)
-        size = 0
+        if not request.further_actions:
+            return self._observed(reply) if self._viewed else reply
+        size, looked = 0, times[0]
         for action in request.further_actions:
             ended = reply["terminated_mask"] != b"\0" or reply["truncated_mask"] != b"\0"
             if ended or (request.stop_on_success and success_flag(info) == 1):
                 break
             seen = self._observed(reply)["observation"] if request.every_observation else None
             size += len(seen or ()) + len(reply["infos"] or ()) + 64
-            if 2 * size > self._most_ahead or self._is_called_off():
+            if 2 * size > self._most_ahead:
                 break
+            if times[-1] - looked > _LOOK_NS:  # asking gRPC takes as long as a fast step
+                if self._is_called_off():
+                    break
+                looked = times[-1]
             # Copied, as the next step may write over the env's arrays.
             copies = {
                 "observation": seen and seen.copied(),

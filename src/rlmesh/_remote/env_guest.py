@@ -136,7 +136,8 @@ class EnvGuest:
             raise Declined("UNSUPPORTED", "this server does not know that kind of request")
         if arm in _ENV_CALLS and self._stopping.is_set():
             raise Declined("CLOSED", "the server is stopping")
-        calls, body, times = self._calls, getattr(request, arm), list[int]()
+        calls, body = self._calls, getattr(request, arm)
+        times: list[int] = []
         fields = {arm: getattr(calls, arm)(body, times), "request_id": request.request_id}
         if earlier:
             fields["earlier_steps"] = earlier

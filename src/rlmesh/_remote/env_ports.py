@@ -30,12 +30,17 @@ class ServedLane:
         self._lanes, self._ids = [lane] * (client.contract.num_envs > 1), [""]
         self._actions = client.codecs.actions[1]
         self._observations: ValueCodec | None = None
+        self._names: dict[str, Any] = {}
         self._plan: dict[str, Any] | None = None
         self._played: deque[Transition | Exception] = deque()  # by the server, ahead of our caller
 
     async def reset(self, episode: Episode, options: Any) -> tuple[Any, dict[str, Any]]:
         client, self._ids, self._plan = self._client, [episode.id], None
         self._played.clear()
+        await client.join()
+        # Our own servers keep no account of episodes for us, so have no use for their ids.
+        names = {"env_indices": self._lanes, "episode_ids": [] if client.exact else self._ids}
+        self._names = {name: value for name, value in names.items() if value}
         self._observations = client.view_codec if episode.viewed else client.codecs.observations[1]
         seeds = [episode.seed]
         return await client.reset(self._lanes, self._ids, seeds, options, self._key, episode.viewed)
@@ -59,7 +64,7 @@ class ServedLane:
         if not self._played:
             client, steps = self._client, 1
             packed = self._actions.encode(action, client.exact)
-            request = {"action": packed, "env_indices": self._lanes, "episode_ids": self._ids}
+            request = {"action": packed, **self._names}
             if (plan := self._plan) is not None:
                 request, steps, self._plan = request | plan, 1 + len(plan["further_actions"]), None
             await (reply := client.post_step(request, self._lane, self._key, steps))
@@ -113,7 +118,12 @@ class ServedBatch:
             if len(lanes) < self._count:
                 return await self._reset_some(lanes, [seeds[lane] for lane in lanes], options)
         self._latest, infos = await self._client.reset([], self._ids, seeds, options, self._key)
-        return self._latest, infos
+        return self._latest, self._by_key(infos)
+
+    def _by_key(self, infos: dict[str, Any]) -> dict[str, Any]:
+        """Some servers of lanes send each lane's whole info as its `final_info`, on every reply."""
+        rows = infos.get("final_info") if self._client.steps_lanes_alone else None
+        return infos_of(rows) if isinstance(rows, list) and not self._client.exact else infos
 
     async def _reset_some(self, lanes: list[int], seeds: Any, options: Any) -> tuple[Any, Any]:
         if self._latest is None or not lanes:
@@ -125,7 +135,9 @@ class ServedBatch:
         for row, lane in enumerate(lanes):
             alone = len(lanes) == 1
             rows[lane] = fresh if alone else row_of(space, fresh, row)
-            infos[lane] = fresh_infos if alone else info_of(fresh_infos, row, len(lanes))
+            infos[lane] = (
+                fresh_infos if alone else info_of(self._by_key(fresh_infos), row, len(lanes))
+            )
         self._latest = batch_of(space, rows)
         return self._latest, infos_of(infos)
 
@@ -140,4 +152,4 @@ class ServedBatch:
         terminated, truncated = (np.frombuffer(mask, np.uint8) != 0 for mask in masks)
         for lane in np.flatnonzero(terminated | truncated):
             self._ids[lane] = uuid7()
-        return self._latest, np.array(rewards), terminated, truncated, infos
+        return self._latest, np.array(rewards), terminated, truncated, self._by_key(infos)

@@ -35,9 +35,12 @@ class Ledgers:
             "start_timestamp_ns": time.time_ns(),
         }
 
-    def start(self, lanes: list[int], ids: Sequence[str], seeds: list[int | None]) -> None:
+    def start(
+        self, lanes: list[int], ids: Sequence[str], seeds: list[int | None], mask: Any
+    ) -> None:
         for row, lane in enumerate(lanes):
-            self._start(lane, ids, row, seeds[row])
+            if mask[row]:
+                self._start(lane, ids, row, seeds[row])
 
     def step(
         self,

@@ -168,7 +168,8 @@ class ModelGuest:
         self._stream.send(response)
 
     async def _answer(self, request: Any, received: int) -> None:
-        arm, times = request.kind, list[int]()
+        arm = request.kind
+        times: list[int] = []
         try:
             if arm is None:
                 raise Declined("UNSUPPORTED", "this server does not know that kind of request")

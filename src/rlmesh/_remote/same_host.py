@@ -60,7 +60,8 @@ class LinkStream:
     def __init__(self, connection: socket.socket, tether: GrpcStream, limit: int) -> None:
         connection.settimeout(None)
         _sockets.add(connection)
-        self.socket, self._link = connection, Link(connection, limit, new_waiter())
+        self.socket, self.waiter = connection, new_waiter()
+        self._link = Link(connection, limit, self.waiter)
         self.receive = self._link.receive
         self._outbox: deque[Writer] = deque()
         self._lock = threading.Lock()

@@ -12,15 +12,15 @@ import anyio
 class Bell:
     """A ring from another thread is acted on by the loop, so it cannot slip in before a `wait`."""
 
-    __slots__ = ("_loop", "_rung", "_thread")
+    __slots__ = ("_rung", "_thread", "loop")
 
     def __init__(self) -> None:
-        self._loop, self._thread = asyncio.get_running_loop(), get_ident()
+        self.loop, self._thread = asyncio.get_running_loop(), get_ident()
         self._rung: asyncio.Future[None] | None = None
 
     def ring(self) -> None:
         try:  # noqa: SIM105 (this is on the path of every step)
-            self._loop.call_soon_threadsafe(self._wake)
+            self.loop.call_soon_threadsafe(self._wake)
         except RuntimeError:  # the loop has closed, so nobody is waiting
             pass
 
@@ -36,7 +36,7 @@ class Bell:
             self._rung.set_result(None)
 
     def wait(self, seconds: float | None) -> Awaitable[None]:
-        self._rung = rung = self._loop.create_future()
+        self._rung = rung = self.loop.create_future()
         return rung if seconds is None else self._wait_shielded(rung, seconds)
 
     async def _wait_shielded(self, rung: Awaitable[None], seconds: float) -> None:

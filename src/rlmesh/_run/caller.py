@@ -36,4 +36,7 @@ blocking = _Blocking()
 
 def awaiting_loop() -> Any:
     """The event loop that will run while the present caller waits, or None."""
-    return None if blocking.drivers else sys.modules["asyncio"].get_running_loop()
+    try:
+        return None if blocking.drivers else sys.modules["asyncio"].get_running_loop()
+    except RuntimeError:  # a run has roamed away from its loop
+        return None

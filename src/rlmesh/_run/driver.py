@@ -48,6 +48,7 @@ class Driver:
         self._stop_error: Callable[[], Exception] = lambda: Cancelled("the session was cancelled")
         self._waiting: Pending[Any] | None = None
         self._nudge: Callable[[], None] = lambda: None
+        self._loop: Any = None
         self._tidying = 0
         self._hurry_until: float | None = None
         self._bell: SimpleQueue[None] = SimpleQueue()
@@ -91,7 +92,7 @@ class Driver:
         self, worker: Worker, function: Callable[..., Any], *arguments: Any, essential: bool = False
     ) -> Any:
         """Call user code: on the spot for a sync caller, else on its owner's thread."""
-        if (self.blocking and not (worker.pinned or worker.backlog)) or worker.is_current:
+        if self.blocking and (not (worker.pinned or worker.backlog) or worker.is_current):
             result = function(*arguments)
         else:
             call = worker.submit(function, *arguments)
@@ -102,7 +103,7 @@ class Driver:
     def launch(self, coroutine: Coroutine[Any, Any, T]) -> Pending[T]:
         from rlmesh._run.tasks import Task
 
-        return Task(coroutine, blocking=self.blocking)
+        return Task(coroutine, None if self.blocking else self._loop)
 
     async def tidy(
         self, steps: Iterable[Cleanup], error: BaseException | None = None
@@ -157,6 +158,7 @@ class Driver:
 
         self._enter(coroutine, blocking=False)
         bell = Bell()
+        self._loop = bell.loop
         try:
             pending = coroutine.send(None)
             while True:

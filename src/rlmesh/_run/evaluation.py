@@ -13,6 +13,7 @@ from rlmesh._run.hooks import Listeners, RunContext, StepEvent
 from rlmesh._run.lane import Lane, Rules
 from rlmesh._run.options import PlayOptions
 from rlmesh._run.ports import Surroundings
+from rlmesh._run.roaming import roam
 from rlmesh._run.scheduler import together
 from rlmesh._run.scorecard import Scorecard
 from rlmesh._values import snapshot
@@ -101,13 +102,14 @@ class Evaluation:
             tally = lane.tally
             self._card.started(seed, observation)
             await fire("on_episode_start", episode=index, seed=seed)
-            watched = bool(self._listeners.methods["on_step"])
-            while not lane.done:
-                if watched:
+            if not rules.unwatched:
+                while not lane.done:
                     last = await self._watched_step(pair, lane, index, observation)
-                else:
-                    last = await lane.step(await lane.predict(observation))
-                observation = last[0]
+                    observation = last[0]
+            elif self._driver.blocking or not lane.may_roam:
+                last = await lane.finish(observation)
+            else:
+                last = await roam(lane.finish(observation))
             await fire("on_episode_end", self._card.finished(index, tally, last))
             await lane.end()
         except BaseException as error:

@@ -54,6 +54,8 @@ class Lane:
         self._ahead: Awaitable[list[Any]] | None = None
         self._steppable = False
         self._distant = env if isinstance(env, DistantEnv) else None
+        # Lanes share a batcher and the like, which count on being used from one thread.
+        self.may_roam = env.contract.num_envs == 1 and not getattr(env, "stays", False)
         self._takes_view: bool | None = None
         self._start_tally(Rules())
 
@@ -171,6 +173,14 @@ class Lane:
             bool(truncated or not terminated),
             info,
         )
+
+    async def finish(self, observation: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """Play the episode out. Returns its last step."""
+        while True:
+            last = await self.step(await self.predict(observation))
+            if self.done:
+                return last
+            observation = last[0]
 
     def rest(self) -> None:
         """The episode is done, but its caller may take any time to end it."""

@@ -29,19 +29,19 @@ class LocalEnv:
         self.contract = env.contract
         self._env, self._worker, self._driver = env, worker, driver
         # It may hold an OpenGL context on the caller's thread. Anywhere else its frames are black.
-        self._stays = env.renders and not worker.pinned
+        self.stays = env.renders and not worker.pinned
         self._frames_checked = False
         self._occupant = _occupant_of(core_of(env.source))
         self._thread = 0
 
     async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call `function` on the thread where this env lives."""
-        if not self._stays:
+        if not self.stays:
             return await self._driver.call(self._worker, function, *arguments)
         return function(*arguments)
 
     async def _breathe(self) -> None:
-        if self._stays and not self._driver.blocking:
+        if self.stays and not self._driver.blocking:
             await InTask(_one_turn())
             if self._driver.stopped:
                 self._driver.raise_stop()
@@ -79,7 +79,7 @@ class LocalEnv:
         # Hooks render from inside a run, on a driver of their own, so ours has no say here.
         if self._worker.pinned and not self._worker.is_current:
             return await self._worker.submit(self._env.render, lane)
-        if self._stays and self._thread not in (0, threading.get_ident()):
+        if self.stays and self._thread not in (0, threading.get_ident()):
             raise RuntimeError(
                 "this env renders only on the thread that steps it; under a sync run, call "
                 "render() from a plain hook, not an async one"

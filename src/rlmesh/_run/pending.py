@@ -48,6 +48,13 @@ class Pending(Generic[T]):
     def start(self) -> None:
         """Make sure that the result will arrive although nobody pumps."""
 
+    @property
+    def needs_start(self) -> bool:
+        return False
+
+    def linger(self) -> None:
+        """As `pump`, but for some microseconds at most."""
+
     def abandon(self) -> None:
         """The waiter has been cancelled. Any thread may call this, more than once."""
 

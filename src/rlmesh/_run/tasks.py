@@ -32,9 +32,11 @@ async def _outcome(coroutine: Coroutine[Any, Any, T]) -> tuple[T | None, BaseExc
 class Task(Pending[T]):
     __slots__ = ("_future",)
 
-    def __init__(self, coroutine: Coroutine[Any, Any, T], *, blocking: bool) -> None:
+    def __init__(
+        self, coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None
+    ) -> None:
         super().__init__()
-        loop = _spare_loop(os.getpid()) if blocking else asyncio.get_running_loop()
+        loop = loop or _spare_loop(os.getpid())
         self._future = asyncio.run_coroutine_threadsafe(_outcome(coroutine), loop)
         self._future.add_done_callback(self._report)
 

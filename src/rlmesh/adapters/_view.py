@@ -62,7 +62,7 @@ class View:
             self._paths = {_kept(tuple(keys)): tuple(keys) for keys in described["leaves"]}
             kept = {name: reduce(getitem, keys, contract.observation_space) for name, keys in self._paths.items()}
             images = [_json.read_inputs(image) for image in described["images"][: _MOST_IMAGES + 1]]
-        except (LookupError, TypeError, AttributeError, RecursionError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"the view is malformed, or not of this env: {error!r}") from None
         if len(images) > _MOST_IMAGES or not all(isinstance(image, Image) for image in images):
             raise ValueError(f"a view takes up to {_MOST_IMAGES} images, and no other input")
