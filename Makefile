@@ -2,10 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUF ?= npx --yes @bufbuild/buf@1.76.0
-QUICK := $(addprefix --ignore tests/,sims frameworks peers)
+QUICK := $(addprefix --ignore tests/,sims frameworks peers soak)
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix src/rlmesh/_core/*.,pyx pxd h))
 
-.PHONY: demo test test-sims test-frameworks test-peers test-versions lint format proto bench
+.PHONY: demo test test-sims test-frameworks test-peers test-versions soak fuzz lint format proto bench
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,15 @@ test-frameworks: $(VENV)/.test $(VENV)/.frameworks
 # Other implementations: rlmesh 0.1.0 from PyPI, Node.js and grpcurl.
 test-peers: $(VENV)/.test
 	$(BIN)/pytest tests/peers
+
+# 1,000 schedules of faults, a call that holds the GIL for a minute, and leaks over each link.
+soak: $(VENV)/.test
+	CHAOS_SCHEDULES=1000 HOG_SECONDS=60 $(BIN)/pytest tests/test_chaos.py tests/test_faults.py --timeout 1800
+	$(BIN)/pytest tests/soak
+	RLMESH_SAME_HOST=off $(BIN)/pytest tests/soak
+
+fuzz: $(VENV)/.test
+	PYTHON=$(abspath $(BIN)/python) tests/fuzz/run
 
 OLDEST_PYTHON ?= python3.10
 test-versions:

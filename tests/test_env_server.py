@@ -382,4 +382,4 @@ def test_an_env_may_end_a_child_that_it_forked(spawn, write):
             env = Forking()
         """)
     )
-    assert idle().run(server.address, episodes=2).num_episodes == 2
+    assert idle().run(server.address, episodes=20).num_episodes == 20

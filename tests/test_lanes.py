@@ -355,3 +355,51 @@ def test_a_factory_serves_lanes_or_an_untagged_vector_env(spawn, mode):
         assert adapt.EnvTags.from_metadata(first.metadata) == (None if mode else TAGS)
         assert idle().run(second, episodes=3).total_steps == 9
         assert first.step(np.zeros((2, 1)))[0]["t"].tolist() == [[1], [1]]
+
+
+@needs_modes
+@pytest.mark.parametrize("count", [1, 2])
+def test_an_async_vector_env_without_shared_memory_gives_whole_episodes(count):
+    env = gym.vector.AsyncVectorEnv([Clock] * count, shared_memory=False, context="spawn")
+    result = idle().run(env, episodes=4, close_env=True)
+    assert [(e.steps, e.reward) for e in result.episodes] == [(3, 1.5)] * 4
+
+
+@needs_modes
+def test_a_wrapper_with_a_reset_of_its_own_is_not_trusted_with_a_mask():
+    watcher, env = Watcher(), gym.wrappers.vector.RecordEpisodeStatistics(vector_of(Clock, 2))
+    idle().run(env, episodes=5, hooks=watcher)
+    assert [e.info["episode"]["l"] for e in watcher.steps if e.terminated] == [3] * 5
+    with pytest.raises(ValueError, match="wrap its envs instead"):
+        idle().run(env, seeds=[1])
+
+
+def test_an_env_that_restarts_within_the_step_without_saying_so_loses_no_step():
+    class Undeclared(Rolling):
+        def step(self, actions):
+            self.metadata = {"autoreset_mode": "SameStep"}
+            *outcome, infos = super().step(actions)
+            return *outcome, infos | {"final_observation": outcome[0]}
+
+    assert [e.steps for e in idle().run(Undeclared([4, 4]), episodes=5).episodes] == [4] * 5
+
+
+@needs_modes
+def test_a_policy_may_answer_every_lane_in_one_buffer(run, host):
+    buffer = np.zeros(1, np.float32)
+
+    def predict(observation, context):
+        buffer[0] = context["episode_seed"]
+        return buffer
+
+    result = run(
+        host(rlmesh.Model(predict, spec=rlmesh.NO_ADAPTER)), vector_of(Varied, 3), seeds=[1, 2, 3]
+    )
+    assert [e.reward for e in result.episodes] == [2, 6, 12]
+
+
+def test_a_partial_reset_does_not_return_the_callers_own_edits(serve):
+    with rlmesh.RemoteVectorEnv(serve([Clock(), Clock()]).address) as remote:
+        remote.reset()
+        remote.step(np.zeros((2, 1)))[0][...] = 99
+        assert remote.reset(options={"reset_mask": [True, False]})[0].tolist() == [[0], [1]]

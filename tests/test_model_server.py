@@ -125,7 +125,7 @@ async def gather_behind(gate, remote, runs):
         asyncio.create_task(s.predict_async(o))
         for s, o in zip(sessions[1:], starts[1:], strict=True)
     ]
-    while sum(len(guest._in_flight) for guest in remote.server._service.guests) < len(sessions):  # noqa: ASYNC110
+    while sum(len(guest.in_flight) for guest in remote.server._service.guests) < len(sessions):  # noqa: ASYNC110
         await asyncio.sleep(0.001)
     gate.open()
     results = await asyncio.gather(first, *rest, return_exceptions=True)
@@ -236,3 +236,38 @@ def test_both_sides_from_the_command_line(spawn, cli, write):
     assert "3 (1500 steps)" in cli("run", model.address, env.address, "--seeds", "0..2").stdout
     model.send_signal(signal.SIGTERM)
     assert (model.wait(20), model.log.read_text()) == (0, "")
+
+
+async def test_a_failed_batch_leaves_no_mark_on_the_other_clients_state(serve, gate):
+    async def predict_batch(self, batch, context):
+        await asyncio.to_thread(gate.hold)
+        for row in context:
+            row["state"].setdefault("calls", []).append(1)
+        assert 2 not in [row["episode_seed"] for row in context]
+        return [[len(row["state"]["calls"])] for row in context]
+
+    remote = RemoteModel((server := serve(model_with(predict_batch=predict_batch))).address)
+    remote.server = server
+    _, before, poisoned, after = await gather_behind(
+        gate, remote, [(Clock(), {}) for _ in range(4)]
+    )
+    assert (before, after, type(poisoned)) == ([1], [1], RuntimeError)
+
+
+def test_a_finished_session_does_not_hold_a_served_models_turn(serve):
+    remote = RemoteModel(serve(rlmesh.Model(Counter)).address, request_timeout_seconds=20)
+    with remote.session(Clock(1)) as resting:
+        resting.step(resting.predict(resting.reset()[0]))
+        assert remote.run(Clock()).total_steps == 3
+
+
+def test_any_kind_of_exception_fails_only_its_own_request(serve):
+    def predict(observation, context):
+        if context["episode_seed"]:
+            raise asyncio.CancelledError
+        return observation
+
+    remote = RemoteModel(serve(rlmesh.Model(predict)).address)
+    with pytest.raises(RuntimeError, match="model error: CancelledError"):
+        remote.run(Clock(), seeds=[1])
+    assert remote.run(Clock()).total_steps == 3

@@ -60,9 +60,8 @@ class EnvContract:
 
 
 def uniform_bounds(box: spaces.Box) -> bool:
-    return bool(box.low.size and np.all(box.low == box.low.flat[0])) and bool(
-        np.all(box.high == box.high.flat[0])
-    )
+    ends = (box.low, box.high)
+    return bool(box.low.size) and all(not any(e.strides) or e.min() == e.max() for e in ends)
 
 
 def space_to_dict(space: Any) -> dict[str, Any] | None:

@@ -6,6 +6,8 @@ import gc
 from types import SimpleNamespace
 from typing import Any
 
+import gymnasium
+
 from rlmesh._contract import SUCCESS_RULE_KEY, EnvContract
 from rlmesh._foreign_envs import five_tuple, reset_of, spaces_of
 from rlmesh._frameworks import Framework, to_numpy
@@ -41,7 +43,9 @@ def contract_of(env: Any) -> EnvContract:
     observation_space, action_space = _lane_spaces(env)
     metadata = dict(getattr(env, "metadata", None) or {})
     core = core_of(env)
-    for ancestor in type(core_of(getattr(core, "envs", [core])[0])).__mro__:
+    if isinstance(core, gymnasium.vector.SyncVectorEnv):
+        core = core_of(core.envs[0])
+    for ancestor in type(core).__mro__:
         if rule := _SUITE_RULES.get(ancestor.__module__.partition(".")[0]):
             metadata.setdefault(SUCCESS_RULE_KEY, rule)
     name = getattr(getattr(env, "spec", None), "id", None)
@@ -73,8 +77,8 @@ class Env:
         self._squeezed = is_vector(env) and contract.num_envs == 1
         self._unseen, self._fixed, self._converts = True, fixed, framework is not None
         if self._squeezed:
-            calls = SimpleNamespace(reset=env.reset, step=self._converted(env.step))
-            lane = OneLane(calls, contract.observation_space, contract.action_space)
+            sides = contract.observation_space, contract.action_space
+            lane = OneLane(env, self._converted(env.step), *sides)
             self._reset, self._step = reset_of(lane, None), lane.step
         else:
             self._reset, self._step = reset_of(env, contract.observation_space), env.step

@@ -114,6 +114,8 @@ def reset_of(env: Any, observation_space: Any) -> Reset:
         result = env.reset(**keywords)
         if hasattr(result, "last") and hasattr(result, "observation"):
             return result.observation, {}
+        if hasattr(env, "num_envs") and isinstance(result, tuple) and isinstance(result[-1], list):
+            raise TypeError("a vector env's infos must be a dict; leave out DictInfoToList")
         paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
         if paired and not (ends_in_dict and result[1].keys() == observation_space[1].keys()):
             return result[0], result[1]

@@ -42,12 +42,14 @@ def _leaf_to_numpy(leaf: Any) -> Any:
     match _framework_of_leaf(leaf):
         case "torch":
             leaf = leaf.float() if "bfloat16" in str(leaf.dtype) else leaf
-            return leaf.numpy(force=True)
+            array = leaf.numpy(force=True)
         case "jax":
             array = np.asarray(leaf, np.float32 if "bfloat16" in str(leaf.dtype) else None)
             # jax shares its memory read-only. Envs write to their actions, which are small.
-            return array.copy() if array.nbytes <= 65536 else array
-    return leaf
+            array = array.copy() if array.nbytes <= 65536 else array
+        case _:
+            return leaf
+    return array if array.ndim else array[()]  # an argmax must do as a dict's key
 
 
 def to_numpy(value: Any) -> Any:

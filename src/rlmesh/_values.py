@@ -77,6 +77,8 @@ def snapshot(value: Any, enclosing: tuple[int, ...] = ()) -> Any:
         return clone
     if kind in (list, tuple) or (isinstance(value, tuple) and hasattr(kind, "_make")):
         return getattr(kind, "_make", kind)(snapshot(child, enclosing) for child in value)
+    if kind is deque:
+        return deque((snapshot(child, enclosing) for child in value), value.maxlen)
     if isinstance(value, np.ndarray | list | set | deque | bytearray):
         return value.copy()
     return value.clone() if hasattr(value, "__dlpack__") and hasattr(value, "clone") else value

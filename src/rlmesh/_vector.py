@@ -30,13 +30,25 @@ def autoreset_mode(env: Any) -> str:
     raise ValueError(f"the vector env has an unknown autoreset_mode, {mode!r}")
 
 
+def _restarts_after_reset(env: Any) -> bool:
+    """Without shared memory, Gymnasium's workers restart an ended lane even after its reset."""
+    core = getattr(env, "unwrapped", env)
+    is_async = isinstance(core, gymnasium.vector.AsyncVectorEnv)
+    return is_async and not core.shared_memory and autoreset_mode(env) == NEXT_STEP
+
+
 def resets_lanes(env: Any) -> bool:
     """Whether `reset` obeys a `reset_mask`. One that does not would reset every lane."""
-    stock = (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv)
-    knows_masks = hasattr(gymnasium.vector, "AutoresetMode")
-    return autoreset_mode(env) == DISABLED or (
-        knows_masks and isinstance(getattr(env, "unwrapped", env), stock)
-    )
+    vector = gymnasium.vector
+    if autoreset_mode(env) == DISABLED:
+        return True
+    if not hasattr(vector, "AutoresetMode") or _restarts_after_reset(env):
+        return False
+    # A wrapper with a reset of its own may drop the mask, or clear what it keeps of other lanes.
+    harmless = (vector.VectorWrapper.reset, vector.VectorObservationWrapper.reset)
+    while isinstance(env, vector.VectorWrapper) and type(env).reset in harmless:
+        env = env.env
+    return isinstance(env, vector.SyncVectorEnv | vector.AsyncVectorEnv)
 
 
 def row_of(space: Any, batch: Any, row: int) -> Any:
@@ -108,21 +120,31 @@ def split_ending(
     return last, fresh if final is None else final, fresh
 
 
+def was_restarted(info: Mapping[Any, Any]) -> bool:
+    """For envs that restart within the step without declaring it, as older Gymnasium's did."""
+    return "final_obs" in info or "final_observation" in info
+
+
 class OneLane:
     """A vector env of one lane, as a single env."""
 
-    def __init__(self, vector: Any, observation_space: Any, action_space: Any) -> None:
-        self._vector, self._spaces = vector, (observation_space, action_space)
+    def __init__(self, vector: Any, step: Any, observation_space: Any, action_space: Any) -> None:
+        self._vector, self._step, self._spaces = vector, step, (observation_space, action_space)
+        self._rolls_first, self._last_action = _restarts_after_reset(vector), None
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        if self._rolls_first and self._last_action is not None:
+            self._step(self._last_action)
+        self._last_action = None
         given = {"seed": seed, "options": options}
         batch, infos = self._vector.reset(**{k: v for k, v in given.items() if v is not None})
         return row_of(self._spaces[0], batch, 0), info_of(infos, 0, 1)
 
     def step(self, action: Any) -> tuple[Any, ...]:
-        batch, *columns, infos = self._vector.step(batch_of(self._spaces[1], [action]))
+        batch, *columns, infos = self._step(actions := batch_of(self._spaces[1], [action]))
         reward, terminated, truncated = (column[0] for column in columns)
         observation, info = row_of(self._spaces[0], batch, 0), info_of(infos, 0, 1)
         if terminated or truncated:
+            self._last_action = actions
             observation, info, _ = split_ending(observation, info)
         return observation, reward, terminated, truncated, info

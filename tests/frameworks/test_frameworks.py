@@ -139,3 +139,8 @@ def test_stable_baselines3_trains_on_a_remote_env_and_is_evaluated(spawn, serve)
         local.mean_reward
         > 3 * rlmesh.run(rlmesh.RANDOM_SAMPLE, address, seeds=range(5)).mean_reward
     )
+
+
+def test_an_argmax_does_as_a_discrete_action(module):
+    model = module.Model(lambda observation: MAKE[module]([0, 1]).argmax())
+    assert model.run(gym.make("FrozenLake-v1"), seeds=[0]).total_steps > 0

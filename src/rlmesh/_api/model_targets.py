@@ -95,6 +95,8 @@ class _Served:
         most = client.pairing.max_episodes or math.inf
         if contract.num_envs > most:
             around.advisories.warn(client.advice)
+        if around.crowd.in_lockstep and most < math.inf:
+            most = 1  # a lane that waited for its turn would stop the lane that holds it
         return [ServedModel(client) for _ in range(int(min(contract.num_envs, most)))]
 
     async def close(self) -> None:

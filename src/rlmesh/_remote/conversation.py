@@ -11,6 +11,7 @@ Invariants:
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import threading
 import time
@@ -22,19 +23,24 @@ from google.protobuf.message import DecodeError
 from rlmesh._core.wire import Writer
 from rlmesh._remote.same_host import ClientLink
 from rlmesh._remote.streams import Outgoing
+from rlmesh._remote.watchman import SLOW_SECONDS
 from rlmesh._rlmesh import ProtocolException
 from rlmesh._run.alarm import Alarm
 from rlmesh._run.caller import awaiting_loop
 from rlmesh._run.pending import Pending
 
+_log = logging.getLogger("rlmesh")
+
 
 class Reply(Pending[Any]):
-    __slots__ = ("_conversation", "deadline", "seconds", "sent", "size")
+    __slots__ = ("_conversation", "began", "look_at", "seconds", "sent", "size")
 
     def __init__(self, conversation: Conversation, seconds: float | None) -> None:
         self.done, self._value, self._error, self.wake = False, None, None, None
         self._conversation, self.seconds, self.sent, self.size = conversation, seconds, 0, 0
-        self.deadline = math.inf if seconds is None else time.monotonic() + seconds
+        self.began = now = time.monotonic()
+        # First to say that it is slow, and then to give up.
+        self.look_at = now + (SLOW_SECONDS if seconds is None or seconds > 60 else seconds / 2)
 
     def pump(self) -> None:
         conversation = self._conversation
@@ -80,8 +86,8 @@ class Conversation:
         self._waiting[request_id] = reply = Reply(self, seconds)
         if self.failure is not None:  # checked after, as `fail` sets it before it looks for us
             self._fail_waiting()
-        elif reply.deadline < self._alarm.deadline:
-            self._alarm.set(reply.deadline)
+        elif reply.look_at < self._alarm.deadline and request_id:
+            self._alarm.set(reply.look_at)
         return reply
 
     def ask(self, data: Writer, request_id: str, seconds: float | None) -> Reply:
@@ -90,13 +96,17 @@ class Conversation:
         return reply
 
     def _expire(self) -> None:
-        waiting = self._waiting.copy()
+        waiting, now, slow = self._waiting.copy(), time.monotonic(), None
         for request_id, reply in waiting.items():
-            if reply.deadline <= time.monotonic():
-                late = f"{self._peer} did not answer {request_id.split(':')[1]}"
-                advice = "to wait longer, raise request_timeout_seconds"
-                self.fail(TimeoutError(f"{late} within {reply.seconds:g} s; {advice}"))
-        soonest = min((reply.deadline for reply in waiting.values()), default=math.inf)
+            op, deadline = request_id.split(":")[1], reply.began + (reply.seconds or math.inf)
+            if deadline <= now:
+                late = f"{self._peer} did not answer {op} within {reply.seconds:g} s"
+                self.fail(TimeoutError(f"{late}; to wait longer, raise request_timeout_seconds"))
+            elif reply.look_at <= now:
+                reply.look_at, slow = deadline, (op, self._peer, now - reply.began)
+        if slow and self.failure is None:
+            _log.warning("still waiting for %s from %s after %.2g s", *slow)
+        soonest = min((reply.look_at for reply in waiting.values()), default=math.inf)
         if soonest < self._alarm.deadline:
             self._alarm.set(soonest)
 

@@ -20,6 +20,7 @@ from rlmesh._remote import same_host
 from rlmesh._remote.address import Address
 from rlmesh._remote.conversation import Conversation, Reply
 from rlmesh._remote.grpc_channel import Channel, ClientStream
+from rlmesh._remote.grpc_forks import refuse_if_forked
 from rlmesh._remote.options import DEFAULT_GRACE, DialOptions, too_large
 from rlmesh._remote.same_host import ClientLink
 from rlmesh._remote.schema import GENERATION, SAME_HOST, capabilities_of, core_pb, peer_info, table
@@ -69,18 +70,12 @@ class Dialer:
         self._names_env = hasattr(messages, "AdapterContext")
         self._numbers = itertools.count(1)
         self._pid = os.getpid()
+        refuse_if_forked()
 
     @property
     def connected(self) -> bool:
-        self._check_process()
+        refuse_if_forked(self._pid)
         return self._channel is not None and self._channel.connected
-
-    def _check_process(self) -> None:
-        if self._pid != os.getpid():
-            raise RuntimeError(
-                f"the connection to {self.address} cannot be used after a fork; start worker "
-                'processes with the "spawn" method, and connect inside each'
-            )
 
     async def handshake(self, offers: Iterable[str], *, wait: bool = True) -> Any:
         """Connect afresh. Returns the server's response."""
@@ -184,7 +179,7 @@ class Dialer:
 
     def post(self, op: str, body: dict[str, Any], seconds: float | None = None) -> Reply:
         """Send a request on the Join stream, at once. Pass the reply's result to `checked`."""
-        self._check_process()
+        refuse_if_forked(self._pid)
         if self.conversation is None:
             raise ConnectionError(f"the connection to {self.address} was lost; call reset()")
         request_id = f"{self.env_id}:{op}:{next(self._numbers):06d}"

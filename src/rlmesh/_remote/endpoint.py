@@ -18,18 +18,10 @@ from rlmesh._remote.options import DEFAULT_GRACE, ServeOptions
 from rlmesh._remote.schema import GENERATION, SAME_HOST, peer_info
 from rlmesh._remote.standard_services import standard_handlers
 from rlmesh._remote.streams import Incoming
+from rlmesh._remote.watchman import Guest, Watchman
 from rlmesh._run.alarm import Alarm
 
 _log = logging.getLogger("rlmesh")
-
-
-class Guest(Protocol):
-    """One Join stream."""
-
-    @property
-    def working(self) -> bool: ...
-
-    def run(self) -> None: ...
 
 
 class Service(Protocol):
@@ -68,13 +60,14 @@ class Endpoint:
         self._service, self._options = service, options
         self._edition = choose_edition(None, options.workflow_edition)
         self._guests: set[Guest] = set()
+        self._watchman = Watchman(self._guests)
         self._first_to_stop = threading.Lock()
         self._idle = Alarm(self._idled)
         handlers = {"Handshake": self._handshake, "Join": self._join, "Shutdown": self._shutdown}
         methods: dict[str, Handler] = {
             f"/{service.name}/{name}": run for name, run in handlers.items()
         }
-        methods |= standard_handlers(service.name, self.stopping)
+        methods |= standard_handlers(service.name, self._ailment)
         self._capabilities = list(service.capabilities)
         if same_host.is_enabled():
             self._capabilities.append(SAME_HOST)
@@ -86,6 +79,9 @@ class Endpoint:
     def start(self) -> None:
         self._listener.start()
         self._touch()
+
+    def _ailment(self) -> bool:
+        return self.stopping.is_set() or self._watchman.finds_stuck_call()
 
     def _touch(self) -> None:
         self._idle.set(time.monotonic() + (self._options.idle_timeout_seconds or math.inf))
@@ -114,6 +110,7 @@ class Endpoint:
     def _join(self, stream: Incoming) -> None:
         guest = self._service.admit(stream, self.stopping)
         self._guests.add(guest)
+        self._watchman.wake()
         try:
             guest.run()
         finally:
@@ -140,9 +137,10 @@ class Endpoint:
     def _wind_down(self) -> None:
         try:
             self._idle.close()
+            self._watchman.alarm.close()
             self._listener.stop_accepting()
             deadline = time.monotonic() + (self._options.drain_timeout_seconds or DEFAULT_GRACE)
-            while any(guest.working for guest in self._guests.copy()):
+            while any(guest.in_flight or guest.stream.sending for guest in self._guests.copy()):
                 if time.monotonic() > deadline:
                     _log.warning("%s is stopping with a call still in flight", self.address)
                     self.on_overdue()

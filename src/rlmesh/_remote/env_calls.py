@@ -21,6 +21,7 @@ from rlmesh._remote.auditor import CONFORMANCE_KEY, Auditor, as_sentence
 from rlmesh._remote.env_host import Berth, EnvHost
 from rlmesh._remote.errors import Declined
 from rlmesh._remote.ledger import Ledgers
+from rlmesh._remote.options import AHEAD_SECONDS
 from rlmesh._remote.schema import EXACT_VALUES, STEP_AHEAD, VIEW, env_pb
 from rlmesh._remote.space_codec import view_codecs
 from rlmesh._remote.value_codec import Codecs, meta_writer
@@ -187,7 +188,7 @@ class EnvCalls:
                 break
             seen = self._observed(reply)["observation"] if request.every_observation else None
             size += len(seen or ()) + len(reply["infos"] or ()) + 64
-            if 2 * size > self._most_ahead:
+            if 2 * size > self._most_ahead or times[-1] - times[0] > AHEAD_SECONDS * 1e9:
                 break
             if times[-1] - looked > _LOOK_NS:  # asking gRPC takes as long as a fast step
                 if self._is_called_off():

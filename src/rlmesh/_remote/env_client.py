@@ -15,7 +15,7 @@ from rlmesh._remote.auditor import CONFORMANCE_KEY, as_sentence
 from rlmesh._remote.conversation import Reply
 from rlmesh._remote.dialer import Dialer
 from rlmesh._remote.errors import remote_trace
-from rlmesh._remote.options import DialOptions, switched_off, validation_policy
+from rlmesh._remote.options import AHEAD_SECONDS, DialOptions, switched_off, validation_policy
 from rlmesh._remote.schema import EXACT_VALUES, STEP_AHEAD, SUBSET_STEP, VIEW, env_pb
 from rlmesh._remote.space_codec import read_contract, view_codecs
 from rlmesh._remote.value_codec import Codecs, meta_writer
@@ -200,7 +200,7 @@ class EnvClient:
                 else self._not_ready()
             )
         seconds = self.dialer.options.request_timeout_seconds
-        return self.dialer.post("step", request, seconds and seconds * steps)
+        return self.dialer.post("step", request, seconds and seconds + AHEAD_SECONDS * (steps > 1))
 
     def _not_ready(self) -> Exception:
         self._check_open()

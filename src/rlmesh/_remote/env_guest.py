@@ -16,6 +16,7 @@ from rlmesh._remote.options import too_large
 from rlmesh._remote.schema import env_pb, table
 from rlmesh._remote.streams import Incoming
 from rlmesh._run.alarm import Alarm
+from rlmesh._run.pending import is_failure
 from rlmesh._run.worker import Call
 
 _now = time.perf_counter_ns
@@ -31,21 +32,17 @@ class EnvGuest:
 
     def __init__(self, hosting: Hosting, stream: Incoming, stopping: threading.Event) -> None:
         self._host, self._limit = hosting.host, hosting.max_message_bytes
-        self._stream, self._stopping = stream, stopping
+        self.stream, self._stopping = stream, stopping
         self._calls = EnvCalls(hosting, lambda: stopping.is_set() or stream.has_ended())
-        self._in_flight: set[Any] = set()
+        self.in_flight: set[Any] = set()
         self._deadlines: dict[Any, float] = {}  # whoever takes a request from here answers it
         self._alarm = Alarm(self._time_out)
-
-    @property
-    def working(self) -> bool:
-        return bool(self._in_flight) or self._stream.sending
 
     def run(self) -> None:
         try:
             while (request := self._receive()) is not None and request.kind != "close":
                 if request.kind in ("reset", "render"):
-                    request = self._sit(self._host.claim(self._stream), request)
+                    request = self._sit(self._host.claim(self.stream), request)
                     break
                 self._answer(request)
             if request is not None:
@@ -62,8 +59,7 @@ class EnvGuest:
             (call := seat.berths[0].worker.submit(self._serve_here, request)).join()
             return call.result()
         finally:
-            self._in_flight.clear()
-            self._host.release(seat, self._stream)
+            self._host.release(seat, self.stream)
 
     def _serve_here(self, request: Any) -> Any:
         while request is not None and request.kind != "close":
@@ -86,22 +82,30 @@ class EnvGuest:
             else:
                 self._answer(request)
             request = self._receive()
+        for call in latest.values():
+            call.join()
         return request
 
     def _receive(self) -> Any:
-        while (data := self._stream.receive()) is not None:
+        while (data := self.stream.receive()) is not None:
             received = _now()
             try:
                 request = _REQUESTS.decode(data)
             except ValueError as error:
-                self._stream.send(_error_response("", Declined("INVALID_ACTION", error)))
+                self.stream.send(_error_response("", Declined("INVALID_ACTION", error)))
             else:
                 request.received = received
                 return request
         return None
 
     def _answer(self, request: Any) -> None:
-        self._in_flight.add(request)
+        self.in_flight.add(request)
+        try:
+            self._answer_in_time(request)
+        finally:
+            self.in_flight.discard(request)
+
+    def _answer_in_time(self, request: Any) -> None:
         arm = request.kind
         timeout_ms = getattr(request, arm).timeout_ms if arm in _ENV_CALLS else 0
         if timeout_ms:
@@ -112,13 +116,14 @@ class EnvGuest:
             request.step.earlier = earlier
         try:
             response = self._respond(request, arm, earlier)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if not is_failure(error):
+                raise
             response = _error_response(request.request_id, error, earlier)
         if timeout_ms and self._deadlines.pop(request, None) is None:
             self._calls.ready.difference_update(self._calls.lanes_of(getattr(request, arm)))
         else:
-            self._stream.send(response)
-        self._in_flight.discard(request)
+            self.stream.send(response)
 
     def _set_alarm(self) -> None:
         self._alarm.set(min(self._deadlines.copy().values(), default=math.inf))
@@ -127,8 +132,8 @@ class EnvGuest:
         for request, deadline in self._deadlines.copy().items():
             if deadline <= time.monotonic() and self._deadlines.pop(request, None) is not None:
                 late = Declined("TIMEOUT", "the env did not answer within the request's timeout_ms")
-                self._stream.send(_error_response(request.request_id, late))
-                self._stream.has_ended()  # perhaps nobody else is polling, and the send is queued
+                self.stream.send(_error_response(request.request_id, late))
+                self.stream.has_ended()  # perhaps nobody else is polling, and the send is queued
         self._set_alarm()
 
     def _respond(self, request: Any, arm: str | None, earlier: list[Any]) -> Writer:

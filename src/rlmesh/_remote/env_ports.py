@@ -13,6 +13,7 @@ from rlmesh._env import Transition
 from rlmesh._remote.env_client import EnvClient
 from rlmesh._run.options import as_seed
 from rlmesh._run.ports import Episode, uuid7
+from rlmesh._values import snapshot
 from rlmesh._vector import batch_of, info_of, infos_of, row_of
 
 
@@ -117,8 +118,13 @@ class ServedBatch:
             options = {key: value for key, value in options.items() if key != "reset_mask"} or None
             if len(lanes) < self._count:
                 return await self._reset_some(lanes, [seeds[lane] for lane in lanes], options)
-        self._latest, infos = await self._client.reset([], self._ids, seeds, options, self._key)
-        return self._latest, self._by_key(infos)
+        batch, infos = await self._client.reset([], self._ids, seeds, options, self._key)
+        return self._kept(batch), self._by_key(infos)
+
+    def _kept(self, batch: Any) -> Any:
+        """Lanes that a reset leaves alone are not sent again, and the caller may edit its copy."""
+        self._latest = snapshot(batch) if self._client.steps_lanes_alone else None
+        return batch
 
     def _by_key(self, infos: dict[str, Any]) -> dict[str, Any]:
         """Some servers of lanes send each lane's whole info as its `final_info`, on every reply."""
@@ -138,8 +144,7 @@ class ServedBatch:
             infos[lane] = (
                 fresh_infos if alone else info_of(self._by_key(fresh_infos), row, len(lanes))
             )
-        self._latest = batch_of(space, rows)
-        return self._latest, infos_of(infos)
+        return self._kept(batch_of(space, rows)), infos_of(infos)
 
     async def step(self, action: Any) -> Transition:
         client, count = self._client, self._count
@@ -147,9 +152,9 @@ class ServedBatch:
         await (reply := client.post_step(request | {"episode_ids": self._ids}, 0, self._key))
         if (response := client.response_in("step", reply)).kind != "step":
             raise client.error_in("step", response, [])
-        self._latest, infos = client.read(response.step, client.codecs.observations[count])
+        batch, infos = client.read(response.step, client.codecs.observations[count])
         rewards, *masks = _columns(client, response.step, count)
         terminated, truncated = (np.frombuffer(mask, np.uint8) != 0 for mask in masks)
         for lane in np.flatnonzero(terminated | truncated):
             self._ids[lane] = uuid7()
-        return self._latest, np.array(rewards), terminated, truncated, self._by_key(infos)
+        return self._kept(batch), np.array(rewards), terminated, truncated, self._by_key(infos)

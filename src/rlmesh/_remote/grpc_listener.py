@@ -17,6 +17,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from rlmesh._remote.address import Address
+from rlmesh._remote.grpc_forks import refuse_if_forked, start_for_serving
 from rlmesh._remote.grpc_stream import END, LAST, OPEN, GrpcStream, Status, channel_options, cygrpc
 from rlmesh._remote.options import ServeOptions
 
@@ -112,13 +113,14 @@ class Listener:
         self, address: Address, options: ServeOptions, handlers: Mapping[str, Handler]
     ) -> None:
         self._handlers, self._token = handlers, options.token
+        refuse_if_forked()
+        self._queue = start_for_serving()
         credentials = []
         if options.tls_cert and options.tls_key:
             pair = Path(options.tls_key).read_bytes(), Path(options.tls_cert).read_bytes()
             credentials.append(vars(grpc.ssl_server_credentials([pair]))["_credentials"])
         check_free(address)
         self._streams: set[ServerStream] = set()
-        self._queue = cygrpc.CompletionQueue()
         self._server = cygrpc.Server(channel_options(options.max_message_bytes, _OPTIONS), False)
         self._server.register_completion_queue(self._queue)
         port = self._server.add_http2_port(address.target.encode(), *credentials)

@@ -137,6 +137,7 @@ class ServedModel:
         if episode.prefetches and client.pairing.history and not client.ours:
             raise ValueError(f"{client.dialer.address} stacks frames, and cannot be asked early")
         self._episode, self._step, self._history = episode, 0, list[dict[str, Any]]()
+        self._ending: Reply | None = None
         self._row: dict[str, Any] = {"episode_id": episode.id, "seed": episode.seed}
         if episode.seed is not None and episode.seed >= 2**63:
             if not client.ours:
@@ -182,10 +183,15 @@ class ServedModel:
     preview = ready
 
     def rest(self) -> None:
-        pass
+        if self._client.pairing.max_episodes and self._client.dialer.alive:
+            self._ending = self._post_end()
+            self._ending.start()
+
+    def _post_end(self) -> Reply:
+        return self._client.dialer.post("reset_adapter", {"episode_ids": [self._episode.id]})
 
     async def end(self) -> None:
         client = self._client
         if client.dialer.alive:  # else the server has dropped the episode with the stream
-            request = {"episode_ids": [self._episode.id]}
-            client.body_of(await client.dialer.ask("reset_adapter", request), "reset_adapter")
+            await (reply := self._ending or self._post_end())
+            client.body_of(client.dialer.checked("reset_adapter", reply), "reset_adapter")

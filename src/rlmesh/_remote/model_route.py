@@ -17,6 +17,7 @@ from rlmesh._remote.space_codec import view_codecs
 from rlmesh._remote.value_codec import Codecs
 from rlmesh._run.local_model import LocalModel
 from rlmesh._run.pairing import Pairing
+from rlmesh._run.pending import is_failure
 from rlmesh._run.ports import Episode
 from rlmesh._run.scheduler import together
 from rlmesh._vector import batch_of, row_of
@@ -131,7 +132,9 @@ class Route:
                 play.busy = False
                 if play.dropped:
                     await self._end(play)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if not is_failure(error):
+                raise
             return error
 
     async def _begin(self, play: _Play) -> None:

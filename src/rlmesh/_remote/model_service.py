@@ -33,7 +33,7 @@ from rlmesh._remote.space_codec import read_contract
 from rlmesh._remote.streams import Incoming
 from rlmesh._run.driver import Driver
 from rlmesh._run.pairing import Pairing
-from rlmesh._run.pending import Pending
+from rlmesh._run.pending import Pending, is_failure
 from rlmesh._run.predictor import MAX_HORIZON
 from rlmesh._run.scheduler import Scheduler, together
 from rlmesh._run.worker import Worker
@@ -95,17 +95,13 @@ class ModelGuest:
     """One client's stream. Its routes are its own, so that no other client can touch them."""
 
     def __init__(self, service: ModelService, stream: Incoming, stopping: threading.Event):
-        self._service, self._stream, self._stopping = service, stream, stopping
+        self._service, self.stream, self._stopping = service, stream, stopping
         self._routes: dict[str, Route] = {}
-        self._in_flight: set[Any] = set()
+        self.in_flight: set[Any] = set()
         self._ended = threading.Event()
 
-    @property
-    def working(self) -> bool:
-        return bool(self._in_flight) or self._stream.sending
-
     def run(self) -> None:
-        service, stream = self._service, self._stream
+        service, stream = self._service, self.stream
         service.guests.add(self)
         try:
             if isinstance(stream, LinkStream) and service.poller is not None:
@@ -115,11 +111,13 @@ class ModelGuest:
             else:
                 while self._take(stream.receive()):
                     pass
-            while self._in_flight and not stream.has_ended():
+            while self.in_flight and not stream.has_ended():
                 time.sleep(0.005)
         finally:
             if not self._stopping.is_set():
                 service.scheduler.spawn(self.leave())
+        while self.in_flight and not self._stopping.wait(0.05):  # it counts as stuck meanwhile
+            pass
 
     def _read_link(self, stream: LinkStream, poller: LinkPoller) -> None:
         """On the scheduler's thread."""
@@ -141,12 +139,13 @@ class ModelGuest:
         except ValueError as error:
             self._send({"error": _report(Declined("INVALID_REQUEST", error)), "request_id": ""})
             return True
-        if len(self._in_flight) >= _MOST_IN_FLIGHT:
+        if len(self.in_flight) >= _MOST_IN_FLIGHT:
             busy = Declined("BUSY", f"a stream may have {_MOST_IN_FLIGHT} requests in flight")
             self._send({"error": _report(busy), "request_id": request.request_id})
             return True
-        self._in_flight.add(request)
-        self._service.scheduler.spawn(self._answer(request, received))
+        request.received = received
+        self.in_flight.add(request)
+        self._service.scheduler.spawn(self._answer(request))
         return bool(request.kind != "close")
 
     async def leave(self) -> None:
@@ -165,10 +164,10 @@ class ModelGuest:
             response = _RESPONSES.encode(
                 {"error": _report(error), "request_id": fields["request_id"]}
             )
-        self._stream.send(response)
+        self.stream.send(response)
 
-    async def _answer(self, request: Any, received: int) -> None:
-        arm = request.kind
+    async def _answer(self, request: Any) -> None:
+        arm, received = request.kind, request.received
         times: list[int] = []
         try:
             if arm is None:
@@ -180,11 +179,13 @@ class ModelGuest:
             if times:
                 fields["decode_ns"], fields["user_ns"] = times[0] - received, times[-1] - times[0]
                 fields["encode_ns"] = finished - times[-1]
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if not is_failure(error):
+                raise
             fields = {"error": _report(error)}
         fields["request_id"] = request.request_id
         self._send(fields)
-        self._in_flight.discard(request)
+        self.in_flight.discard(request)
 
     async def _resolve_adapter(self, request: Any, times: list[int]) -> Fields:
         service, env_id = self._service, _env_id(request)

@@ -12,6 +12,7 @@ from rlmesh._run.options import DEFAULT_REQUEST_TIMEOUT, check_seconds, whole_nu
 DEFAULT_MESSAGE_BYTES = 1 << 30
 DEFAULT_CONNECT_TIMEOUT = 10.0
 DEFAULT_GRACE = 5.0
+AHEAD_SECONDS = 0.25  # a server plays no further ahead, so that a timeout still means one step
 _POLICIES = ("warn", "strict", "off")
 
 

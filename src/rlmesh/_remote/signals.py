@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from rlmesh._remote.endpoint import Endpoint
+from rlmesh._run.pending import Interruption
 from rlmesh._run.worker import Worker
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM)
@@ -28,10 +29,6 @@ def _restore() -> None:
 os.register_at_fork(after_in_child=_restore)
 
 
-class _Overdue(BaseException):
-    """Raised inside a call that has outlasted the drain timeout."""
-
-
 @contextlib.contextmanager
 def stop_on_signals(endpoint: Endpoint, worker: Worker) -> Iterator[None]:
     """After SIGINT the block ends in KeyboardInterrupt; after SIGTERM it just ends."""
@@ -45,7 +42,7 @@ def stop_on_signals(endpoint: Endpoint, worker: Worker) -> Iterator[None]:
     def handle(number: int, frame: object) -> None:
         if overdue:
             if worker.running is not None:
-                raise _Overdue("the server stopped before the call had finished")
+                raise Interruption("the server stopped before the call had finished")
             return
         again = bool(received)
         received.append(number)
@@ -86,7 +83,7 @@ def stop_on_signals(endpoint: Endpoint, worker: Worker) -> Iterator[None]:
     _restorers.append(restore)
     threading.Thread(target=watch, name="rlmesh-signals", daemon=True).start()
     try:
-        with contextlib.suppress(_Overdue):
+        with contextlib.suppress(Interruption):
             yield
     finally:
         endpoint.on_overdue = lambda: None

@@ -26,6 +26,7 @@ _MODES = {
     DISABLED: core_pb.AUTORESET_MODE_DISABLED,
 }
 _MOST_LANES = 1 << 16
+_LARGE = 1 << 16
 _ANY_LENGTH = 2**31 - 1
 
 
@@ -157,8 +158,16 @@ def _read_box(box: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> spaces.
         ends = [array_from(end, dtype, each) for end in (bounds.low, bounds.high)]
     elif dtype.kind in "iu":
         ends = [np.iinfo(dtype).min, np.iinfo(dtype).max]
-    low, high = (np.broadcast_to(np.asarray(end, dtype), shape) for end in ends)
-    return spaces.Box(low, high, shape, dtype.type)
+    if arm == "elementwise" or math.prod(shape) < _LARGE:
+        low, high = (np.broadcast_to(np.asarray(end, dtype), shape) for end in ends)
+        return spaces.Box(low, high, shape, dtype.type)
+    # Gymnasium would fill four arrays of this size, so give it views of one element instead.
+    low, high = (np.full(1, end, dtype) for end in ends)
+    large = spaces.Box(low, high, dtype=dtype.type)
+    for name in ("low", "high", "bounded_below", "bounded_above"):
+        setattr(large, name, np.broadcast_to(getattr(large, name), shape))
+    large._shape = shape
+    return large
 
 
 def _read_other(other: Any, depth: int) -> spaces.Space[Any]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,45 +13,47 @@ from rlmesh._remote.grpc_listener import Handler, Refusal, ServerStream, parse_r
 from rlmesh._remote.grpc_stream import Status
 from rlmesh._remote.schema import FILES
 
+Ailment = Callable[[], bool]
+
 _HEALTH = "grpc.health.v1.Health"
 
 
-def standard_handlers(service: str, stopping: threading.Event) -> dict[str, Handler]:
+def standard_handlers(service: str, ailment: Ailment) -> dict[str, Handler]:
     reflect = partial(_reflect, service)
     return {
-        f"/{_HEALTH}/Check": partial(_check, service, stopping),
-        f"/{_HEALTH}/Watch": partial(_watch, service, stopping),
+        f"/{_HEALTH}/Check": partial(_check, service, ailment),
+        f"/{_HEALTH}/Watch": partial(_watch, service, ailment),
         # The two versions differ in name only.
         "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo": reflect,
         "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": reflect,
     }
 
 
-def _health(service: str, stopping: threading.Event, stream: ServerStream) -> Any:
+def _status(known: bool, fault: bool) -> Any:
     from grpc_health.v1 import health_pb2
 
-    asked = parse_request(stream.receive(), health_pb2.HealthCheckRequest).service
-    status = "NOT_SERVING" if stopping.is_set() else "SERVING"
-    return health_pb2.HealthCheckResponse(
-        status=status if asked in ("", service) else "SERVICE_UNKNOWN"
-    )
+    status = "SERVICE_UNKNOWN" if not known else "NOT_SERVING" if fault else "SERVING"
+    return health_pb2.HealthCheckResponse(status=status).SerializeToString()
 
 
-def _check(service: str, stopping: threading.Event, stream: ServerStream) -> None:
-    response = _health(service, stopping, stream)
-    if response.status == response.SERVICE_UNKNOWN:
+def _asks_about(service: str, stream: ServerStream) -> bool:
+    from grpc_health.v1 import health_pb2
+
+    return parse_request(stream.receive(), health_pb2.HealthCheckRequest).service in ("", service)
+
+
+def _check(service: str, ailment: Ailment, stream: ServerStream) -> None:
+    if not _asks_about(service, stream):
         raise Refusal(Status.not_found, f"this server has only {service}")
-    stream.send(response.SerializeToString())
+    stream.send(_status(True, ailment()))
 
 
-def _watch(service: str, stopping: threading.Event, stream: ServerStream) -> None:
-    response = _health(service, stopping, stream)
-    stream.send(response.SerializeToString())
+def _watch(service: str, ailment: Ailment, stream: ServerStream) -> None:
+    known, sent = _asks_about(service, stream), None
     while not stream.has_ended():
-        if stopping.wait(1):
-            response.status = response.NOT_SERVING
-            stream.send(response.SerializeToString())
-            return
+        if (status := _status(known, ailment())) != sent:
+            stream.send(sent := status)
+        time.sleep(0.2)
 
 
 def _reflect(service: str, stream: ServerStream) -> None:

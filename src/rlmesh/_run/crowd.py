@@ -11,6 +11,7 @@ class Crowd:
         """Lanes that have work."""
         self.parked = 0
         """Those among them that are waiting for all the others, to step in lockstep."""
+        self.in_lockstep = False
         self.watchers: list[Callable[[], None]] = []
 
     def change(self, *, active: int = 0, parked: int = 0) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections import defaultdict
+import logging
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +12,18 @@ from rlmesh._run.batcher import Batcher
 from rlmesh._run.crowd import Crowd
 from rlmesh._run.driver import Driver
 from rlmesh._run.memory import Memory
+from rlmesh._run.pending import is_failure
 from rlmesh._run.predictor import ModelParts, Predictor
 from rlmesh._run.rows import join_batches, stack_rows
-from rlmesh._values import signature
+from rlmesh._values import signature, snapshot
 from rlmesh.adapters import Adapter
+
+_log = logging.getLogger("rlmesh")
+_MOST_SAVED = 1 << 18
+_SPOILT = (
+    "a batch shared with other clients failed, and this episode's state is too large or not plain "
+    "enough to be put back; the server's log has the cause"
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +46,19 @@ def batch_payload(memories: list[Memory], observations: list[Any]) -> Any:
     )
 
 
+def _saved(state: dict[str, Any]) -> dict[str, Any] | None:
+    """A copy to go back to, if the state is plain data and small enough to copy for every call."""
+    size, unseen = 0, list[Any](state.values())
+    while unseen and size <= _MOST_SAVED:
+        item = unseen.pop()
+        size += 64 + getattr(item, "nbytes", 0)
+        if type(item) in (dict, list, tuple, deque):
+            unseen += item.values() if type(item) is dict else item
+        elif not (isinstance(item, int | float | str | bytes | None) or hasattr(item, "nbytes")):
+            return None
+    return snapshot(state) if size <= _MOST_SAVED else None
+
+
 class Engine:
     def __init__(self, parts: ModelParts, driver: Driver, crowd: Crowd | None) -> None:
         """`crowd` is a run's lanes. A server has none: its rows come from strangers."""
@@ -56,18 +78,27 @@ class Engine:
         return [answers[row] for row in rows]
 
     async def _call_for_strangers(self, rows: list[Row]) -> list[Any]:
+        """One row may spoil a batch. The others are then asked again, from their state before."""
+        mixed = len({row.predictor for row in rows}) > 1
+        states: list[Any] = [row.context["state"] if row.context else {} for row in rows]
+        saved = [_saved(state) if mixed else None for state in states]
         try:
             return await self._call(rows)
-        except (Exception, SystemExit) as error:
-            failure = error
-        # One row may have spoilt the batch, so ask about each alone; but not where the failed call
-        # could have left its mark on the episode's state.
-        return [
-            (await self._call_for_strangers([row]))[0]
-            if len(rows) > 1 and not (row.context and row.context["state"])
-            else failure
-            for row in rows
-        ]
+        except BaseException as error:
+            if not is_failure(error):
+                raise
+            if not mixed:
+                return [error] * len(rows)
+            _log.warning("a batch of several clients' rows failed", exc_info=error)
+        answers: list[Any] = []
+        for row, state, before in zip(rows, states, saved, strict=True):
+            if before is None:
+                answers.append(RuntimeError(_SPOILT))
+            else:
+                state.clear()
+                state.update(before)
+                answers += await self._call_for_strangers([row])
+        return answers
 
     async def _call(self, rows: list[Row]) -> list[Any]:
         if inspect.iscoroutinefunction(rows[0].predictor.method.function):

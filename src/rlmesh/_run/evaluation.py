@@ -54,7 +54,6 @@ class Evaluation:
             rules = dataclasses.replace(rules, unwatched=not self._listeners.methods["on_step"])
             if not contract.resets_lanes:
                 self._options.refuse_if_resets_are_needed()
-                rules = dataclasses.replace(rules, max_steps=Rules().max_steps)
             self._card.meet(contract)
             await self._listeners.fire("on_run_start", self._context)
             indices, lanes = iter(range(self._options.count)), pair.lanes[: self._options.count]

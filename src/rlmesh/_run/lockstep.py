@@ -16,7 +16,15 @@ from rlmesh._run.crowd import Crowd
 from rlmesh._run.pending import Pending
 from rlmesh._run.ports import Episode
 from rlmesh._run.scheduler import next_turn
-from rlmesh._vector import DISABLED, SAME_STEP, batch_of, info_of, row_of, split_ending
+from rlmesh._vector import (
+    DISABLED,
+    SAME_STEP,
+    batch_of,
+    info_of,
+    row_of,
+    split_ending,
+    was_restarted,
+)
 
 Start = tuple[Any, dict[str, Any]]
 _ROLL = object()  # in place of an action, on the step in which the env restarts the lane
@@ -48,6 +56,7 @@ class Lockstep:
         self._filler: Any = _ROLL
         self._begun = False
         self._busy: list[Pending[None]] = []
+        crowd.in_lockstep = True
         crowd.watchers.append(self._look)
 
     def lanes(self) -> list[LockstepLane]:
@@ -82,6 +91,11 @@ class Lockstep:
         if not self.contract.resets_lanes and self._begun and not self._resets:
             if lane in self._starts:
                 return self._starts.pop(lane)
+            if lane not in self._ended:
+                raise RuntimeError(
+                    "an episode has reached the cap on steps, but this vector env cannot reset "
+                    "one lane; give its episodes an end of their own"
+                )
             observation, *_, info = await self.step(lane, _ROLL)
             return observation, info
         if options is not None:
@@ -122,8 +136,9 @@ class Lockstep:
         for lane, (_, outcome) in arrived.items():
             observation, info = self._start_of(batch, infos, lane)
             if lane in self._ended:
+                restarted = contract.autoreset_mode == SAME_STEP or was_restarted(info)
                 last, info, fresh = split_ending(observation, info)
-                if contract.autoreset_mode == SAME_STEP and not contract.resets_lanes:
+                if restarted and not contract.resets_lanes:
                     self._starts[lane] = observation, fresh
                 observation = last
             transition = observation, rewards[lane], terminated[lane], truncated[lane], info

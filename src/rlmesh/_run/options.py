@@ -128,8 +128,8 @@ class PlayOptions:
         if given:
             raise ValueError(
                 f"{', '.join(given)}: these need the runtime to own resets, but this vector env "
-                "restarts its lanes by itself. Use one that takes a reset_mask, such as "
-                "SyncVectorEnv, or serve a list of single envs"
+                "restarts its lanes by itself. Use a SyncVectorEnv or an AsyncVectorEnv "
+                "with shared memory, and wrap its envs instead of it, or serve a list"
             )
 
     def seed(self, index: int) -> int | None:

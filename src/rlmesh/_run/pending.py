@@ -72,3 +72,12 @@ class InTask(Pending[T]):
     def __init__(self, awaitable: Awaitable[Any]) -> None:
         super().__init__()
         self.awaitable = awaitable
+
+
+class Interruption(BaseException):
+    """Ours, to unwind a call that nobody waits for any more."""
+
+
+def is_failure(error: BaseException) -> bool:
+    """Whether hosted code has failed, which it may do with SystemExit or the like too."""
+    return not isinstance(error, Interruption | GeneratorExit | KeyboardInterrupt)

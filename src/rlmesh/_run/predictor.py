@@ -52,7 +52,11 @@ class Predictor:
         self.takes_context = method.takes("context")
         self.keeps_state = parts.on_episode_end is not None and not self.takes_context
         self.chunked = method.chunked and horizon > 1
-        self.is_simple = method.name == "predict" and not (self.takes_context or parts.framework)
+        self.is_simple = method.name == "predict" and not (
+            self.takes_context or parts.framework or batch
+        )
+        # The model may write its next answer into the same buffer, for another lane or step.
+        self._copies = batch or method.chunked or method.batched
         self._tuple_actions = tuple_actions
         self._stop: int | None = parts.chunk_start + horizon
         self._asked = parts.chunk_start + horizon
@@ -98,16 +102,14 @@ class Predictor:
     def _actions(self, result: Any, rows: int) -> list[list[Any]]:
         if self.parts.framework is not None:
             result = to_numpy(result)
-        name = self.method.name
-        results = [result]
+        name, results = self.method.name, [snapshot(result) if self._copies else result]
         if self.method.batched:
-            results = split_rows(snapshot(result), name, tuple_is_tree=self._tuple_actions)
+            results = split_rows(results[0], name, tuple_is_tree=self._tuple_actions)
             if len(results) != rows:
                 raise ValueError(f"{name} was given {rows} rows but returned {len(results)}")
         if not self.method.chunked:
             return [[action] for action in results]
-        # Copied, as the model may write its next chunk into the same buffer while this one plays.
-        return [self._playable(snapshot(chunk)) for chunk in results]
+        return [self._playable(chunk) for chunk in results]
 
     def _playable(self, chunk: Any) -> list[Any]:
         name, parts = self.method.name, self.parts

@@ -14,14 +14,10 @@ from collections.abc import Coroutine, Iterable
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from rlmesh._run.pending import InTask, Pending
+from rlmesh._run.pending import InTask, Interruption, Pending
 
 T = TypeVar("T")
 Job = Coroutine[Any, Any, object]
-
-
-class _Interrupted(BaseException):
-    """Another coroutine has failed, or the whole was cancelled."""
 
 
 def next_turn() -> Pending[None]:
@@ -105,7 +101,7 @@ class Scheduler:
             pending.abandon()
             with contextlib.suppress(BaseException):
                 while True:
-                    job.throw(_Interrupted())
+                    job.throw(Interruption())
         for job, _ in self._ready:
             job.close()
         self._waiting.clear()

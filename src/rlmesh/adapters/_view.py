@@ -31,6 +31,7 @@ from rlmesh.adapters._resolve_image import plan_image
 from rlmesh.adapters._tree import Keys, leaves, path_name
 
 _MOST_IMAGES = 64
+_WORTH_SAVING = 1024  # bytes
 
 
 def _bytes_in(space: Any) -> int:
@@ -89,6 +90,8 @@ class View:
 
 def split(adapter: Adapter, spec: ModelSpec, contract: Contract) -> tuple[View, Adapter] | None:
     """A view, and the adapter for what it gives. None if that would save nothing."""
+    if _bytes_in(contract.observation_space) < _WORTH_SAVING:
+        return None
     declared, paths, images = dict(leaves(spec.input)), list[Keys](), list[Any]()
 
     def moved(source: Any) -> Any:
@@ -126,6 +129,6 @@ def split(adapter: Adapter, spec: ModelSpec, contract: Contract) -> tuple[View, 
     if len(images) > _MOST_IMAGES:
         return None
     view = View(contract, json.dumps({"leaves": list(dict.fromkeys(paths)), "images": images}))
-    if _bytes_in(view.space) + 1024 > _bytes_in(contract.observation_space):
+    if _bytes_in(view.space) + _WORTH_SAVING > _bytes_in(contract.observation_space):
         return None
     return view, Adapter(replace(adapter.plan, inputs=inputs))
