@@ -1,6 +1,7 @@
 """Long use leaves memory, threads and descriptors flat. Linux only."""
 
 import asyncio
+import collections
 import gc
 import os
 import time
@@ -26,7 +27,7 @@ def figure(pid, name):
 
 
 def holdings(*pids):
-    """For each process: kilobytes resident, Python-made threads, and descriptors."""
+    """For each process: kilobytes resident, threads, and descriptors."""
     time.sleep(0.5)  # threads that were told to stop may not have yet
     gc.collect()
     return np.array(
@@ -42,9 +43,15 @@ def assert_flat(before, after):
     assert (after - before <= (6000, 4, 4)).all(), (before, after)
 
 
+class Forgetful(Camera):
+    def __init__(self):
+        super().__init__(50)
+        self.resets = self.actions = collections.deque(maxlen=1)
+
+
 @pytest.fixture
 def servers(spawn):
-    return spawn("rigs:Camera", "--kwargs-json", '{"steps": 50}'), spawn("test_chaos:model")
+    return spawn("soak.test_soak:Forgetful"), spawn("test_chaos:model")
 
 
 def test_two_hundred_thousand_steps(servers):

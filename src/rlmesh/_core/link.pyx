@@ -95,8 +95,10 @@ cdef class Waiter:
                 if polls % 4 == 0:
                     sched_yield()
                 ready = poll(&watched, 1, 0)
-        self.rest = 0 if ready else self.next_rest
-        self.next_rest = 1 if ready else min(2 * self.next_rest, <int>MOST_REST)
+        # Giving way to a busy thread can cost a whole time slice, which is no success either.
+        cdef bint paid = ready and now() < until
+        self.rest = 0 if paid else self.next_rest
+        self.next_rest = 1 if paid else min(2 * self.next_rest, <int>MOST_REST)
         return ready > 0
 
     cpdef int wait(self, int fd) except -1:
