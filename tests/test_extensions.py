@@ -343,3 +343,18 @@ def test_more_lanes_than_the_socket_has_room_for(run, serve):
     lanes = serve([Clock() for _ in range(400)])
     remote = rlmesh.RemoteModel(serve(rlmesh.Model(lambda obs: obs)).address)
     assert run(remote, lanes, episodes=400).total_steps == 1200
+
+
+def test_sessions_that_take_turns_on_one_handle_each_get_their_own_view(serve):
+    def first_frames(env):
+        seen = []
+        images = [
+            adapt.Image(adapt.IMAGE_PRIMARY, 24, 32, upside_down=turn) for turn in (False, True)
+        ]
+        sessions = [watchful(spec_of(image=image), seen).session(env) for image in images]
+        for session in sessions * 2:
+            session.run(max_episode_steps=1)
+        return seen
+
+    with rlmesh.RemoteEnv(serve(Studio()).address) as handle:
+        assert first_frames(handle) == first_frames(Studio())

@@ -81,7 +81,10 @@ class ModelClient:
             crashed = error.debug_info and MODEL_SESSION in dialer.capabilities
             kind = RuntimeError if crashed else AdapterResolutionError
             raise kind(_message(error, dialer.address) + remote_trace(error))
-        self.pairing = pairing = response.resolve_adapter
+        pairing, before = response.resolve_adapter, self.pairing
+        if before and (before.description, before.view) != (pairing.description, pairing.view):
+            raise ProtocolException(f"{dialer.address} now serves a model with another spec")
+        self.pairing = pairing
         self.exact, self.ours = (
             EXACT_VALUES in pairing.extensions,
             MODEL_SESSION in pairing.extensions,

@@ -56,7 +56,6 @@ class Lane:
         self._distant = env if isinstance(env, DistantEnv) else None
         # Lanes share a batcher and the like, which count on being used from one thread.
         self.may_roam = env.contract.num_envs == 1 and not getattr(env, "stays", False)
-        self._takes_view: bool | None = None
         self._start_tally(Rules())
 
     def _start_tally(self, rules: Rules) -> None:
@@ -88,10 +87,10 @@ class Lane:
         return observation, episode.info
 
     async def _agree_on_view(self) -> bool:
-        if self._takes_view is None and self._distant is not None:
-            view = self._model.view
-            self._takes_view = view is not None and await self._distant.use_view(view)
-        return bool(self._takes_view)
+        # For each episode, as another session on the same handle may have set a view of its own.
+        if self._distant is None or (view := self._model.view) is None:
+            return False
+        return await self._distant.use_view(view)
 
     async def _begin(self, episode: Episode, rules: Rules) -> None:
         await self._model.begin(episode)
