@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import string
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,10 @@ _MODES = {
     DISABLED: core_pb.AUTORESET_MODE_DISABLED,
 }
 _MOST_LANES = 1 << 16
+_MOST_AXES = 32
+_MOST_PARTS = 1 << 14  # four bytes of a spec can stand for a space of ten thousand
+_MOST_PATH_BYTES = 1 << 24
+_MOST_STACKED_BYTES = 1 << 25
 _LARGE = 1 << 16
 _ANY_LENGTH = 2**31 - 1
 
@@ -103,13 +109,50 @@ def _write_other(space: Any, other: Any) -> None:
         other.custom = space.name if isinstance(space, spaces.Opaque) else type(space).__name__
 
 
+def _inner_specs(spec: Any) -> Iterator[Any]:
+    other = spec.other
+    yield from itertools.chain(spec.dict.spaces, spec.tuple.spaces, other.one_of.spaces)
+    for holder, name in ((other.sequence, "item"), (other.graph, "node"), (other.graph, "edge")):
+        if holder.HasField(name):
+            yield getattr(holder, name)
+
+
+def _own_bytes(spec: Any) -> int:
+    if len(spec.shape) > _MOST_AXES:
+        raise ValueError(f"a space may have at most {_MOST_AXES} axes")
+    width = DTYPES[spec.dtype].itemsize if spec.dtype in DTYPES else 0
+    return int(abs(math.prod(spec.shape)) * width)
+
+
 def fixed_bytes(spec: Any) -> int:
     """The least that one value of a space takes. It allocates nothing, so a peer's spec is safe."""
-    inner = [*spec.dict.spaces, *spec.tuple.spaces, *spec.other.one_of.spaces]
-    if spec.other.HasField("sequence") or spec.other.HasField("graph"):
-        inner += [spec.other.sequence.item, spec.other.graph.node, spec.other.graph.edge]
-    width = DTYPES[spec.dtype].itemsize if spec.dtype in DTYPES else 0
-    return abs(math.prod(spec.shape)) * width + sum(map(fixed_bytes, inner))
+    return _own_bytes(spec) + sum(map(fixed_bytes, _inner_specs(spec)))
+
+
+def _check_cost(top: Any) -> None:
+    """Refuses a spec whose space and codec would take far more to build than it took to send."""
+    parts = path_bytes = stacked_bytes = 0
+
+    def visit(spec: Any, copies: int, path: int) -> None:
+        nonlocal parts, path_bytes, stacked_bytes
+        parts += copies
+        path_bytes += path  # each leaf is named by all the keys above it
+        listed = 8 * len(spec.multi_discrete.nvec) + 128 * len(spec.text.charset)
+        stacked_bytes += (copies - 1) * max(_own_bytes(spec), listed)
+        if parts > _MOST_PARTS:
+            raise ValueError(f"a space may have at most {_MOST_PARTS:,} parts")
+        if path_bytes > _MOST_PATH_BYTES:
+            raise ValueError(f"the keys to a space's parts may take {_MOST_PATH_BYTES:,} bytes")
+        if stacked_bytes > _MOST_STACKED_BYTES:
+            raise ValueError(f"items of stacked sequences may take {_MOST_STACKED_BYTES:,} bytes")
+        sizes = (key.ByteSize() for key in spec.dict.other_keys)
+        keys = sizes if spec.dict.other_keys else map(len, spec.dict.keys)
+        # Gymnasium keeps a second, batched copy of a stacked sequence's item, with its bounds.
+        copies *= 2 if spec.other.sequence.stack else 1
+        for child in _inner_specs(spec):
+            visit(child, copies, path + next(keys, 0))
+
+    visit(top, 1, 0)
 
 
 def read_space(spec: Any, depth: int = 0) -> spaces.Space[Any]:
@@ -220,6 +263,8 @@ def read_contract(message: Any, limit: int, *, lanes_alone: bool) -> EnvContract
     modes = {code: mode for mode, code in _MODES.items()} | {0: DISABLED}
     if message.autoreset_mode not in modes or count > _MOST_LANES:
         raise ValueError(f"it has an unknown autoreset mode, or over {_MOST_LANES} lanes")
+    _check_cost(spec.observation_space)
+    _check_cost(spec.action_space)
     check_size(spec, 1, limit)
     try:
         observation, action = read_space(spec.observation_space), read_space(spec.action_space)
