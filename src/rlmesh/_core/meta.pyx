@@ -12,6 +12,7 @@ from rlmesh._core.wire cimport (
     read_text, read_varint, source_of,
 )
 
+import math
 import re
 from collections.abc import Mapping
 
@@ -24,6 +25,7 @@ cdef enum:
     MAX_NESTING = 32
     MOST_VALUES = 1 << 23  # two bytes of input can stand for an object a hundred times that
     MOST_AXES = 32
+    EMPTY_ROW = 128  # as so many values: it takes no bytes, yet whoever iterates must visit it
     # MetaMap, and the two kinds of its entries
     ENTRIES = 1
     ORDERED = 1000
@@ -51,7 +53,7 @@ cdef enum:
     SHAPE = 2
     DATA = 3
 
-cdef object DTYPE_TEXT = re.compile(r"[<>|](?:[biufcSU][1-9][0-9]{0,6}|[mM]8(?:\[\w{1,8}\])?)")
+cdef object DTYPE_TEXT = re.compile(r"[<>|](?:[biufcSU][1-9][0-9]{0,6}|[mM]8(?:\[(?!0)\w{1,8}\])?)")
 cdef dict COMMON_DTYPES = {np.dtype(code).str: np.dtype(code) for code in "?bBhHiIqQlLefd"}
 cdef dict SEQUENCE_ARMS = {list: LIST, tuple: TUPLE, GraphInstance: GRAPH, np.ndarray: OBJECTS}
 cdef object generic = np.generic
@@ -210,7 +212,7 @@ cdef dict map_in(Span span, int depth, Py_ssize_t *budget):
     return mapping if ordered else {key: mapping[key] for key in sorted(mapping, key=str)}
 
 
-cdef object array_in(Span span):
+cdef object array_in(Span span, Py_ssize_t *budget):
     cdef Field field
     cdef Span data = Span(span.at, span.at)
     cdef list shape = []
@@ -230,7 +232,15 @@ cdef object array_in(Span span):
             raise ValueError(f"an array may have at most {<int>MOST_AXES} axes")
     if (dtype := dtype_named(text)) is None:
         raise ValueError(f"{text[:40]!r} is not an array type that can be sent")
-    return read_array(data, dtype, tuple(shape))
+    if data.at == data.end and 0 in shape:
+        rows = math.prod(shape[: shape.index(0)]) - 1
+        if rows * <int>EMPTY_ROW > budget[0]:
+            raise ValueError(f"metadata may hold {<int>MOST_VALUES // <int>EMPTY_ROW:,} empty rows")
+        budget[0] -= rows * <int>EMPTY_ROW
+    array = read_array(data, dtype, tuple(shape))
+    if text[1] == "U" and array.size and array.reshape(-1).view(f"{dtype.str[0]}u4").max() > 0x10FFFF:
+        raise ValueError("an array holds text that is not Unicode")
+    return array
 
 
 cdef object list_in(Span span, uint64_t arm, int depth, Py_ssize_t *budget):
@@ -280,7 +290,7 @@ cdef object delimited_in(uint64_t arm, Span body, int depth, Py_ssize_t *budget)
     if arm in (LIST, TUPLE, GRAPH, OBJECTS):
         return list_in(body, arm, depth, budget)
     if arm in (ARRAY, SCALAR):
-        return array_in(body) if arm == ARRAY else array_in(body)[()]
+        return array_in(body, budget) if arm == ARRAY else array_in(body, budget)[()]
     if arm == NOTHING:
         return None
     data = PyBytes_FromStringAndSize(<const char *>body.at, body.end - body.at)

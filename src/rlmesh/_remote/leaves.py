@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from typing import Any, Protocol
@@ -17,6 +18,7 @@ from rlmesh._core.wire import array_from
 from rlmesh._values import children, shape_error
 
 _NAN, _OUTSIDE = 1, 2
+_FEW_BOUNDS = 1024
 
 
 class Rules(Protocol):
@@ -62,9 +64,13 @@ class _ArrayRules:
             low, high = space.start, space.start + (space.n - 1)
         else:
             low, high = 0, 1
-        if np.ndim(low):
-            low, high = (np.broadcast_to(end, self._shape) for end in (low, high))
-        self._low, self._high, self._bounds = low, high, Bounds(low, high)
+        self._low, self._high, self._rows = low, high, rows
+
+    @functools.cached_property
+    def _bounds(self) -> Bounds:
+        if not np.ndim(self._low):
+            return Bounds(self._low, self._high)
+        return Bounds(*(np.broadcast_to(end, self._shape) for end in (self._low, self._high)))
 
     def leaf(self) -> Leaf:
         kinds = {self._wire.kind, self._dtype.kind}
@@ -72,7 +78,14 @@ class _ArrayRules:
             return Leaf(self)  # a foreign server's MultiBinary, in a type of its choice
         # Any bytes are within bounds for the usual camera, so its pixels need no look.
         any_fits = self._dtype == np.uint8 and np.max(self._low) == 0 and np.min(self._high) == 255
-        bounds = None if any_fits else self._bounds
+        if any_fits:
+            bounds = None
+        elif self._rows > 1 and self._rows * np.size(self._low) > _FEW_BOUNDS:
+            # A peer names the number of rows, so bounds for each wait until they have arrived.
+            # What is not within everybody's bounds goes to `audit` for a closer look.
+            bounds = Bounds(np.max(self._low), np.min(self._high))
+        else:
+            bounds = self._bounds
         return Leaf(self, dtype=self._dtype, shape=self._shape, bounds=bounds)
 
     def conform(self, value: Any) -> Any:
@@ -124,7 +137,7 @@ class _DiscreteRules:
         return Leaf(self, choices=self._choices if self._size == 8 and self._signed else None)
 
     def conform(self, value: Any) -> int:
-        if not isinstance(value, int | np.integer):
+        if not isinstance(value, int | np.integer) or isinstance(value, np.timedelta64):
             array = _numbers(self.name, value)
             if array.shape:
                 raise shape_error(self.name, array.shape, ())
@@ -224,7 +237,7 @@ def _audit_inside(name: str, space: Any, value: Any) -> tuple[str, str] | None:
             edges = () if value.edges is None else value.edges
             parts = [(space.node_space, node) for node in value.nodes]
             parts += [(space.edge_space, edge) for edge in edges]
-    except (TypeError, ValueError, LookupError, AttributeError) as error:
+    except (TypeError, ValueError, LookupError, AttributeError, OverflowError) as error:
         raise ValueError(f"{name} does not have the form of its space, {space}: {error}") from None
     rules: dict[int, Rules] = {}
     for child, item in parts:
