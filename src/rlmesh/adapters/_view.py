@@ -25,7 +25,16 @@ from rlmesh.adapters._errors import Notes
 from rlmesh.adapters._format import check_tree
 from rlmesh.adapters._image_input import Image
 from rlmesh.adapters._offers import observation_offers
-from rlmesh.adapters._plan import Axis, CustomPlan, ImagePlan, LeafPlan, Load, StatePlan, TextPlan, Tone
+from rlmesh.adapters._plan import (
+    Axis,
+    CustomPlan,
+    ImagePlan,
+    LeafPlan,
+    Load,
+    StatePlan,
+    TextPlan,
+    Tone,
+)
 from rlmesh.adapters._resolve import Contract, tags_entry
 from rlmesh.adapters._resolve_image import plan_image
 from rlmesh.adapters._tree import Keys, leaves, path_name
@@ -61,14 +70,19 @@ class View:
         try:
             described = json.loads(text)
             self._paths = {_kept(tuple(keys)): tuple(keys) for keys in described["leaves"]}
-            kept = {name: reduce(getitem, keys, contract.observation_space) for name, keys in self._paths.items()}
+            kept = {
+                name: reduce(self._child, keys, contract.observation_space)
+                for name, keys in self._paths.items()
+            }
             images = [_json.read_inputs(image) for image in described["images"][: _MOST_IMAGES + 1]]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"the view is malformed, or not of this env: {error!r}") from None
         if len(images) > _MOST_IMAGES or not all(isinstance(image, Image) for image in images):
             raise ValueError(f"a view takes up to {_MOST_IMAGES} images, and no other input")
         tags, notes = read_observation_tags(tags_entry(contract)), Notes()
-        context = Context(offers=observation_offers(tags, contract.observation_space, notes), notes=notes)
+        context = Context(
+            offers=observation_offers(tags, contract.observation_space, notes), notes=notes
+        )
         plans = []
         for number, image in enumerate(images):
             check_tree(image, "view")
@@ -80,6 +94,14 @@ class View:
         self._kernel, self._episode = compile_payload(plans) if plans else None, Episode()
         frames = {str(p.keys[0]): spaces.Box(0, 255, p.frame_shape, np.uint8) for p in plans}
         self.space = spaces.Dict([*sorted(frames.items()), *kept.items()])
+
+    @staticmethod
+    def _child(space: Any, key: Any) -> Any:
+        """Stricter than indexing, by which one large leaf could be asked for under many names."""
+        is_position = isinstance(space, spaces.Tuple) and type(key) is int and key >= 0
+        if not (is_position or isinstance(space, spaces.Dict)):
+            raise KeyError(key)
+        return space[key]
 
     def __call__(self, observation: Any) -> dict[str, Any]:
         smaller = self._kernel.transform(self._episode, observation) if self._kernel else {}
@@ -104,10 +126,13 @@ def split(adapter: Adapter, spec: ModelSpec, contract: Contract) -> tuple[View, 
         if isinstance(plan, TextPlan):
             return replace(plan, source=moved(plan.source))
         if isinstance(plan, StatePlan):
+
             def load(op: Any) -> Any:
                 return replace(op, source=moved(op.source)) if isinstance(op, Load) else op
 
-            return replace(plan, pieces=tuple(replace(p, ops=tuple(map(load, p.ops))) for p in plan.pieces))
+            return replace(
+                plan, pieces=tuple(replace(p, ops=tuple(map(load, p.ops))) for p in plan.pieces)
+            )
         assert isinstance(plan, ImagePlan)
         if not _shrinks(plan):
             return plan if plan.blank is not None else replace(plan, camera=moved(plan.camera))
