@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import atheris
+import atheris  # type: ignore[import-untyped]
 import numpy as np
 from google.protobuf.message import DecodeError
 from gymnasium import spaces
@@ -47,6 +47,7 @@ def box(*shape: int, dtype: Any = np.float32) -> spaces.Box:
     return spaces.Box(0, 255 if dtype is np.uint8 else 1, shape, dtype)
 
 
+ODD_KEYS: Any = {1: box(2, dtype=np.float16), (2, 3): spaces.Box(-np.inf, np.inf, (2,))}
 SPACES: list[Any] = [
     spaces.Dict(
         camera=box(2, 2, 3, dtype=np.uint8),
@@ -56,7 +57,7 @@ SPACES: list[Any] = [
     spaces.Tuple(
         [spaces.Discrete(5, start=-2), spaces.MultiBinary([2, 2]), spaces.MultiDiscrete([2, 9])]
     ),
-    spaces.Dict({1: box(2, dtype=np.float16), (2, 3): spaces.Box(-np.inf, np.inf, (2,))}),
+    spaces.Dict(ODD_KEYS),
     spaces.Discrete(3),
     spaces.Sequence(spaces.Dict(at=box(2), kind=spaces.Discrete(3))),
     spaces.Sequence(spaces.Tuple([box(2), spaces.Discrete(3)]), stack=True),
@@ -170,9 +171,10 @@ class Messages:
         for pick, (space, rows, codec) in enumerate(self.codecs, len(self.names)):
             source = space if rows == 1 else batch_space(space, rows)
             source.seed(0)
-            for change in (lambda value: value, self.loosened) * 2:
+            for loose in (False, True) * 2:
+                value = self.loosened(source.sample()) if loose else source.sample()
                 with contextlib.suppress(ValueError):
-                    yield bytes([pick]) + bytes(codec.encode(change(source.sample()), True))
+                    yield bytes([pick]) + bytes(codec.encode(value, True))
 
     def loosened(self, value: Any) -> Any:
         """The same value in other types and another order, which travel in the extensions."""
@@ -340,7 +342,7 @@ class Links:
         before = len(os.listdir("/proc/self/fd"))
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with ours, theirs:
-            link, held = Link(ours, LIMIT, Waiter(False)), []
+            link, held = Link(ours, LIMIT, Waiter(False)), list[Any]()
             while len(data) > self.HEADER.size and link.fault is None and len(held) < 16:
                 count, pick, seals, length = self.HEADER.unpack_from(data)
                 end = self.HEADER.size + max(length, 1)
