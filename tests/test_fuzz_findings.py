@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 import time
 import tracemalloc
 
@@ -126,6 +127,12 @@ def test_an_array_of_countless_empty_rows_is_refused():
 @pytest.mark.parametrize("shape", [(0, 1080, 1920, 3), (4096, 0)])
 def test_an_ordinary_empty_array_still_arrives(shape):
     assert read_value(sent(np.empty(shape))).shape == shape
+
+
+def test_keys_chosen_to_share_a_hash_are_refused_but_as_many_others_are_not():
+    assert len(read_value(sent(dict.fromkeys(range(1000))))) == 1000
+    with pytest.raises(ValueError, match="one hash"):
+        read_value(sent({i * sys.hash_info.modulus: None for i in range(1000)}))
 
 
 def test_a_time_whose_unit_has_no_length_is_refused():

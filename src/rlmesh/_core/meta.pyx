@@ -25,6 +25,7 @@ cdef enum:
     MAX_NESTING = 32
     MOST_VALUES = 1 << 23  # two bytes of input can stand for an object a hundred times that
     MOST_AXES = 32
+    MOST_ALIKE = 256  # keys with one hash, which a dict compares each with each
     EMPTY_ROW = 128  # as so many values: it takes no bytes, yet whoever iterates must visit it
     # MetaMap, and the two kinds of its entries
     ENTRIES = 1
@@ -189,7 +190,7 @@ cdef object dtype_named(str text):
 
 cdef dict map_in(Span span, int depth, Py_ssize_t *budget):
     cdef Field entry, field
-    cdef dict mapping = {}
+    cdef dict mapping = {}, alike = None
     cdef bint ordered = False
     while next_field(&span, &entry):
         if entry.number not in (ENTRIES, ORDERED):
@@ -208,6 +209,11 @@ cdef dict map_in(Span span, int depth, Py_ssize_t *budget):
             mapping[key] = value
         except TypeError as error:
             raise ValueError(f"a map has a key that cannot be one: {error}") from None
+        if type(key) is not str:  # only strings have hashes that a peer cannot choose
+            alike, code = alike or {}, hash(key)
+            alike[code] = alike.get(code, 0) + 1
+            if alike[code] > MOST_ALIKE:
+                raise ValueError(f"a map may have at most {<int>MOST_ALIKE} keys with one hash")
     # A protobuf map has no order of its own, so give it one that is the same every time.
     return mapping if ordered else {key: mapping[key] for key in sorted(mapping, key=str)}
 
