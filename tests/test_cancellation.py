@@ -166,3 +166,19 @@ def test_ctrl_c_during_a_served_step_keeps_the_episodes_and_leaves_no_thread(pyt
         print(threading.active_count())
     """)
     assert done.stdout == "1\n1\n"
+
+
+async def test_an_async_hook_finishes_its_cleanup_under_a_cancelled_scope():
+    kept = []
+
+    class Saver(rlmesh.RunHooks):
+        def on_episode_end(self, result):
+            scope.cancel()
+
+        async def on_run_end(self, result):
+            await asyncio.sleep(0)
+            kept.append(result.num_episodes)
+
+    with anyio.CancelScope() as scope:
+        await idle().run_async(Clock(), episodes=9, hooks=Saver())
+    assert (kept, scope.cancelled_caught) == ([1], True)

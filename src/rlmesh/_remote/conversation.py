@@ -140,7 +140,7 @@ class Conversation:
             threading.Thread(target=self._read_on, name="rlmesh-reader", daemon=True).start()
         elif loop is not self.loop:
             self.leave_loop()
-            self.loop, self._watched = loop, self.stream.socket.dup()  # type: ignore[attr-defined]
+            self.loop, self._watched = loop, self.stream.duplicate()  # type: ignore[attr-defined]
             loop.add_reader(self._watched, self._read_ready, self._watched)
 
     def _read_on(self) -> None:

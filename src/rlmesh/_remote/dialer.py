@@ -155,7 +155,7 @@ class Dialer:
 
     async def _link(self, channel: Channel) -> ClientLink | None:
         """None if the server turns out to be on another host."""
-        tether = channel.open(same_host.METHOD)
+        tether, link = channel.open(same_host.METHOD), None
         alarm = Alarm(tether.cancel)
         alarm.set(time.monotonic() + (self.options.connect_timeout_seconds or math.inf))
         try:
@@ -165,17 +165,15 @@ class Dialer:
                 tether.send(b"")
                 await _Next(tether)
                 if same_host.is_proved(connection, ticket):
-                    return ClientLink(connection, tether, self.options.max_message_bytes)
+                    link = ClientLink(connection, tether, self.options.max_message_bytes)
         except (ConnectionError, ProtocolException, DecodeError):
             pass  # gRPC may do better, or else will say what is wrong
-        except BaseException:
-            tether.cancel()
-            raise
         finally:
             alarm.close()
-        tether.cancel()
-        tether.drain()
-        return None
+            if link is None:
+                tether.cancel()
+                tether.drain()
+        return link
 
     def post(self, op: str, body: dict[str, Any], seconds: float | None = None) -> Reply:
         """Send a request on the Join stream, at once. Pass the reply's result to `checked`."""

@@ -87,10 +87,12 @@ class ClientStream(GrpcStream):
         self._channel, self._method, self._seconds = channel, method, seconds
         self.address = channel.address
 
-    def _next_event(self) -> Any:
+    def _advance(self) -> None:
         try:
-            return self._poll()
-        except BaseException:  # on Ctrl-C, gRPC has cancelled the call and freed its queue
+            self._take(self._poll())
+        except BaseException:
+            # After a Ctrl-C here we cannot know whether gRPC has freed the queue, so poll no more.
+            self.cancel()
             self._due.clear()
             raise
 

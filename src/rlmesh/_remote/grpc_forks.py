@@ -2,7 +2,8 @@
 
 They restart gRPC's threads in the child, and with a server running, half of such children crash at
 once. Envs fork for reasons of their own, so the handlers are turned off. gRPC then cannot be used
-in those children, and they are told so.
+in those children, and they are told so. A process that dialled before it served has started gRPC
+already, and keeps the handlers.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import errno
 import hmac
@@ -30,6 +31,7 @@ _OPTIONS: dict[str, int | str] = {
     "grpc.http2.min_ping_interval_without_data_ms": 1_000,
     "grpc.http2.max_ping_strikes": 0,
 }
+_MOST_CALLS = 4_096
 _LONGEST_STATUS = 2_000  # beyond 8 KB, clients drop it at random
 
 
@@ -63,6 +65,11 @@ class ServerStream(GrpcStream):
 
     def cancel(self) -> None:
         self._call.cancel(Status.unavailable, b"the server is stopping")
+
+    def refuse(self, status: Any, details: str) -> None:
+        """As `finish`, without waiting for the client."""
+        self._call.cancel(status, details.encode())
+        self.drain()
 
     def finish(self, status: Any, details: str) -> None:
         text = details[:_LONGEST_STATUS].encode(errors="replace")
@@ -125,6 +132,7 @@ class Listener:
         self._server.register_completion_queue(self._queue)
         port = self._server.add_http2_port(address.target.encode(), *credentials)
         if not port:
+            self._server.destroy()
             hint = "; are tls_cert and tls_key a matching PEM pair?" if credentials else ""
             raise RuntimeError(f"server error: cannot listen on {address}{hint}")
         self.address = dataclasses.replace(address, port=port, tls=bool(credentials))
@@ -148,12 +156,16 @@ class Listener:
             event = self._queue.poll()
             due.remove(event.tag)
             if event.tag == "call" and event.success:
-                arguments = (ServerStream(event.call, queue), event)
-                threading.Thread(
-                    target=self._answer, args=arguments, name="rlmesh-call", daemon=True
-                ).start()
-                del arguments
+                self._admit(ServerStream(event.call, queue), event)
             del event  # it holds its call, and shutdown waits for every call to be freed
+
+    def _admit(self, stream: ServerStream, event: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # the system has no more threads to give
+            if len(self._streams) < _MOST_CALLS:
+                arguments = stream, event
+                threading.Thread(None, self._answer, "rlmesh-call", arguments, daemon=True).start()
+                return
+        stream.refuse(Status.resource_exhausted, "the server has too many calls open")
 
     def _answer(self, stream: ServerStream, event: Any) -> None:
         status, details = Status.ok, ""

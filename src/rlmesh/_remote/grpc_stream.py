@@ -85,11 +85,11 @@ class GrpcStream:
                     if RECEIVE not in self._due:
                         self._begin(cygrpc.ReceiveMessageOperation(0), RECEIVE)
                 while RECEIVE in self._due:
-                    self._take(self._next_event())
+                    self._advance()
             return self._inbox.popleft() if self._inbox else None
 
-    def _next_event(self) -> Any:
-        return self._poll()
+    def _advance(self) -> None:
+        self._take(self._poll())
 
     def _take(self, event: Any) -> None:
         tag = event.tag
@@ -109,4 +109,4 @@ class GrpcStream:
         """Wait for the call to end, and let gRPC free it."""
         with self._polling:
             while self._due:
-                self._take(self._next_event())
+                self._advance()

@@ -134,6 +134,10 @@ class ClientLink(LinkStream):
         super().cancel()
         self._tether.cancel()
 
+    def duplicate(self) -> socket.socket:
+        _sockets.add(twin := self.socket.dup())
+        return twin
+
     def drain(self) -> None:
         if self._holder is not threading.current_thread():
             self._holder.join(1)

@@ -32,7 +32,7 @@ _MOST_AXES = 32
 _MOST_PARTS = 1 << 14  # four bytes of a spec can stand for a space of ten thousand
 _MOST_PATH_BYTES = 1 << 24
 _MOST_STACKED_BYTES = 1 << 25
-_LARGE = 1 << 16
+_LARGE = 1 << 12
 _ANY_LENGTH = 2**31 - 1
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable
 from threading import get_ident
+from typing import Any
 
 import anyio
 
@@ -37,9 +38,9 @@ class Bell:
 
     def wait(self, seconds: float | None) -> Awaitable[None]:
         self._rung = rung = self.loop.create_future()
-        return rung if seconds is None else self._wait_shielded(rung, seconds)
+        return rung if seconds is None else self.shielded(rung, seconds)
 
-    async def _wait_shielded(self, rung: Awaitable[None], seconds: float) -> None:
-        """Only cleanup waits for a limited time, and a cancelled scope must not cut it short."""
+    async def shielded(self, awaitable: Awaitable[Any], seconds: float | None = None) -> None:
+        """For cleanup, which a scope that has been cancelled would cut short at every await."""
         with anyio.move_on_after(seconds, shield=True):
-            await rung
+            await awaitable

@@ -230,7 +230,9 @@ class Driver:
     async def _await(self, pending: Pending[Any], bell: Bell) -> None:
         if isinstance(pending, InTask):
             try:
-                pending.finish(await pending.awaitable)
+                hurried = self._tidying and self._hurry_until is not None
+                awaitable = pending.awaitable
+                pending.finish(await (bell.shielded(awaitable) if hurried else awaitable))
             except Exception as error:
                 pending.finish(error=error)
             return
