@@ -66,7 +66,7 @@ def test_a_session_goes_on_once_its_server_is_back(spawn, side):
         assert session.run(seeds=[1]).total_steps == 3
 
 
-def test_a_frozen_peer_is_told_from_a_slow_one(spawn, write):
+def test_a_frozen_peer_is_told_from_a_slow_one(spawn, write, python):
     """These all wait for pings to go unanswered, so they share the wait."""
     servers = {
         (side, seed, run): spawn(TARGETS[side])
@@ -81,8 +81,15 @@ def test_a_frozen_peer_is_told_from_a_slow_one(spawn, write):
         session.predict(session.reset()[0])
         os.kill(os.getpid(), signal.SIGSTOP)
     """)
+    hogging_client = f"""
+        import faults, rigs, rlmesh
+        with rigs.idle().session("{spawn("faults:env").address}") as session:
+            session.reset()
+            faults.misbehave(faults.HOG_GIL)
+            print(session.run(episodes=1).total_steps)
+    """
     with (
-        ThreadPoolExecutor(len(servers)) as pool,
+        ThreadPoolExecutor(len(servers) + 1) as pool,
         subprocess.Popen([sys.executable, frozen_client]) as client,
     ):
         try:
@@ -90,11 +97,13 @@ def test_a_frozen_peer_is_told_from_a_slow_one(spawn, write):
                 (side, seed, run): pool.submit(run, *pair(side, server.address), seeds=[5, seed])
                 for (side, seed, run), server in servers.items()
             }
+            hog = pool.submit(python, hogging_client)
             for key, outcome in runs.items():
                 if key[1] == faults.FREEZE:
                     assert_lost_in_second_episode(outcome.exception(), servers[key].address)
                 else:
                     assert outcome.result().total_steps == 6
+            assert hog.result().stdout == "3\n"
             assert held["model"].stdout.readline() == "ended\n"
             assert idle().run(held["env"].address).total_steps == 3
         finally:
