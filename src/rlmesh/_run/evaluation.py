@@ -105,10 +105,10 @@ class Evaluation:
                 while not lane.done:
                     last = await self._watched_step(pair, lane, index, observation)
                     observation = last[0]
-            elif self._driver.blocking or not lane.may_roam:
-                last = await lane.finish(observation)
             else:
-                last = await roam(lane.finish(observation))
+                rest = lane.finish(observation)
+                del observation  # or it would be held for the whole episode
+                last = await (rest if self._driver.blocking or not lane.may_roam else roam(rest))
             await fire("on_episode_end", self._card.finished(index, tally, last))
             await lane.end()
         except BaseException as error:

@@ -176,10 +176,13 @@ class Lane:
     async def finish(self, observation: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """Play the episode out. Returns its last step."""
         while True:
-            last = await self.step(await self.predict(observation))
+            action = await self.predict(observation)
+            del observation  # so that a large one is freed before the next arrives
+            last = await self.step(action)
             if self.done:
                 return last
             observation = last[0]
+            del last
 
     def rest(self) -> None:
         """The episode is done, but its caller may take any time to end it."""
