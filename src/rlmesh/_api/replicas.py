@@ -26,6 +26,7 @@ from rlmesh._run.pairing import Pairing
 from rlmesh._run.predictor import ModelParts
 from rlmesh._run.turns import turns_of
 from rlmesh._run.worker import Worker, worker_of
+from rlmesh._values import value_leaves
 from rlmesh.adapters import (
     ENV_METADATA_KEY,
     Adapter,
@@ -34,7 +35,6 @@ from rlmesh.adapters import (
     Text,
     resolve_from_contract,
 )
-from rlmesh.adapters._tree import leaves
 
 
 def _owner(model: ModelCore) -> object:
@@ -148,7 +148,7 @@ class Replicas:
         pairing = Pairing(
             self._engines, Fitting(contract, model.spec, adapter), horizon, batch=batch
         )
-        inputs = leaves(model.spec.input) if isinstance(model.spec, ModelSpec) else ()
+        inputs = value_leaves(model.spec.input) if isinstance(model.spec, ModelSpec) else ()
         if instruction is not None and not any(isinstance(leaf, Text) for _, leaf in inputs):
             pairing.warn("instruction= has no effect, as the model's spec has no Text input")
         return pairing

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar, get_args
 
+from rlmesh._values import value_leaves
 from rlmesh.adapters import _json
 from rlmesh.adapters._actions import Action
 from rlmesh.adapters._errors import AdapterResolutionError
@@ -26,7 +27,7 @@ from rlmesh.adapters._tags import (
     _LaterTag,
     refuse_repeats,
 )
-from rlmesh.adapters._tree import checked_copy, hashable, leaves
+from rlmesh.adapters._tree import checked_copy, hashable
 
 D = TypeVar("D", bound="_Document")
 
@@ -104,7 +105,7 @@ class EnvTags(_Document):
     def _by_kind(self) -> tuple[list[Any], list[Any], list[Any]]:
         images, texts = [], []
         states: list[Any] = []
-        for _, tag in leaves(self.observation):
+        for _, tag in value_leaves(self.observation):
             if isinstance(tag, ImageTag):
                 images.append(tag)
             elif isinstance(tag, TextTag):

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from rlmesh._values import value_leaves
 from rlmesh.adapters import _limits
 from rlmesh.adapters._actions import Action, Actuator
 from rlmesh.adapters._encodings import ROTATION_DIMS, CustomEncoding, Rotation
@@ -18,7 +19,7 @@ from rlmesh.adapters._image_input import Image
 from rlmesh.adapters._inputs import Concat, Text, parts_of
 from rlmesh.adapters._roles import ROLE_PREFIXES, role_name
 from rlmesh.adapters._tags import Field, Split, StateTag, _LaterTag
-from rlmesh.adapters._tree import leaves, path_name
+from rlmesh.adapters._tree import path_name
 
 Rule = tuple[str, Callable[[Any], bool]]
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -125,7 +126,7 @@ def _check_fields(declaration: Any, where: str) -> None:
 
 def check_tree(tree: Any, side: str) -> None:
     """Raises ValueError at the first malformed leaf of an env's tags or a model's inputs."""
-    for keys, leaf in leaves(tree):
+    for keys, leaf in value_leaves(tree):
         where = f"{side} {path_name(keys)!r}"
         if "type" in keys:
             raise ValueError(f"{where}: the key 'type' marks a leaf in JSON; use another name")

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
+from rlmesh._values import value_leaves
 from rlmesh.adapters._adapter import Adapter
 from rlmesh.adapters._binding import Context, no_counterpart
 from rlmesh.adapters._documents import (
@@ -25,7 +26,7 @@ from rlmesh.adapters._resolve_action import plan_action
 from rlmesh.adapters._resolve_image import plan_image
 from rlmesh.adapters._resolve_state import plan_state
 from rlmesh.adapters._roles import ENV_METADATA_KEY, is_ad_hoc
-from rlmesh.adapters._tree import Keys, leaves, path_name
+from rlmesh.adapters._tree import Keys, path_name
 
 Env = TypeVar("Env")
 
@@ -73,7 +74,7 @@ def resolve(
         check_inverse=check_inverse,
     )
     driven = env_actuators(env_tags.action, action_space, notes)
-    inputs = tuple(plan_input(keys, leaf, context) for keys, leaf in leaves(model_spec.input))
+    inputs = tuple(plan_input(keys, leaf, context) for keys, leaf in value_leaves(model_spec.input))
     action = plan_action(env_tags.action, driven, model_spec.output, context)
     offered = {offer.tag.role for offer in (*context.offers.all(), *driven)}
     for role in dict.fromkeys(_roles(model_spec)):
@@ -161,7 +162,7 @@ def plan_input(keys: Keys, leaf: ModelLeaf, context: Context) -> LeafPlan:
 
 
 def _roles(spec: ModelSpec) -> Iterator[str | None]:
-    for _, leaf in leaves(spec.input):
+    for _, leaf in value_leaves(spec.input):
         for part in parts_of(leaf) if isinstance(leaf, Concat) else [leaf]:
             yield getattr(part, "role", None)
     yield from (actuator.role for actuator in spec.output.components)

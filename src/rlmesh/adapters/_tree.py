@@ -1,8 +1,9 @@
 """Trees of dicts and tuples, which is how tags and model inputs are arranged."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+from rlmesh._values import value_leaves
 from rlmesh.adapters import _limits
 
 Keys = tuple[str | int, ...]
@@ -48,14 +49,5 @@ def checked_copy(tree: Any, kinds: tuple[type, ...], what: str) -> Any:
     return map_tree(tree, check)
 
 
-def leaves(node: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
-    """In declaration order."""
-    if isinstance(node, dict | tuple):
-        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from leaves(child, (*keys, key))
-    else:
-        yield keys, node
-
-
 def hashable(tree: Any) -> Hashable:
-    return frozenset(leaves(tree))
+    return frozenset(value_leaves(tree))

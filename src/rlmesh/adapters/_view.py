@@ -16,6 +16,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlmesh._core.leaf import Episode
+from rlmesh._values import value_leaves
 from rlmesh.adapters import _json
 from rlmesh.adapters._adapter import Adapter
 from rlmesh.adapters._binding import Context
@@ -37,7 +38,7 @@ from rlmesh.adapters._plan import (
 )
 from rlmesh.adapters._resolve import Contract, tags_entry
 from rlmesh.adapters._resolve_image import plan_image
-from rlmesh.adapters._tree import Keys, leaves, path_name
+from rlmesh.adapters._tree import Keys, path_name
 
 _MOST_IMAGES = 64
 _WORTH_SAVING = 1024  # bytes
@@ -114,7 +115,7 @@ def split(adapter: Adapter, spec: ModelSpec, contract: Contract) -> tuple[View, 
     """A view, and the adapter for what it gives. None if that would save nothing."""
     if _bytes_in(contract.observation_space) < _WORTH_SAVING:
         return None
-    declared, paths, images = dict(leaves(spec.input)), list[Keys](), list[Any]()
+    declared, paths, images = dict(value_leaves(spec.input)), list[Keys](), list[Any]()
 
     def moved(source: Any) -> Any:
         if source is None:
