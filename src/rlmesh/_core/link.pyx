@@ -47,7 +47,7 @@ cdef enum:
     MOST_INLINE = 16384
     MOST_SLOTS = 256
     HEADER = 64
-    SPIN_NS = 80000
+    SPIN_NS = 300000
     MOST_REST = 256
 
 cdef struct Notice:
@@ -68,7 +68,8 @@ cdef class Waiter:
 
     Waking a sleeping core takes longer than a whole fast step, so it first polls for a moment,
     giving way to any other thread that wants the core. Each time that is in vain it goes without
-    for twice as many waits, so a slow or idle peer costs no CPU to speak of.
+    for twice as many waits, so a slow or idle peer costs no CPU to speak of. The moment outlasts
+    a sleeping peer's waking, or two ends that had once slept would never get back to polling.
     """
 
     cdef int rest, next_rest
