@@ -55,6 +55,23 @@ cdef struct Notice:
     uint32_t slot
     uint64_t size
 
+cdef struct Packet:
+    void *data
+    size_t room
+    Py_ssize_t size  # below zero until one has come, or the link has ended
+    int passed
+
+
+cdef inline bint look(int fd, Packet *packet) noexcept nogil:
+    """Whether there is something to read. Given a packet, it is read by the same system call."""
+    cdef pollfd watched = pollfd(fd, POLLIN, 0)
+    if packet == NULL:
+        return poll(&watched, 1, 0) > 0
+    packet.size = receive_packet(fd, packet.data, packet.room, &packet.passed)
+    if packet.size < 0 and errno != EAGAIN and errno != EINTR:
+        packet.size = 0
+    return packet.size >= 0
+
 
 cdef inline int64_t now() noexcept nogil:
     cdef timespec time
@@ -86,30 +103,37 @@ cdef class Waiter:
         return not self.spins
 
     cpdef bint spin(self, int fd) noexcept:
-        cdef pollfd watched = pollfd(fd, POLLIN, 0)
+        return self.spin_for(fd, NULL)
+
+    cdef bint spin_for(self, int fd, Packet *packet) noexcept:
         cdef int64_t until = now() + SPIN_NS
-        cdef int ready, polls = 0
+        cdef int polls = 0
+        cdef bint ready
         with nogil:
-            ready = poll(&watched, 1, 0)
+            ready = look(fd, packet)
             while not ready and now() < until:
                 polls += 1
-                if polls % 4 == 0:
+                if polls % 8 == 0:
                     sched_yield()
-                ready = poll(&watched, 1, 0)
+                ready = look(fd, packet)
         # Giving way to a busy thread can cost a whole time slice, which is no success either.
         cdef bint paid = ready and now() < until
         self.rest = 0 if paid else self.next_rest
         self.next_rest = 1 if paid else min(2 * self.next_rest, <int>MOST_REST)
-        return ready > 0
+        return ready
 
     cpdef int wait(self, int fd) except -1:
-        cdef pollfd watched = pollfd(fd, POLLIN, 0)
-        cdef int ready
         if self.rests() or not self.spin(fd):
-            with nogil:
-                ready = poll(&watched, 1, 200)  # not for ever: a signal may go to another thread
-            if ready <= 0:
-                PyErr_CheckSignals()
+            sleep_on(fd)
+
+
+cdef int sleep_on(int fd) except -1:
+    cdef pollfd watched = pollfd(fd, POLLIN, 0)
+    cdef int ready
+    with nogil:
+        ready = poll(&watched, 1, 200)  # not for ever: a signal may go to another thread
+    if ready <= 0:
+        PyErr_CheckSignals()
 
 
 @cython.final
@@ -251,23 +275,22 @@ cdef class Link:
 
     def receive(self, bint wait=True):
         """The next message; None once the link has ended; False if there is none yet."""
-        cdef Py_ssize_t size
-        cdef int passed
-        while self.fault is None:
-            if wait:
-                self.waiter.wait(self.fd)
-            size = receive_packet(self.fd, self.inbox, sizeof(self.inbox), &passed)
-            if size < 0 and errno in (EAGAIN, EINTR):
-                if wait:
-                    continue
-                return False
-            try:
-                return self.message_in(size, passed) if size > 0 else None
-            except (ValueError, OSError) as error:
-                self.fault = str(error)
-            finally:
-                if passed >= 0:
-                    close(passed)
+        cdef Packet packet = Packet(<void *>self.inbox, sizeof(self.inbox), -1, -1)
+        if self.fault is not None:
+            return None
+        if not wait and not look(self.fd, &packet):
+            return False
+        while packet.size < 0:
+            if self.waiter.rests() or not self.waiter.spin_for(self.fd, &packet):
+                sleep_on(self.fd)
+                look(self.fd, &packet)
+        try:
+            return self.message_in(packet.size, packet.passed) if packet.size else None
+        except (ValueError, OSError) as error:
+            self.fault = str(error)
+        finally:
+            if packet.passed >= 0:
+                close(packet.passed)
         return None
 
     cdef object message_in(self, Py_ssize_t received, int passed):

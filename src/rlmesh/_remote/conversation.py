@@ -91,9 +91,16 @@ class Conversation:
         return reply
 
     def ask(self, data: Writer, request_id: str, seconds: float | None) -> Reply:
-        reply = self.expect(request_id, seconds)
-        self.stream.send(data)
-        return reply
+        if self.has_reader or self.loop is not None:
+            reply = self.expect(request_id, seconds)
+            self.stream.send(data)
+            return reply
+        try:  # nobody else could read the reply, so the peer may as well begin at once
+            self.stream.send(data)
+            return self.expect(request_id, seconds)
+        except BaseException:
+            self.fail(InterruptedError("the call was cancelled"))
+            raise
 
     def _expire(self) -> None:
         waiting, now, slow = self._waiting.copy(), time.monotonic(), None

@@ -15,6 +15,8 @@ from rlmesh._remote.grpc_stream import cygrpc
 
 _VARIABLE = "GRPC_ENABLE_FORK_SUPPORT"
 _serving_pids: list[int] = []
+_pid = [os.getpid()]  # kept, as each request asks and a system call is 1% of a fast step
+os.register_at_fork(after_in_child=lambda: _pid.__setitem__(0, os.getpid()))
 
 
 def start_for_serving() -> Any:
@@ -31,7 +33,7 @@ def start_for_serving() -> Any:
 
 def refuse_if_forked(maker: int | None = None) -> None:
     """`maker` is the process that made the connection to be used, if there is one yet."""
-    if (maker or (_serving_pids and _serving_pids[0]) or os.getpid()) != os.getpid():
+    if (maker or (_serving_pids and _serving_pids[0]) or _pid[0]) != _pid[0]:
         raise RuntimeError(
             "gRPC cannot be used here after a fork; start worker processes with the "
             '"spawn" method, and connect inside each'
