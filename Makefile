@@ -2,10 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUF ?= npx --yes @bufbuild/buf@1.76.0
-QUICK := $(addprefix --ignore tests/,sims frameworks peers soak)
+QUICK := $(addprefix --ignore tests/,sims frameworks peers ray soak)
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix src/rlmesh/_core/*.,pyx pxd h))
 
-.PHONY: demo test test-sims test-frameworks test-peers test-versions soak fuzz lint format proto bench
+.PHONY: demo test test-sims test-frameworks test-peers test-ray test-versions soak fuzz lint format proto bench
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,10 @@ test-frameworks: $(VENV)/.test $(VENV)/.frameworks
 # Other implementations: rlmesh 0.1.0 from PyPI, Node.js and grpcurl.
 test-peers: $(VENV)/.test
 	$(BIN)/pytest tests/peers
+
+# A cluster of two nodes in a network namespace: needs `unshare`, `ip` and `ss`.
+test-ray: $(VENV)/.test $(VENV)/.ray
+	$(BIN)/pytest tests/ray
 
 # 1,000 schedules of faults, a call that holds the GIL for a minute, and leaks over each link.
 soak: $(VENV)/.test
@@ -61,7 +65,7 @@ proto: $(VENV)/.test
 		$(sort $(patsubst proto/%,%,$(shell find proto -name '*.proto')))
 
 bench: $(VENV)/.sims
-	set -e; for name in steps sizes network sessions; do $(BIN)/python benchmarks/$$name.py; done
+	set -e; for name in steps sizes network sessions scale; do $(BIN)/python benchmarks/$$name.py; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -71,6 +75,6 @@ $(VENV)/.built: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.sims $(VENV)/.frameworks: $(VENV)/.%: pyproject.toml | $(VENV)/.built
+$(VENV)/.test $(VENV)/.lint $(VENV)/.sims $(VENV)/.frameworks $(VENV)/.ray: $(VENV)/.%: pyproject.toml | $(VENV)/.built
 	$(BIN)/pip install --quiet --group $*
 	touch $@

@@ -130,3 +130,11 @@ def python(write):
         return done
 
     return call
+
+
+@pytest.fixture
+def faults(tmp_path, monkeypatch):
+    """The folder where `crew.Walk` looks for faults to have, and notes that it was closed."""
+    (folder := tmp_path / "faults").mkdir()
+    monkeypatch.setenv("FAULTS", str(folder))
+    return folder

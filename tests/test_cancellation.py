@@ -133,13 +133,16 @@ async def test_closing_from_another_task_ends_the_run(place, gate):
     assert caught.value.partial_result.num_episodes == 1
 
 
-def test_closing_from_a_hook_says_what_to_do_instead(run):
+async def test_closing_from_a_hook_says_what_to_do_instead():
     class Closer(rlmesh.RunHooks):
         def on_run_start(self, context):
             context.close()
 
-    with pytest.raises(RuntimeError, match="cancel_handle"):
-        run(rlmesh.Model(still), Clock(), hooks=Closer())
+    with rlmesh.session(rlmesh.Model(still), Clock()) as session:
+        with pytest.raises(RuntimeError, match="cancel_handle"):
+            session.run(hooks=Closer())
+        with pytest.raises(RuntimeError, match="cancel_handle"):
+            await session.run_async(hooks=Closer())
 
 
 def test_ctrl_c_during_a_served_step_keeps_the_episodes_and_leaves_no_thread(python, spawn, write):

@@ -5,11 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import click
 import pytest
 
 import rlmesh
-from rlmesh._cli.run import _seeds
+from rlmesh._cli.seeds import parse_seeds
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 FACTORY = """
@@ -26,7 +25,8 @@ def test_serve_and_run_meet_over_a_port(spawn, cli):
     server = spawn(EXAMPLES / "reach" / "env.py", "--kwargs-json", '{"steps": 60}')
     done = cli("run", EXAMPLES / "reach" / "policy.py", server.address, "--seeds", "0..9")
     assert "100.0% (10/10, rule: final)" in done.stdout
-    assert done.stderr == ""
+    assert done.stderr.startswith("Saved in runs/")
+    assert done.stderr.count("\n") == 1
 
 
 def test_json_is_the_result_alone(cli, write):
@@ -96,13 +96,13 @@ def test_a_failed_run_still_prints_its_finished_episodes(cli, write):
 
 @pytest.mark.parametrize("text", ["1..3", "1,2,3", " 1, 2 ,3,", "[1, 2, 3]", "1 .. 2\r\n3"])
 def test_seeds_as_people_type_them(text):
-    assert _seeds(None, None, text) == [1, 2, 3]
+    assert parse_seeds(text) == [1, 2, 3]
 
 
 @pytest.mark.parametrize("text", ["", "3..1", "1-3", "1.5", "0..99999999999"])
 def test_seeds_that_are_unclear_are_refused(text):
-    with pytest.raises(click.BadParameter):
-        _seeds(None, None, text)
+    with pytest.raises(ValueError, match="seed"):
+        parse_seeds(text)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from rlmesh._api.model_core import NO_ADAPTER, RANDOM_SAMPLE
 from rlmesh._api.model_server import ModelServer
 from rlmesh._api.remote_env import RemoteEnv, RemoteVectorEnv
 from rlmesh._api.session import Session
+from rlmesh._api.suite import Task, run_suite, run_suite_async
 from rlmesh._contract import (
     ENV_RESET_OPTIONS_KEY,
     EnvContract,
@@ -23,10 +24,11 @@ from rlmesh._rlmesh import Cancelled, EnvironmentException, ProtocolException, R
 from rlmesh._run.cancel import CancelToken
 from rlmesh._run.hooks import FrameSources, RunContext, RunHooks, StepEvent
 from rlmesh._run.methods import predict_seed
+from rlmesh._run.options import Ray
 from rlmesh._version import __version__
 from rlmesh.adapters import AdapterResolutionError, ObservationRoles, Reader
 from rlmesh.params import Param, ParamSpec, Variant, Vector
-from rlmesh.results import EpisodeResult, RunResult, TelemetryRow
+from rlmesh.results import Comparison, EpisodeResult, RunResult, SuiteResult, TelemetryRow, compare
 
 __all__ = [
     "DESCRIBE_SCHEMA_VERSION",
@@ -36,6 +38,7 @@ __all__ = [
     "AdapterResolutionError",
     "CancelToken",
     "Cancelled",
+    "Comparison",
     "EnvContract",
     "EnvFactory",
     "EnvServer",
@@ -49,6 +52,7 @@ __all__ = [
     "ParamSpec",
     "ProtocolException",
     "RLMeshException",
+    "Ray",
     "Reader",
     "RemoteEnv",
     "RemoteModel",
@@ -59,11 +63,14 @@ __all__ = [
     "ServeOptions",
     "Session",
     "StepEvent",
+    "SuiteResult",
+    "Task",
     "TelemetryRow",
     "Variant",
     "Vector",
     "__version__",
     "adapters",
+    "compare",
     "current_workflow_edition",
     "describe",
     "describe_json",
@@ -72,6 +79,8 @@ __all__ = [
     "predict_seed",
     "run",
     "run_async",
+    "run_suite",
+    "run_suite_async",
     "sanitize_metadata",
     "session",
     "spaces",

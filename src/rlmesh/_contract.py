@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlmesh import spaces
-from rlmesh._values import children
+from rlmesh._values import children, digest, space_leaves
 
 ENV_RESET_OPTIONS_KEY = "rlmesh.env.v1.reset_options"
 SUCCESS_RULE_KEY = "x.success_rule.v1"
@@ -53,6 +53,15 @@ class EnvContract:
             for contract in (self, other)
         )
         return [name for name in mine if name != "metadata" and mine[name] != theirs[name]]
+
+    def spaces_digest(self) -> str:
+        """The same in any process, so a space that has only a `repr` counts by its place alone."""
+        described = {}
+        for side, space in enumerate((self.observation_space, self.action_space)):
+            for path, leaf in space_leaves(space, (side,)):
+                plain = space_to_dict(leaf)
+                described[str(path)] = str(path), plain and "repr" not in plain["details"] and plain
+        return digest(described)
 
     @property
     def wants_trial_index(self) -> bool:

@@ -1,5 +1,9 @@
 """The exceptions that rlmesh raises beside Python's own."""
 
+import contextlib
+import difflib
+from collections.abc import Iterable, Iterator
+
 
 class RLMeshException(RuntimeError):
     """The base of rlmesh's own exceptions."""
@@ -15,6 +19,44 @@ class ProtocolException(RLMeshException):
 
 class Cancelled(RLMeshException):
     """The session's CancelToken was cancelled."""
+
+
+class Outage(Exception):
+    """The fault is neither the env's nor the policy's own, so `retries` may play it again."""
+
+
+class LostConnectionError(Outage, ConnectionError):
+    """A server or a worker cannot be reached, or has gone."""
+
+
+class RequestTimeoutError(Outage, TimeoutError):
+    """A server or a worker has not answered in time."""
+
+
+class NoRoomError(RequestTimeoutError):
+    """A cluster has found no place for a worker."""
+
+
+class TargetError(ValueError):
+    """A name that should lead to an env or a model does not."""
+
+
+def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, known := list(known), 1)
+    hint = f"did you mean {close[0]!r}?" if close else f"the choices are {', '.join(known)}"
+    return f"{name!r} is no {what}; {hint}"
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str, feature: str) -> Iterator[None]:
+    """Around the imports of an optional feature."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f'{feature} needs {error.name}; in rlmesh\'s clone, run: pip install ".[{extra}]"',
+            name=error.name,
+        ) from None
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from rlmesh import spaces
 
@@ -85,13 +85,26 @@ def snapshot(value: Any, enclosing: tuple[int, ...] = ()) -> Any:
 
 
 def digest(value: Any) -> str:
-    """A short fingerprint of a value's contents, whatever the order of its keys."""
-    hasher = hashlib.blake2b(digest_size=8)
-    for _, leaf in sorted(value_leaves(value), key=lambda item: repr(item[0])):
-        if isinstance(leaf, np.ndarray | np.generic | int | float):
-            hasher.update(np.ascontiguousarray(leaf).tobytes())
-        else:
-            hasher.update(repr(leaf).encode())
+    """A short fingerprint of a value's contents. Saved runs hold these, so it must never change.
+
+    It is the same whether the value was served or not, so it ignores key order, the width of a
+    lone integer, and objects, whose text may hold an address.
+    """
+    if type(value) is np.ndarray and value.ndim and not value.dtype.hasobject:
+        return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(value).data)
+    hasher, unseen = xxhash.xxh3_64(), [value]
+    while unseen:
+        item = unseen.pop()
+        if isinstance(item, np.generic | np.ndarray) and (not item.ndim or item.dtype.hasobject):
+            item = item.tolist()
+        if isinstance(item, np.ndarray):
+            hasher.update(np.ascontiguousarray(item).data)
+        elif isinstance(item, Mapping):
+            unseen += (item[key] for key in sorted(item, key=str, reverse=True))
+        elif isinstance(item, list | tuple):
+            unseen += reversed(item)
+        elif isinstance(item, int | float | str | bytes):
+            hasher.update(f"{item!r};".encode())
     return hasher.hexdigest()
 
 

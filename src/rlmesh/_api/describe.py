@@ -99,18 +99,24 @@ def _params(spec: ParamSpec | None, function: Callable[..., Any]) -> dict[str, A
     }
 
 
+def variants_of(obj: Any) -> list[Variant]:
+    by_id: dict[str, Variant] = {}
+    for variant in obj.enumerate_variants():
+        if not isinstance(variant, Variant):
+            raise TypeError(f"enumerate_variants() must give Variants, got {variant!r}")
+        if variant.id in by_id:
+            raise ValueError(f"enumerate_variants() gives the duplicate id {variant.id!r}")
+        by_id[variant.id] = variant
+    return list(by_id.values())
+
+
 def _variants(obj: Any, spec: ParamSpec | None, function: Callable[..., Any]) -> dict[str, Any]:
     variants: dict[str, Any] = {}
     if hasattr(obj, "enumerate_variants"):
-        catalog: dict[str, Any] = {}
-        for variant in obj.enumerate_variants():
-            if not isinstance(variant, Variant):
-                raise TypeError(f"enumerate_variants() must give Variants, got {variant!r}")
-            if variant.id in catalog:
-                raise ValueError(f"enumerate_variants() gives the duplicate id {variant.id!r}")
-            params = validate(spec, function, variant.params)
-            catalog[variant.id] = {"id": variant.id, "params": params, "metadata": variant.metadata}
-        variants["catalog"] = list(catalog.values())
+        variants["catalog"] = [
+            {"id": one.id, "params": validate(spec, function, one.params), "metadata": one.metadata}
+            for one in variants_of(obj)
+        ]
     if hasattr(obj, "enumerate_params"):
         variants["variations"] = {name: list(v) for name, v in obj.enumerate_params().items()}
     return variants

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Coroutine
 from typing import Any
 
+from rlmesh._api.campaign import Campaign
 from rlmesh._api.keywords import after_two
 from rlmesh._api.session import Session
+from rlmesh._run.driver import Driver
 from rlmesh._run.options import RunOptions, SessionOptions
 from rlmesh.results import RunResult
 
@@ -24,13 +27,21 @@ def session(model: Any, env: Any, **options: Any) -> Session:
 def run(model: Any, env: Any, **options: Any) -> RunResult:
     """Evaluate `model` on `env`, which are as for `session`.
 
-    Nothing is retried. An exception carries the finished episodes as its `partial_result`.
+    By default nothing is retried. An exception carries the finished episodes as `partial_result`.
     """
-    return Session(model, env, checked := RunOptions(**options))._run_and_close(checked)
+    driver, playing = _prepare(model, env, RunOptions(**options))
+    return driver.run(playing)
 
 
 @after_two(RunOptions)
 async def run_async(model: Any, env: Any, **options: Any) -> RunResult:
     """`run`, leaving the event loop free while the env or the model works."""
-    checked = RunOptions(**options)
-    return await Session(model, env, checked)._run_and_close_async(checked)
+    driver, playing = _prepare(model, env, RunOptions(**options))
+    return await driver.run_async(playing)
+
+
+def _prepare(
+    model: Any, env: Any, options: RunOptions
+) -> tuple[Driver, Coroutine[Any, Any, RunResult]]:
+    campaign = Campaign(model, {None: (env, options)}, options)
+    return campaign.driver, campaign.run(lambda: campaign.evaluations[0].result)

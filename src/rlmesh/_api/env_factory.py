@@ -41,7 +41,7 @@ class EnvFactory(FactoryCore):
         )
         recipe = Recipe(self, make_kwargs, num_envs, vectorization_mode, served_here=True)
         server = EnvServer(recipe, address, options=options, framework=framework, device=device)
-        server._serve(announce=True)
+        server._serve()
 
     @classmethod
     def describe(cls) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from rlmesh._api.recipe import Recipe, is_factory
+from rlmesh._api.recipe import Recipe, env_reporter, is_factory
 from rlmesh._api.server import Server
 from rlmesh._contract import EnvContract
 from rlmesh._env import Env, core_of, is_env
@@ -65,7 +65,7 @@ class EnvServer(Server):
             self._contract = _contract_of(envs, tags)
             hosted = EnvHost(Seat(self._berths), make, options.max_sessions, owns_envs=owns_envs)
             service = EnvService(hosted, self._contract, options.max_message_bytes)
-            self._endpoint = Endpoint(service, where, options)
+            self._endpoint = Endpoint(service, where, options, env_reporter(envs[0], recipe))
         except BaseException:
             for berth in self._berths if recipe else ():
                 with contextlib.suppress(Exception):

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from rlmesh._api.handle import EnvHandle
-from rlmesh._api.recipe import Recipe, is_factory
+from rlmesh._api.lookup import is_address, named_env
+from rlmesh._api.recipe import Recipe, env_reporter, is_factory
 from rlmesh._api.server import Server
 from rlmesh._env import Env, core_of, is_env
 from rlmesh._frameworks import Framework
 from rlmesh._opengl import has_current_context
+from rlmesh._provenance import Provenance
 from rlmesh._remote.address import Address
 from rlmesh._remote.options import DialOptions
 from rlmesh._run.driver import Driver
 from rlmesh._run.local_env import LocalEnv
-from rlmesh._run.lockstep import Lockstep
+from rlmesh._run.lockstep import Lockstep, LockstepLane
 from rlmesh._run.options import DEFAULT_REQUEST_TIMEOUT, SessionOptions
 from rlmesh._run.ports import EnvPort, Surroundings
+from rlmesh._run.scheduler import together
 from rlmesh._run.worker import Worker, worker_of
+from rlmesh.results.differences import brief, differences
 
 if TYPE_CHECKING:
     from rlmesh._remote.env_client import EnvClient
@@ -37,25 +41,50 @@ class EnvTarget(Protocol):
     async def open(self, around: Surroundings) -> Sequence[EnvPort]:
         """A port for each lane. May be called again after it has failed or been cancelled."""
 
+    async def provenance(self) -> Provenance:
+        """Once it is open."""
+
     async def close(self) -> None:
         """Release what the session made, and with `close_env`, stop what it borrowed."""
 
 
 def env_target(env: Any, options: SessionOptions, driver: Driver) -> EnvTarget:
-    if isinstance(env, str):
+    if isinstance(env, str) and is_address(env := named_env(env, {})):
         return _Dialled(env, options, driver)
+    if isinstance(env, list | tuple) and env and all(map(_is_served, env)):
+        return _Several([env_target(one, options, driver) for one in env], driver)
     if isinstance(env, EnvHandle):
         return _Handle(env, options)
     if is_env(env):
         return _Borrowed(env, options, driver)
     if is_factory(env):
-        return _Made(Recipe.of(env).build, driver)
+        return _Made(Recipe.of(env), driver)
     if isinstance(getattr(env, "address", None), str):
         return _Dialled(env.address, options, driver, env)
     raise TypeError(
-        "env must be an address, an env with reset() and step(), an EnvFactory or an EnvServer, "
-        f"got {env!r}" + ("; call it to get an env" if callable(env) else "")
+        "env must be an address or a list of them, an env with reset() and step(), an EnvFactory "
+        f"or an EnvServer, got {env!r}" + ("; call it to get an env" if callable(env) else "")
     )
+
+
+def _is_served(env: Any) -> bool:
+    return is_address(getattr(env, "address", env))
+
+
+def recipe_for_workers(env: Any) -> Recipe:
+    env = named_env(env, {})
+    if isinstance(env, list | tuple) or _is_served(env):
+        raise ValueError(
+            "workers= and launcher= start env servers, so they take an EnvFactory, a file or a "
+            "Gymnasium id; to use servers that are running, pass a list of their addresses as env, "
+            "and leave workers= out"
+        )
+    if is_env(env) or not is_factory(env):
+        raise TypeError(
+            f"each worker builds an env of its own, so {env!r} cannot be used with workers=; pass "
+            'an EnvFactory, a function that makes the env, a file ("env.py") or a Gymnasium id'
+        )
+    return Recipe.of(env)
 
 
 def _local_lanes(port: LocalEnv, around: Surroundings) -> Sequence[EnvPort]:
@@ -77,10 +106,13 @@ class _Borrowed:
     def __init__(self, env: Any, options: SessionOptions, driver: Driver) -> None:
         self._env = Env(env)
         self._port = LocalEnv(self._env, worker_of(core_of(env)), driver)
-        self._stops = options.close_env
+        self._stops, self._driver = options.close_env, driver
 
     def framework(self) -> Framework | None:
         return self._env.framework
+
+    async def provenance(self) -> Provenance:
+        return await self._driver.aside(lambda: env_reporter(self._env, None)())
 
     async def open(self, around: Surroundings) -> Sequence[EnvPort]:
         return _local_lanes(self._port, around)
@@ -93,17 +125,20 @@ class _Borrowed:
 class _Made:
     edition = None
 
-    def __init__(self, make: Callable[[], Env], driver: Driver) -> None:
-        self._make, self._driver = make, driver
+    def __init__(self, recipe: Recipe, driver: Driver) -> None:
+        self._recipe, self._driver = recipe, driver
         self._worker = Worker("env")
         self._env: Env | None = None
 
     def framework(self) -> Framework | None:
         return None if self._env is None else self._env.framework
 
+    async def provenance(self) -> Provenance:
+        return await self._driver.aside(lambda: env_reporter(self._build(), self._recipe)())
+
     def _build(self) -> Env:
         # Kept here, not returned only, so that it is closed even if its caller was cancelled.
-        self._env = self._env or self._make()
+        self._env = self._env or self._recipe.build()
         return self._env
 
     def _destroy(self) -> None:
@@ -150,6 +185,9 @@ class _Dialled:
     def framework(self) -> None:
         return None
 
+    async def provenance(self) -> Provenance:
+        return await self._client.dialer.provenance()
+
     async def open(self, around: Surroundings) -> Sequence[EnvPort]:
         try:
             await self._client.connect()
@@ -167,11 +205,7 @@ class _Dialled:
         finally:
             await self._client.close()
         if self._stops and stop_server is not None:
-            worker = Worker("shutdown")
-            try:
-                await self._driver.call(worker, stop_server)
-            finally:
-                worker.stop()
+            await self._driver.aside(stop_server)
 
 
 class _Handle:
@@ -183,6 +217,9 @@ class _Handle:
     def framework(self) -> Framework | None:
         return self._handle._framework
 
+    async def provenance(self) -> Provenance:
+        return await self._client.dialer.provenance()
+
     async def open(self, around: Surroundings) -> Sequence[EnvPort]:
         if (seconds := self._options.request_timeout_seconds) != DEFAULT_REQUEST_TIMEOUT:
             settings = dataclasses.replace(self._own_settings, request_timeout_seconds=seconds)
@@ -193,6 +230,42 @@ class _Handle:
         self._client.dialer.options = self._own_settings
         if self._options.close_env:
             await _ask_to_stop(self._client)
+
+
+class _Several:
+    """Running servers of one env, whose lanes all take from one queue."""
+
+    edition = None
+
+    def __init__(self, targets: Sequence[EnvTarget], driver: Driver) -> None:
+        self._targets, self._driver = targets, driver
+        self.framework = targets[0].framework
+
+    async def open(self, around: Surroundings) -> Sequence[EnvPort]:
+        served = await together(target.open(around) for target in self._targets)
+        if len(served) > 1 and any(isinstance(lanes[0], LockstepLane) for lanes in served):
+            raise ValueError("a server in a list must have one env or lanes, not a vector env")
+        self._found = await together(target.provenance() for target in self._targets)
+        for place, (lanes, found) in enumerate(zip(served, self._found, strict=True)):
+            changed = served[0][0].contract.differences(lanes[0].contract)
+            if changed := [name for name in changed if name != "num_envs"]:
+                raise ValueError(
+                    f"the servers must be alike, but number {place} has another {changed[0]}"
+                )
+            for name, first, other in differences(self._found[0].identity, found.identity):
+                around.advisories.warn(
+                    f"the servers' results are pooled, but {name} is {brief(first)} on the first "
+                    f"and {brief(other)} on another",
+                    once="servers",
+                )
+        return [lane for lanes in served for lane in lanes]
+
+    async def provenance(self) -> Provenance:
+        return self._found[0]
+
+    async def close(self) -> None:
+        if error := await self._driver.tidy(target.close for target in self._targets):
+            raise error
 
 
 async def _ask_to_stop(client: EnvClient) -> None:

@@ -71,7 +71,7 @@ class Model(ModelCore, _Evaluable):
         self, address: str | int, *, options: ServeOptions | None = None, replicas: int = 1
     ) -> None:
         """Serve until stopped, predicting on this thread, and then close."""
-        ModelServer(self, address, options=options, replicas=replicas)._serve(announce=True)
+        ModelServer(self, address, options=options, replicas=replicas)._serve()
 
     @classmethod
     def describe(cls) -> dict[str, Any]:

@@ -8,13 +8,22 @@ from __future__ import annotations
 import enum
 import inspect
 import math
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from rlmesh._contract import choose_edition
 from rlmesh._frameworks import Framework
+from rlmesh._provenance import (
+    Facts,
+    arguments_of,
+    defaults_of,
+    plain,
+    qualified_name,
+    source_digest,
+)
 from rlmesh._run.methods import NAMES, PredictMethod
 from rlmesh._run.options import whole_number
 from rlmesh.adapters import ModelSpec
@@ -58,6 +67,8 @@ class ModelState:
     config: dict[str, Any] | None = None
     rebuild: Callable[[], ModelCore] | None = None
     """Makes another instance like this one, if that is possible."""
+    parameters: dict[str, Any] = field(default_factory=dict)
+    """As they stood when it was loaded, since a file of weights may be replaced afterwards."""
     loaded: bool = False
     closed: bool = False
     close_announced: bool = False
@@ -85,6 +96,8 @@ class ModelCore:
     """The row of each chunk from which to play."""
     ensemble_decay: float | None = None
     """Predict at every step, and average the chunks that reach it with weights exp(-decay * i)."""
+    checkpoint: Any = None
+    """A label for its weights, or their path. A saved run resumes only with the same."""
 
     _rlmesh_framework: ClassVar[str] = "numpy"
 
@@ -173,12 +186,56 @@ def _wrap(model: ModelCore, source: Any) -> None:
         raise TypeError(f"Model wraps a predict callable or a policy object, not {source!r}")
 
 
+@dataclass(frozen=True, slots=True)
+class Blueprint:
+    """A model that is yet to be built, here or in a worker."""
+
+    source: type
+    build: Callable[[], ModelCore]
+
+    def __call__(self) -> ModelCore:
+        return self.build()
+
+
+def is_local_model(model: Any) -> bool:
+    return issubclass(model if isinstance(model, type) else type(model), ModelCore | Blueprint)
+
+
+def _source_of(model: Any) -> Any:
+    if isinstance(model, ModelCore):
+        state = state_of(model)
+        return state.policy if state.policy is not None else state.function or model
+    return model.source if isinstance(model, Blueprint) else model
+
+
+def code_digest(model: Any) -> str | None:
+    """The same for a class, its blueprint and its instances."""
+    source = _source_of(model)
+    return source_digest([source, *filter(None, (overridden(source, name) for name in NAMES))])
+
+
+def identity_of(model: ModelCore) -> Facts:
+    state = state_of(model)
+    labels = (getattr(owner, "checkpoint", None) for owner in (model, state.policy))
+    label = next((one for one in labels if isinstance(one, str | int | os.PathLike)), None)
+    return {
+        "name": qualified_name(_source_of(model)),
+        "source_digest": code_digest(model),
+        "parameters": state.parameters,
+        "checkpoint": plain(label),
+        "chunk_start": int(model.chunk_start),
+        "ensemble_decay": plain(model.ensemble_decay),
+    }
+
+
 def load_once(model: ModelCore) -> None:
     if not (state := state_of(model)).loaded:
         state.loaded = True
-        model.load(
-            **(validate(model.params, model.load, {}) if state.config is None else state.config)
-        )
+        config = validate(model.params, model.load, {}) if state.config is None else state.config
+        given = {} if type(model).__init__ is ModelCore.__init__ else arguments_of(model)
+        given |= arguments_of(state.policy) | defaults_of(model.load) | config
+        state.parameters = plain(given)
+        model.load(**config)
         check_attributes(model)
 
 

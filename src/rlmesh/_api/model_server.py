@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from rlmesh._api.model_core import ModelCore
+from rlmesh._api.model_core import ModelCore, is_local_model
 from rlmesh._api.replicas import Replicas
 from rlmesh._api.server import Server
 from rlmesh._remote.address import Address
@@ -33,7 +33,7 @@ class ModelServer(Server):
 
         where, options = Address.of(address), options or ServeOptions()
         super().__init__(where, options)
-        model = model() if isinstance(model, type) and issubclass(model, ModelCore) else model
+        model = model() if is_local_model(model) and not isinstance(model, ModelCore) else model
         if not isinstance(model, ModelCore):
             raise TypeError(f"model must be a Model or a Model subclass, got {model!r}")
         # A lone model runs on the scheduler's own thread. Several must leave that free.
@@ -51,7 +51,7 @@ class ModelServer(Server):
         self._service = ModelService(
             instances.pair, count, close, driver, self._worker, options.max_message_bytes
         )
-        self._endpoint = Endpoint(self._service, where, options)
+        self._endpoint = Endpoint(self._service, where, options, instances.reporter())
         self._greeting = f"model on {self.address} ({type(model).__name__})"
 
     def _before_serving(self, *, here: bool) -> None:

@@ -3,37 +3,55 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
 
-from rlmesh._api.model_core import RANDOM_SAMPLE, ModelCore
+from rlmesh._api.model_core import RANDOM_SAMPLE, is_local_model
 from rlmesh._api.remote_model import RemoteModelCore
 from rlmesh._api.replicas import Replicas
 from rlmesh._contract import EnvContract
-from rlmesh._run.driver import Driver
+from rlmesh._provenance import Provenance, git_state, software
+from rlmesh._remote.address import Address
+from rlmesh._remote.options import DialOptions
+from rlmesh._run.driver import Cleanup, Driver
 from rlmesh._run.options import DEFAULT_REQUEST_TIMEOUT, SessionOptions
 from rlmesh._run.ports import ModelPort, Surroundings
 from rlmesh._run.random_model import RandomModel
 
+if TYPE_CHECKING:
+    from rlmesh._remote.dialer import Relocate
+    from rlmesh._remote.model_client import ModelClient
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Fitted:
+    """A model as paired with one env."""
+
+    ports: Sequence[ModelPort]
+    """One for each lane, or fewer if episodes must take turns."""
+    provenance: Callable[[], Awaitable[Provenance]]
+    chunked: bool = False
+    """Whether more than one action is played for each prediction."""
+    describe_adapter: Callable[[], str] = str
+    releases: Sequence[Cleanup] = ()
+    """For when this env is done with before the model is."""
+
 
 class ModelTarget(Protocol):
-    chunked: bool
-    """Whether more than one action is played for each prediction. Known once it is open."""
-
-    async def open(self, contract: EnvContract, around: Surroundings) -> Sequence[ModelPort]:
-        """A port for each lane, or fewer if episodes must take turns.
-
-        May be called again after it has failed or been cancelled.
-        """
+    async def open(
+        self, contract: EnvContract, lanes: int, options: SessionOptions, around: Surroundings
+    ) -> Fitted:
+        """May be called for several envs, and again after it has failed or been cancelled."""
 
     async def close(self) -> None: ...
 
 
-def model_target(model: Any, options: SessionOptions, driver: Driver) -> ModelTarget:
-    replicas = getattr(options, "replicas", 1)
-    if issubclass(model if isinstance(model, type) else type(model), ModelCore):
-        return _Local(Replicas(model, replicas, driver), options)
+def model_target(model: Any, replicas: int, driver: Driver) -> ModelTarget:
+    if is_local_model(model):
+        return _Local(Replicas(model, replicas, driver), driver)
     if model is not RANDOM_SAMPLE and not isinstance(model, RemoteModelCore):
         raise TypeError(
             "model must be a Model, a Model subclass, a RemoteModel or RANDOM_SAMPLE; wrap a "
@@ -41,26 +59,36 @@ def model_target(model: Any, options: SessionOptions, driver: Driver) -> ModelTa
         )
     if replicas > 1:
         raise ValueError("replicas= is for a local model; for a served one, give it to its server")
-    return _Served(model, options) if isinstance(model, RemoteModelCore) else _Random()
+    if isinstance(model, RemoteModelCore):
+        return ServedModels([lambda: (model._address, model._dialling, None)], driver)
+    return _Random(driver)
 
 
 class _Random:
-    chunked = False
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
 
-    async def open(self, contract: EnvContract, around: Surroundings) -> Sequence[ModelPort]:
-        return [RandomModel(contract.action_space) for _ in range(contract.num_envs)]
+    async def open(
+        self, contract: EnvContract, lanes: int, options: SessionOptions, around: Surroundings
+    ) -> Fitted:
+        ports = [RandomModel(contract.action_space) for _ in range(lanes)]
+        return Fitted(ports=ports, provenance=lambda: self._driver.aside(self._provenance))
+
+    @staticmethod
+    def _provenance() -> Provenance:
+        return Provenance({"name": repr(RANDOM_SAMPLE)}, software(git_state(None)))
 
     async def close(self) -> None:
         pass
 
 
 class _Local:
-    def __init__(self, replicas: Replicas, options: SessionOptions) -> None:
-        self.chunked = False
-        self._replicas, self._options = replicas, options
+    def __init__(self, replicas: Replicas, driver: Driver) -> None:
+        self._replicas, self._driver = replicas, driver
 
-    async def open(self, contract: EnvContract, around: Surroundings) -> Sequence[ModelPort]:
-        options, lanes = self._options, contract.num_envs
+    async def open(
+        self, contract: EnvContract, lanes: int, options: SessionOptions, around: Surroundings
+    ) -> Fitted:
         await self._replicas.open(around.crowd)
         settings = options.execution_horizon, options.instruction, options.trust_entrypoints
         pairing = self._replicas.pair(contract, *settings, batch=lanes > 1)
@@ -68,36 +96,60 @@ class _Local:
             pairing.warn(pairing.advice)
         for severity, message in pairing.notes:
             around.advisories.report(severity, message)
-        self.chunked = pairing.chunked
         count = int(min(lanes, pairing.max_episodes))
-        return [pairing.port(lane % pairing.replicas) for lane in range(count)]
+        return Fitted(
+            ports=[pairing.port(lane % pairing.replicas) for lane in range(count)],
+            provenance=lambda: self._driver.aside(lambda: self._replicas.reporter()()),
+            chunked=pairing.chunked,
+            describe_adapter=pairing.adapter.describe if pairing.adapter else str,
+        )
 
     async def close(self) -> None:
         await self._replicas.close()
 
 
-class _Served:
-    def __init__(self, handle: RemoteModelCore, options: SessionOptions) -> None:
-        from rlmesh._remote.model_client import ModelClient  # a local run never imports grpc
+class ServedModels:
+    """One server, or several of one model, which take lanes in turn."""
 
-        dialling = handle._dialling
-        if (seconds := options.request_timeout_seconds) != DEFAULT_REQUEST_TIMEOUT:
-            dialling = dataclasses.replace(dialling, request_timeout_seconds=seconds)
-        self.chunked = False
-        self._client, self._options = ModelClient(handle._address, dialling), options
+    def __init__(
+        self,
+        servers: Sequence[Callable[[], tuple[Address, DialOptions, Relocate | None]]],
+        driver: Driver,
+    ) -> None:
+        self._servers, self._driver = servers, driver
+        self._clients: list[ModelClient] = []
 
-    async def open(self, contract: EnvContract, around: Surroundings) -> Sequence[ModelPort]:
-        from rlmesh._remote.model_client import ServedModel
+    async def open(
+        self, contract: EnvContract, lanes: int, options: SessionOptions, around: Surroundings
+    ) -> Fitted:
+        from rlmesh._remote.model_client import ModelClient, ServedModel  # only now is grpc needed
 
-        client, horizon = self._client, self._options.execution_horizon
-        await client.pair(contract, horizon, self._options.instruction, around)
-        self.chunked = client.pairing.chunked if client.ours else horizon > 1
-        most = client.pairing.max_episodes or math.inf
-        if contract.num_envs > most:
+        clients, horizon = [], options.execution_horizon
+        for address, dialling, relocate in (way_in() for way_in in self._servers):
+            if (seconds := options.request_timeout_seconds) != DEFAULT_REQUEST_TIMEOUT:
+                dialling = dataclasses.replace(dialling, request_timeout_seconds=seconds)
+            clients.append(client := ModelClient(address, dialling))
+            client.dialer.relocate = relocate
+            self._clients.append(client)
+            await client.pair(contract, horizon, options.instruction, around)
+        most = client.pairing.max_episodes * len(clients) or math.inf
+        if lanes > most:
             around.advisories.warn(client.advice)
         if around.crowd.in_lockstep and most < math.inf:
             most = 1  # a lane that waited for its turn would stop the lane that holds it
-        return [ServedModel(client) for _ in range(int(min(contract.num_envs, most)))]
+
+        async def provenance() -> Provenance:
+            return [await one.dialer.provenance() for one in clients][0]  # noqa: RUF015
+
+        users = itertools.islice(itertools.cycle(clients), int(min(lanes, most)))
+        return Fitted(
+            ports=[ServedModel(one) for one in users],
+            provenance=provenance,
+            chunked=client.pairing.chunked if client.ours else horizon > 1,
+            describe_adapter=lambda: str(client.pairing.description),
+            releases=[one.close for one in clients],
+        )
 
     async def close(self) -> None:
-        await self._client.close()
+        if error := await self._driver.tidy(client.close for client in self._clients):
+            raise error

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Awaitable, Callable
 from typing import Any
 
+from rlmesh._api.env_targets import EnvTarget
+from rlmesh._api.model_targets import Fitted, ModelTarget
+from rlmesh._contract import EnvContract
 from rlmesh._frameworks import Framework, to_numpy
+from rlmesh._provenance import Provenance
+from rlmesh._run.crowd import Crowd
 from rlmesh._run.driver import Driver
 from rlmesh._run.hooks import FrameSources
 from rlmesh._run.lane import Lane
+from rlmesh._run.options import RunOptions, SessionOptions
 from rlmesh._run.ports import Surroundings
+from rlmesh._version import __version__
 from rlmesh.adapters import (
     EnvTags,
     ObservationRoles,
@@ -33,15 +41,41 @@ class _BridgedReader(Reader):
 class Pair:
     def __init__(
         self,
-        lanes: list[Lane],
+        contract: EnvContract,
+        fitted: Fitted,
+        options: SessionOptions,
         around: Surroundings,
         framework: Callable[[], Framework | None],
-        *,
-        chunked: bool,
+        env_provenance: Callable[[], Awaitable[Provenance]],
     ) -> None:
-        self.lanes, self.around, self.framework, self.chunked = lanes, around, framework, chunked
-        self.lane, self.contract = lanes[0], lanes[0].env.contract
+        self.contract, self.fitted, self.around, self.framework = (
+            contract,
+            fitted,
+            around,
+            framework,
+        )
+        self.num_envs, self.chunked = contract.num_envs, fitted.chunked
+        self.lanes: list[Lane] = []
+        self._options, self._env_provenance = options, env_provenance
         self._readers: dict[ReadItem, Reader] = {}
+
+    async def provenance(self) -> Provenance:
+        env, model = await self._env_provenance(), await self.fitted.provenance()
+        identity = {
+            "model": model.identity,
+            "env": {
+                "id": self.contract.id,
+                **env.identity,
+                "spaces_digest": self.contract.spaces_digest(),
+            },
+            "adapter": self.fitted.describe_adapter(),
+            "execution_horizon": self._options.execution_horizon,
+            "instruction": self._options.instruction,
+        }
+        driver = {"rlmesh": __version__}
+        return Provenance(
+            identity, {"env": env.fingerprint, "model": model.fingerprint, "driver": driver}
+        )
 
     def shown(self, value: Any) -> Any:
         """In the env's own framework."""
@@ -64,9 +98,28 @@ class Pair:
         return ObservationRoles() if tags is None else tags.observation_roles
 
     def frame_sources(self) -> FrameSources:
-        roles, env = self.observation_roles().images, self.lane.env
+        roles, env = self.observation_roles().images, self.lanes[0].env
         if "rgb" not in (self.contract.render_mode or ""):
             return FrameSources(roles)
         # On a driver of its own, because hooks call this while the session's is busy.
         label = "render()" if "render" in roles else "render"
         return FrameSources(roles, label, lambda: Driver().run(env.render()))
+
+
+async def connect(
+    env: EnvTarget, model: ModelTarget, options: SessionOptions, crowd: Crowd, driver: Driver
+) -> Pair:
+    around = Surroundings(crowd=crowd)
+    ports = await env.open(around)
+    if len(ports) > 1 and not isinstance(options, RunOptions):
+        raise ValueError(
+            f"the env reports num_envs={len(ports)}, but a session drives one; use run()"
+        )
+    fitted = await model.open(ports[0].contract, len(ports), options, around)
+    contract = ports[0].contract
+    if contract.num_envs != len(ports):
+        contract = dataclasses.replace(contract, num_envs=len(ports))
+    pair = Pair(contract, fitted, options, around, env.framework, env.provenance)
+    for sides in zip(ports, fitted.ports, strict=False):
+        pair.lanes.append(Lane(*sides, driver, around.telemetry))
+    return pair

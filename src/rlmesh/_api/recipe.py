@@ -5,18 +5,30 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, ClassVar
 
 import gymnasium
 
-from rlmesh._env import Env, is_env
+from rlmesh._env import Env, core_of, is_env
 from rlmesh._frameworks import Framework
+from rlmesh._provenance import (
+    Reporter,
+    arguments_of,
+    defaults_of,
+    definition_of,
+    plain,
+    qualified_name,
+    reporter,
+    source_file,
+)
 from rlmesh._run.attached import Attached
 from rlmesh._run.options import whole_number
 from rlmesh.adapters import ENV_METADATA_KEY
 from rlmesh.params import ParamSpec, validate
 
 _prepared = Attached(lambda name: list[bool]())
+_UNSEEN_WRAPPERS = (gymnasium.wrappers.PassiveEnvChecker, gymnasium.wrappers.OrderEnforcing)
 
 
 def is_factory(candidate: object) -> bool:
@@ -32,6 +44,8 @@ class Recipe:
     """Gathers the envs into one Gymnasium vector env. Without it, a server makes them lanes."""
     served_here: bool = False
     """The thread that builds the first env is about to serve it."""
+    is_placed: ClassVar[bool] = False
+    """It is one of a run's many workers."""
 
     def __post_init__(self) -> None:
         whole_number("num_envs", self.num_envs, 1)
@@ -39,6 +53,12 @@ class Recipe:
             mode = self.vectorization_mode
             raise ValueError(f'vectorization_mode must be "sync", "async" or None, got {mode!r}')
         self._make: Callable[[], Any] | None = None
+        self.home = source_file(self.maker)
+
+    @property
+    def maker(self) -> Any:
+        """The user's own factory, or the function that stands in for one."""
+        return self.factory.make if isinstance(self.factory, SimpleNamespace) else self.factory
 
     @classmethod
     def of(cls, factory: Any) -> Recipe:
@@ -87,3 +107,29 @@ class Recipe:
             if hasattr(env, "close"):
                 env.close()
             raise
+
+
+def env_reporter(env: Env, recipe: Recipe | None) -> Reporter:
+    source, wrappers = env.source, []
+    while isinstance(source, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        if not isinstance(source, _UNSEEN_WRAPPERS):
+            wrappers.append(type(source).__name__)
+        source = source.env
+    if isinstance(source, gymnasium.vector.SyncVectorEnv):
+        source = source.envs[0]
+    spec = getattr(env.source, "spec", None) or getattr(source, "spec", None)
+    parameters = dict(getattr(spec, "kwargs", None) or {})
+    if limit := getattr(spec, "max_episode_steps", None):
+        parameters["max_episode_steps"] = limit
+    identity = {
+        "id": env.contract.id,
+        "name": qualified_name(core_of(source)),
+        "wrappers": wrappers,
+    }
+    if recipe is not None and definition_of(recipe.maker) is not gymnasium.make:
+        identity["factory"] = qualified_name(recipe.maker)
+        parameters |= arguments_of(recipe.maker) | defaults_of(recipe.factory.make)
+        parameters |= recipe.keywords
+    home = recipe.home if recipe else source_file(core_of(source))
+    identity["parameters"] = plain(parameters)
+    return reporter(identity, home, pin_git=not (recipe and recipe.is_placed))

@@ -10,6 +10,7 @@ from rlmesh._api.model_core import (
     NO_ADAPTER,
     ModelCore,
     check_attributes,
+    identity_of,
     load_once,
     methods_of,
     overridden,
@@ -17,9 +18,11 @@ from rlmesh._api.model_core import (
 )
 from rlmesh._contract import EnvContract
 from rlmesh._frameworks import Framework
+from rlmesh._provenance import Reporter, reporter, source_file
 from rlmesh._run.crowd import Crowd
 from rlmesh._run.driver import Cleanup, Driver
 from rlmesh._run.engine import Engine
+from rlmesh._run.joint import Joint
 from rlmesh._run.local_model import Fitting
 from rlmesh._run.methods import parameters_of
 from rlmesh._run.pairing import Pairing
@@ -112,8 +115,8 @@ class Replicas:
     def __init__(
         self, model: Any, count: int, driver: Driver, worker: Worker | None = None
     ) -> None:
-        """`model` is an instance or a class. `worker` is for the first, in place of its own."""
-        is_class = isinstance(model, type)
+        """`model` is an instance, or builds one. `worker` is for the first, in place of its own."""
+        is_class = not isinstance(model, ModelCore)
         rebuild = model if is_class else state_of(model).rebuild
         if count > 1 and rebuild is None:
             raise ValueError(
@@ -121,11 +124,21 @@ class Replicas:
                 "Model that wraps a policy class"
             )
         worker = worker or (Worker("model") if is_class else worker_of(_owner(model)))
-        self._driver, self._engines = driver, list[Engine]()
+        self._driver, self._engines, self._opening = driver, list[Engine](), Joint()
         self._all = [_Replica(model, worker)]
         self._all += [_Replica(rebuild, Worker("model", pinned=True)) for _ in range(count - 1)]
 
     async def open(self, crowd: Crowd | None) -> None:
+        if not self._engines:
+            await self._opening.do(partial(self._open, crowd))
+
+    def reporter(self) -> Reporter:
+        model = self._all[0].model
+        assert model is not None
+        home = source_file(next(iter(methods_of(model).values())).function)
+        return reporter(identity_of(model), home)
+
+    async def _open(self, crowd: Crowd | None) -> None:
         for replica in self._all:
             if replica.model is None and (len(self._all) > 1 or not self._driver.blocking):
                 replica.worker.pinned = True

@@ -58,15 +58,18 @@ class Server:
 
         On the main thread, SIGTERM and Ctrl-C drain and close; Ctrl-C then raises.
         """
-        self._serve(announce=False)
+        self._serve(lambda: None)
 
-    def _serve(self, *, announce: bool) -> None:
+    def _announce(self) -> None:
+        print(f"RLMesh serving {self._greeting}", flush=True)
+
+    def _serve(self, when_ready: Callable[[], None] | None = None) -> None:
+        """By default it announces itself on standard output."""
         from rlmesh._remote.signals import stop_on_signals
 
         run_calls = self._begin(here=True)
         with stop_on_signals(self._endpoint, self._worker):
-            if announce:
-                print(f"RLMesh serving {self._greeting}", flush=True)
+            (when_ready or self._announce)()
             run_calls()
             self._endpoint.stopped.wait()
         self._raise_close_error()

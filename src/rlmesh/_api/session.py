@@ -11,15 +11,16 @@ from typing import Any, TypeVar
 from rlmesh._api.env_targets import env_target
 from rlmesh._api.keywords import after_one
 from rlmesh._api.model_targets import model_target
-from rlmesh._api.pair import Pair
+from rlmesh._api.pair import Pair, connect
 from rlmesh._contract import EnvContract
 from rlmesh._run.cancel import CancelToken
+from rlmesh._run.crowd import Crowd
 from rlmesh._run.driver import Driver
 from rlmesh._run.evaluation import Evaluation
 from rlmesh._run.hooks import FrameSources, RunContext
-from rlmesh._run.lane import Lane, Rules
+from rlmesh._run.lane import Rules
 from rlmesh._run.options import PlayOptions, SessionOptions, as_seed, whole_number
-from rlmesh._run.ports import Surroundings
+from rlmesh._run.shift import conduct, play_on
 from rlmesh._watch.progress import progress_hooks
 from rlmesh.adapters import ObservationRoles, Reader, ReadItem
 from rlmesh.results import RunResult
@@ -44,10 +45,10 @@ class Session:
     def __init__(self, model: Any, env: Any, options: SessionOptions) -> None:
         self._token = options.cancel or CancelToken()
         self._driver = Driver(self._token)
-        self._model = model_target(model, options, self._driver)
+        self._model = model_target(model, 1, self._driver)
         self._env = env_target(env, options, self._driver)
         self._pair: Pair | None = None
-        self._takes_lanes = isinstance(options, PlayOptions)  # it serves one `run`
+        self._options = options
         self._closed = False
 
     def reset(self, seed: int | None = None, trial_index: int | None = None) -> tuple[Any, Any]:
@@ -76,16 +77,16 @@ class Session:
     @property
     def done(self) -> bool:
         """Whether this episode has terminated or been truncated."""
-        return self._pair is not None and self._pair.lane.done
+        return self._pair is not None and self._pair.lanes[0].done
 
     @after_one(PlayOptions)
     def run(self, **options: Any) -> RunResult:
         """Play whole episodes, and stay open."""
-        return self._driver.run(self._evaluate(PlayOptions(**options), close=False))
+        return self._driver.run(self._evaluate(PlayOptions(**options)))
 
     @after_one(PlayOptions)
     async def run_async(self, **options: Any) -> RunResult:
-        return await self._driver.run_async(self._evaluate(PlayOptions(**options), close=False))
+        return await self._driver.run_async(self._evaluate(PlayOptions(**options)))
 
     @property
     def contract(self) -> EnvContract:
@@ -201,16 +202,7 @@ class Session:
         if self._pair is None:
             if self._driver.stopped:
                 self._driver.raise_stop()
-            around = Surroundings()
-            envs = await self._env.open(around)
-            if len(envs) > 1 and not self._takes_lanes:
-                raise ValueError(
-                    f"the env reports num_envs={len(envs)}, but a session drives one; use run()"
-                )
-            models = await self._model.open(envs[0].contract, around)
-            pairs = zip(envs, models, strict=False)
-            lanes = [Lane(env, model, self._driver, around.telemetry) for env, model in pairs]
-            self._pair = Pair(lanes, around, self._env.framework, chunked=self._model.chunked)
+            self._pair = await connect(self._env, self._model, self._options, Crowd(), self._driver)
         return self._pair
 
     async def _by_hand(self, call: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
@@ -220,22 +212,21 @@ class Session:
             if self._driver.stopped:
                 self._driver.raise_stop()
         except BaseException as error:
-            await pair.lane.fail(error)
+            await pair.lanes[0].fail(error)
             raise
         return result
 
-    async def _evaluate(self, options: PlayOptions, *, close: bool) -> RunResult:
+    async def _evaluate(self, options: PlayOptions) -> RunResult:
         if self._closed:
             raise _closed_error()
-        hooks = [*options.all_hooks, *progress_hooks(options.progress, options.count)]
-        evaluation = Evaluation(options, hooks, self, self._driver)
-        return await evaluation.run(self._connect, self._close if close else None)
+        hooks = [*options.all_hooks, *progress_hooks(options.progress, [options.count])]
+        evaluation = Evaluation(options, hooks, self._driver, session=self)
 
-    def _run_and_close(self, options: PlayOptions) -> RunResult:
-        return self._driver.run(self._evaluate(options, close=True))
+        async def play() -> None:
+            await evaluation.open()
+            await play_on(evaluation, await self._connect(), self._driver)
 
-    async def _run_and_close_async(self, options: PlayOptions) -> RunResult:
-        return await self._driver.run_async(self._evaluate(options, close=True))
+        return await conduct([evaluation], play, (), lambda: evaluation.result, self._driver)
 
     async def _interrupt(self, *, blocking: bool) -> None:
         idle = self._driver.when_idle(blocking=blocking)
@@ -262,16 +253,16 @@ async def _reset(pair: Pair, seed: int | None, trial: int | None) -> tuple[Any, 
                 "reset_options",
                 stacklevel=5,
             )
-    observation, info = await pair.lane.reset(as_seed(seed), trial, Rules())
+    observation, info = await pair.lanes[0].reset(as_seed(seed), trial, Rules())
     return pair.shown(observation), info
 
 
 async def _predict(pair: Pair, observation: Any) -> Any:
-    return pair.shown(await pair.lane.predict(pair.taken(observation)))
+    return pair.shown(await pair.lanes[0].predict(pair.taken(observation)))
 
 
 async def _step(pair: Pair, action: Any) -> Step:
-    observation, reward, terminated, truncated, info = await pair.lane.step(pair.taken(action))
+    observation, reward, terminated, truncated, info = await pair.lanes[0].step(pair.taken(action))
     if terminated or truncated:
-        pair.lane.rest()
+        pair.lanes[0].rest()
     return pair.shown(observation), reward, terminated, truncated, info

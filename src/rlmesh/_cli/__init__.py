@@ -12,12 +12,15 @@ from typing import NoReturn
 import click
 
 from rlmesh._cli.check import check
+from rlmesh._cli.compare import compare
 from rlmesh._cli.describe import describe
 from rlmesh._cli.run import run
 from rlmesh._cli.serve import serve
+from rlmesh._cli.suite import suite
+from rlmesh._rlmesh import TargetError
 from rlmesh._version import __version__
 from rlmesh.params import ParamError
-from rlmesh.results.run import printable
+from rlmesh.results.text import printable
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -33,6 +36,8 @@ def cli(settings: dict[str, bool], verbose: bool) -> None:
 
 cli.add_command(serve)
 cli.add_command(run)
+cli.add_command(suite)
+cli.add_command(compare)
 cli.add_command(check)
 cli.add_command(describe)
 
@@ -71,4 +76,4 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         if settings["verbose"]:
             raise
         click.echo(f"error: {printable(one_line(error))}", err=True)
-        sys.exit(2 if isinstance(error, click.UsageError | ParamError) else 1)
+        sys.exit(2 if isinstance(error, click.UsageError | ParamError | TargetError) else 1)

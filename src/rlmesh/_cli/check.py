@@ -9,10 +9,11 @@ from typing import Any
 
 import click
 
+from rlmesh._api.lookup import is_address
 from rlmesh._cli.stdout import stdout_aside
-from rlmesh._cli.targets import is_address, json_object, load_env, parse_address
+from rlmesh._cli.targets import json_object, load_env, parse_address
 from rlmesh._remote.conformance.findings import Report, Verdict
-from rlmesh.results.run import printable
+from rlmesh.results.text import printable
 
 _COLOURS: dict[Verdict, str | None] = {
     "pass": "green",

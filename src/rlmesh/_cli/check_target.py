@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any
 
 from rlmesh._api.env_server import EnvServer
+from rlmesh._api.lookup import is_address
 from rlmesh._api.recipe import Recipe
 from rlmesh._cli.check_adapter import check_env_tags, check_local_model, check_served_model
 from rlmesh._cli.check_episodes import Caps, Episodes, Renew
-from rlmesh._cli.targets import is_address
 from rlmesh._env import Env
 from rlmesh._remote.address import Address
 from rlmesh._remote.conformance.either_service import probe_handshake, request_ids

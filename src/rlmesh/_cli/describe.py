@@ -11,8 +11,9 @@ import gymnasium
 
 from rlmesh._api.describe import DESCRIBE_SCHEMA_VERSION
 from rlmesh._api.describe import describe as describe_object
+from rlmesh._api.lookup import find, is_address
 from rlmesh._cli.stdout import stdout_aside
-from rlmesh._cli.targets import find, is_address, parse_address
+from rlmesh._cli.targets import parse_address
 from rlmesh._env import core_of, is_env
 from rlmesh._metadata import sanitize
 from rlmesh._remote.address import Address

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import click
 
 from rlmesh._api.env_server import EnvServer
+from rlmesh._api.lookup import as_env, find
 from rlmesh._api.recipe import Recipe
-from rlmesh._cli.targets import as_env, as_model, find, json_object
+from rlmesh._cli.targets import as_model, json_object
 from rlmesh._env import is_env
 from rlmesh._frameworks import FRAMEWORKS
 from rlmesh._remote.address import Address
@@ -126,7 +127,7 @@ def serve(
     if not is_env(env):
         env = Recipe(env, keywords, num_envs, vectorization_mode, served_here=True)
     server = EnvServer(env, address, options=options, framework=framework, device=device)
-    server._serve(announce=True)
+    server._serve()
 
 
 def _settings(

@@ -1,39 +1,17 @@
-"""Finds the env or the model that a word on the command line names."""
+"""Turns words on the command line into envs, models and keywords."""
 
 from __future__ import annotations
 
-import difflib
-import importlib
-import importlib.machinery
-import importlib.util
-import inspect
 import json
-import os
-import re
-import sys
-from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import click
-import gymnasium
 
-from rlmesh._api.factory import FactoryCore
+from rlmesh._api.lookup import find, is_address, named_env
 from rlmesh._api.model import Model, RemoteModel
-from rlmesh._api.model_core import RANDOM_SAMPLE, overridden
-from rlmesh._api.recipe import Recipe, is_factory
-from rlmesh._env import is_env
+from rlmesh._api.model_core import RANDOM_SAMPLE, Blueprint
 from rlmesh._remote.address import Address
-from rlmesh._run.methods import NAMES
-
-_ADDRESS = re.compile(r"\s*(\w+://.*|unix:/.*|(.*:)?[0-9]+)\s*")
-_CONVENTIONAL = {"env": ("make_env", "env"), "model": ("model", "policy")}
-
-
-def is_address(word: str) -> bool:
-    return bool(_ADDRESS.fullmatch(word))
 
 
 def json_object(
@@ -47,145 +25,6 @@ def json_object(
     if not isinstance(parsed, dict):
         raise click.BadParameter('it must be a JSON object, such as {"task": "reach"}')
     return parsed
-
-
-def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise click.UsageError(f"there is no file {path}")
-    path = path.resolve()
-    for module in list(sys.modules.values()):  # the same file may give both env and model
-        if isinstance(module, ModuleType) and vars(module).get("__file__") == str(path):
-            return module
-    sys.path.insert(0, str(path.parent))
-    # A file may be named after a package that it imports, as in metaworld.py.
-    name = path.stem if path.stem not in sys.modules else f"_rlmesh_{len(sys.modules)}_{path.stem}"
-    loader = importlib.machinery.SourceFileLoader(name, str(path))
-    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
-    assert spec is not None
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
-    return module
-
-
-def _attribute(module: ModuleType, name: str, word: str) -> Any:
-    found: Any = module
-    for part in name.split("."):
-        if not hasattr(found, part):
-            close = difflib.get_close_matches(part, dir(found), 1)
-            hint = f"; did you mean {close[0]}?" if close else ""
-            raise click.UsageError(f"{word}: there is no {part!r} in it{hint}")
-        found = getattr(found, part)
-    return found
-
-
-def kind_of(candidate: Any) -> str | None:
-    if is_env(candidate) or is_factory(candidate):
-        return "env"
-    return "model" if any(hasattr(candidate, name) for name in NAMES) else None
-
-
-def _is_usable_class(value: Any, module: ModuleType) -> bool:
-    if not isinstance(value, type) or value.__module__ != module.__name__:
-        return False
-    if issubclass(value, FactoryCore):
-        return not inspect.isabstract(value)
-    own_init = value.__init__ is not Model.__init__
-    return issubclass(value, Model) and (own_init or any(overridden(value, n) for n in NAMES))
-
-
-def _search(module: ModuleType, word: str, kinds: tuple[str, ...]) -> tuple[Any, str]:
-    """The one thing that a bare file offers, and its kind."""
-    members = vars(module)
-    classes = {
-        value.__name__: (value, kind)
-        for value in members.values()
-        if _is_usable_class(value, module) and (kind := kind_of(value) or "") in kinds
-    }
-    if len(classes) > 1:
-        raise click.UsageError(
-            f"{word} defines several: {', '.join(classes)}; pick one as {word}:NAME"
-        )
-    if classes:
-        return next(iter(classes.values()))
-    names = [(name, kind) for kind in kinds for name in _CONVENTIONAL[kind]]
-    for name, kind in names:
-        if name in members and not isinstance(members[name], ModuleType):
-            return members[name], kind
-    own = [name for name, v in members.items() if getattr(v, "__module__", None) == module.__name__]
-    bases = " or ".join({"env": "EnvFactory", "model": "Model"}[kind] for kind in kinds)
-    raise click.UsageError(
-        f"{word} has no {bases} subclass and none of {', '.join(name for name, _ in names)}; "
-        f"it defines {', '.join(own) or 'nothing'}. Pick one as {word}:NAME"
-    )
-
-
-def find(word: str, *kinds: str) -> tuple[Any, str]:
-    """What `word` names, and whether that is an "env" or a "model"."""
-    place, _, name = word.rpartition(":") if not word.endswith(".py") else (word, "", "")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    if place.endswith(".py"):
-        module = _import_file(Path(place).expanduser())
-        if not name:
-            return _search(module, place, kinds)
-    elif "env" in kinds and not (place and all(map(str.isidentifier, name.split(".")))):
-        return _registered(word), "env"
-    elif not place:
-        raise click.UsageError(
-            f"{word!r} is not a model: write file.py, file.py:name or module:name"
-        )
-    else:
-        module = _import_module(place)
-    found = _attribute(module, name, word)
-    kind = kind_of(found) or (
-        "model" if name in ("model", "policy") and "model" in kinds else kinds[0]
-    )
-    if kind not in kinds:
-        raise click.UsageError(f"{word} is of kind {kind!r}, where {kinds[0]!r} is wanted")
-    return found, kind
-
-
-def _import_module(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise click.UsageError(f"cannot import {name}: {error}") from None
-
-
-def _registered(word: str) -> Callable[..., Any]:
-    module, _, name = word.rpartition(":")
-    if module:
-        _import_module(module)
-    try:
-        if not any(spec.name == name for spec in gymnasium.registry.values()):
-            gymnasium.spec(name)
-    except gymnasium.error.Error as error:
-        raise click.UsageError(
-            f"{word!r} is no file.py, module:name or Gymnasium id: {error} "
-            "(for an id that a package registers, write package:Id)"
-        ) from None
-    return partial(gymnasium.make, name)
-
-
-def as_env(found: Any, word: str, keywords: dict[str, Any]) -> Any:
-    """An env object, or a factory that takes `keywords`."""
-    if is_env(found):
-        if keywords:
-            raise click.UsageError(
-                f"{word} is an env that is already built, so it takes no keywords"
-            )
-        return found
-    if not (is_factory(found) or callable(found)):
-        raise click.UsageError(f"{word} is no env, EnvFactory or function, but {found!r}")
-    factory = found if is_factory(found) else SimpleNamespace(make=found)
-    if getattr(factory, "params", None) is None:
-        signature = inspect.signature(factory.make)
-        unbound = [None] * (next(iter(signature.parameters), "") == "self")
-        try:
-            signature.bind(*unbound, **keywords)
-        except TypeError as error:
-            raise click.UsageError(f"{word} cannot be built with {keywords}: {error}") from None
-    return factory
 
 
 def as_model(found: Any, word: str, keywords: dict[str, Any]) -> Any:
@@ -205,18 +44,20 @@ def parse_address(word: str) -> str:
         raise click.UsageError(str(error)) from None
 
 
-def load_model(word: str, keywords: dict[str, Any]) -> Any:
-    """Also for `random`, and for an address."""
+def load_model(word: str, keywords: dict[str, Any], *, lazily: bool = False) -> Any:
+    """Also for `random`, and for an address. `lazily`: it is to be built somewhere else."""
     if is_address(word):
         return as_model(RemoteModel(parse_address(word)), word, keywords)
-    return as_model(RANDOM_SAMPLE if word == "random" else find(word, "model")[0], word, keywords)
+    found = RANDOM_SAMPLE if word == "random" else find(word, "model")[0]
+    if lazily and isinstance(found, type):
+        return Blueprint(found, partial(as_model, found, word, keywords))
+    return as_model(found, word, keywords)
 
 
 def load_env(word: str, keywords: dict[str, Any]) -> Any:
-    """An address, an env object, or a Recipe."""
-    if is_address(word):
-        if keywords:
-            raise click.UsageError("keywords cannot reach a served env; give them to its server")
-        return parse_address(word)
-    env = as_env(find(word, "env")[0], word, keywords)
-    return env if is_env(env) else Recipe(env, keywords)
+    """An address, a list of them, an env object, or a Recipe."""
+    parts = word.split(",")
+    if not all(map(is_address, parts)):
+        return named_env(word, keywords)
+    addresses = [parse_address(part) for part in parts]
+    return named_env(addresses if len(parts) > 1 else addresses[0], keywords)

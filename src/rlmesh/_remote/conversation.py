@@ -24,7 +24,7 @@ from rlmesh._core.wire import Writer
 from rlmesh._remote.same_host import ClientLink
 from rlmesh._remote.streams import Outgoing
 from rlmesh._remote.watchman import SLOW_SECONDS
-from rlmesh._rlmesh import ProtocolException
+from rlmesh._rlmesh import LostConnectionError, ProtocolException, RequestTimeoutError
 from rlmesh._run.alarm import Alarm
 from rlmesh._run.caller import awaiting_loop
 from rlmesh._run.pending import Pending
@@ -108,7 +108,9 @@ class Conversation:
             op, deadline = request_id.split(":")[1], reply.began + (reply.seconds or math.inf)
             if deadline <= now:
                 late = f"{self._peer} did not answer {op} within {reply.seconds:g} s"
-                self.fail(TimeoutError(f"{late}; to wait longer, raise request_timeout_seconds"))
+                self.fail(
+                    RequestTimeoutError(f"{late}; to wait longer, raise request_timeout_seconds")
+                )
             elif reply.look_at <= now:
                 reply.look_at, slow = deadline, (op, self._peer, now - reply.began)
         if slow and self.failure is None:
@@ -201,6 +203,6 @@ class Conversation:
                 self._waiting.popitem()[1].finish(error=type(self.failure)(*self.failure.args))
 
     def close(self) -> None:
-        self.fail(ConnectionError(f"the connection to {self._peer} is closed"))
+        self.fail(LostConnectionError(f"the connection to {self._peer} is closed"))
         if not self.has_reader:
             self.stream.drain()

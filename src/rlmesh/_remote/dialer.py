@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import math
 import os
 import sys
@@ -16,6 +17,7 @@ from google.protobuf.message import DecodeError
 
 from rlmesh._contract import EDITIONS
 from rlmesh._core.tally import Meter
+from rlmesh._provenance import Facts, Provenance, fingerprint_of
 from rlmesh._remote import same_host
 from rlmesh._remote.address import Address
 from rlmesh._remote.conversation import Conversation, Reply
@@ -23,12 +25,25 @@ from rlmesh._remote.grpc_channel import Channel, ClientStream
 from rlmesh._remote.grpc_forks import refuse_if_forked
 from rlmesh._remote.options import DEFAULT_GRACE, DialOptions, too_large
 from rlmesh._remote.same_host import ClientLink
-from rlmesh._remote.schema import GENERATION, SAME_HOST, capabilities_of, core_pb, peer_info, table
+from rlmesh._remote.schema import (
+    GENERATION,
+    PROVENANCE,
+    SAME_HOST,
+    capabilities_of,
+    core_pb,
+    peer_info,
+    table,
+)
 from rlmesh._remote.streams import Outgoing
-from rlmesh._rlmesh import ProtocolException
+from rlmesh._rlmesh import LostConnectionError, Outage, ProtocolException
 from rlmesh._run.alarm import Alarm
+from rlmesh._run.joint import Joint
 from rlmesh._run.pending import Pending
 from rlmesh._run.ports import uuid7
+from rlmesh.results.differences import brief, differences
+
+Relocate = Callable[[Address], Awaitable[Address]]
+"""Given the address of a server that has been lost, starts another and gives its address."""
 
 
 class _Next(Pending[bytes]):
@@ -61,6 +76,10 @@ class Dialer:
         self.edition = ""
         self.capabilities: frozenset[str] = frozenset()
         self.conversation: Conversation | None = None
+        self.relocate: Relocate | None = None
+        self.joining = Joint()
+        self._joined_before = False
+        self._identity: Facts | None = None  # once it has been asked for, it must stay the same
         self._service, self._messages = service, messages
         package = service.rpartition(".")[0]
         self._requests, self._responses = (
@@ -81,6 +100,19 @@ class Dialer:
         """Connect afresh. Returns the server's response."""
         self.hang_up()
         self._channel = Channel(self.address, self.options)
+        try:
+            offers = [*offers, *[PROVENANCE] * (self._identity is not None)]
+            response = await self._greet(offers, wait=wait)
+            self.edition = self._agree(response.base)
+            if self._identity is not None:
+                self._refuse_another(self._identity, self._provenance_in(response.base).identity)
+        except BaseException:
+            self.hang_up()
+            raise
+        self.capabilities = capabilities_of(response.base)
+        return response
+
+    async def _greet(self, offers: Iterable[str], *, wait: bool) -> Any:
         base = core_pb.HandshakeRequest(
             protocol_generation=GENERATION,
             peer_info=peer_info("rlmesh-python"),
@@ -88,14 +120,33 @@ class Dialer:
             supported_workflow_editions=EDITIONS,
             preferred_workflow_edition=self.options.workflow_edition,
         )
+        return await self._call("Handshake", base, wait=wait)
+
+    async def provenance(self) -> Provenance:
+        """What the server says that it hosts. That takes it some time, so it must be asked."""
+        if self._channel is None:
+            raise LostConnectionError(f"the connection to {self.address} was lost")
+        found = self._provenance_in((await self._greet([PROVENANCE], wait=False)).base)
+        self._identity = found.identity
+        return found
+
+    def _provenance_in(self, handshake: Any) -> Provenance:
+        peer = handshake.peer_info
+        if PROVENANCE not in peer.extra:
+            basics = {field.name: getattr(peer, field.name) for field in peer.DESCRIPTOR.fields}
+            return Provenance({}, fingerprint_of(basics))
         try:
-            response = await self._call("Handshake", base, wait=wait)
-            self.edition = self._agree(response.base)
-        except BaseException:
-            self.hang_up()
-            raise
-        self.capabilities = capabilities_of(response.base)
-        return response
+            told = json.loads(peer.extra[PROVENANCE])
+            return Provenance(dict(told["identity"]), dict(told["fingerprint"]))
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise ProtocolException(f"{self.address} sent a bad {PROVENANCE}: {error!r}") from None
+
+    def _refuse_another(self, before: Facts, now: Facts) -> None:
+        for name, old, new in differences(before, now):
+            raise ProtocolException(
+                f"{self.address} now serves something else: its {name} was {brief(old)} and is "
+                f"now {brief(new)}"
+            )
 
     def _agree(self, server: Any) -> str:
         if not server.compatible:
@@ -138,14 +189,23 @@ class Dialer:
         return self.conversation is not None and self.conversation.failure is None
 
     @property
+    def lost(self) -> bool:
+        """Whether the server has died or hung, as against our having ended the conversation."""
+        return self.conversation is not None and isinstance(self.conversation.failure, Outage)
+
+    @property
     def joined(self) -> bool:
-        return self.connected and self.alive
+        return self.connected and self.alive and not self.joining.busy
 
     async def join(self, connect: Callable[..., Awaitable[None]]) -> None:
         """Open a Join stream, through `connect` unless the handshake has only just been made."""
+        if self.relocate is not None and self._joined_before:
+            self.hang_up()
+            self.address = await self.relocate(self.address)
         if self.conversation is not None or not self.connected:
             # A loss that no call has reported yet must not hide behind a long wait.
-            await connect(wait=not self.alive)
+            await connect(wait=not (self.alive or self.relocate))
+        self._joined_before = True
         assert self._channel is not None
         stream: Outgoing | None = None
         if SAME_HOST in self.capabilities and same_host.is_enabled():
@@ -179,7 +239,7 @@ class Dialer:
         """Send a request on the Join stream, at once. Pass the reply's result to `checked`."""
         refuse_if_forked(self._pid)
         if self.conversation is None:
-            raise ConnectionError(f"the connection to {self.address} was lost; call reset()")
+            raise LostConnectionError(f"the connection to {self.address} was lost; call reset()")
         request_id = f"{self.env_id}:{op}:{next(self._numbers):06d}"
         if self._names_env:
             body["context"] = {"env_id": self.env_id, "request_id": request_id}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import json
 import logging
 import math
 import threading
@@ -10,12 +12,13 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from rlmesh._contract import EDITIONS, choose_edition
+from rlmesh._provenance import Reporter
 from rlmesh._remote import same_host
 from rlmesh._remote.address import Address
 from rlmesh._remote.grpc_listener import Handler, Listener, ServerStream, check_free, parse_request
 from rlmesh._remote.grpc_stream import Status
 from rlmesh._remote.options import DEFAULT_GRACE, ServeOptions
-from rlmesh._remote.schema import GENERATION, SAME_HOST, peer_info
+from rlmesh._remote.schema import GENERATION, PROVENANCE, SAME_HOST, capabilities_of, peer_info
 from rlmesh._remote.standard_services import standard_handlers
 from rlmesh._remote.streams import Incoming
 from rlmesh._remote.watchman import Guest, Watchman
@@ -51,13 +54,15 @@ def check_address(address: Address, options: ServeOptions) -> None:
 
 
 class Endpoint:
-    def __init__(self, service: Service, address: Address, options: ServeOptions) -> None:
+    def __init__(
+        self, service: Service, address: Address, options: ServeOptions, provenance: Reporter
+    ) -> None:
         self.stopping, self.stopped = threading.Event(), threading.Event()
         self.on_overdue: Callable[[], None] = lambda: None
         """Called if a call is still in flight when the drain timeout runs out."""
         self.on_closed: Callable[[], None] = lambda: None
         self.close_error: Exception | None = None
-        self._service, self._options = service, options
+        self._service, self._options, self._provenance = service, options, provenance
         self._edition = choose_edition(None, options.workflow_edition)
         self._guests: set[Guest] = set()
         self._watchman = Watchman(self._guests)
@@ -103,6 +108,9 @@ class Endpoint:
         if base.compatible:
             base.capabilities.update(dict.fromkeys(self._capabilities, "true"))
             service.introduce(request, response)
+            if PROVENANCE in capabilities_of(request.base):
+                told = dataclasses.asdict(self._provenance())
+                base.peer_info.extra[PROVENANCE] = json.dumps(told)
         else:
             base.error_message = f"this server speaks {GENERATION}, not {generation[:80]!r}"
         stream.send(response.SerializeToString())

@@ -25,6 +25,7 @@ from rlmesh._remote.options import AHEAD_SECONDS
 from rlmesh._remote.schema import EXACT_VALUES, STEP_AHEAD, VIEW, env_pb
 from rlmesh._remote.space_codec import view_codecs
 from rlmesh._remote.value_codec import Codecs, meta_writer
+from rlmesh._values import digest
 from rlmesh._vector import batch_of, infos_of, row_of
 from rlmesh.adapters._view import View
 
@@ -168,6 +169,8 @@ class EnvCalls:
             info = infos_of([row[1] for row in rows])
         times.append(_now())
         reply = self._outcome(observation, info, lanes)
+        if request.through_view:
+            reply["start_digest"] = digest(observation)
         if not self._exact:
             self._ledgers.start(lanes, request.episode_ids, seeds, restarted)
         self.ready.update(lanes)

@@ -19,15 +19,26 @@ from rlmesh._remote.options import AHEAD_SECONDS, DialOptions, switched_off, val
 from rlmesh._remote.schema import EXACT_VALUES, STEP_AHEAD, SUBSET_STEP, VIEW, env_pb
 from rlmesh._remote.space_codec import read_contract, view_codecs
 from rlmesh._remote.value_codec import Codecs, meta_writer
-from rlmesh._rlmesh import EnvironmentException, ProtocolException
-from rlmesh._run.ports import SHARED_ENV, Surroundings
+from rlmesh._rlmesh import (
+    EnvironmentException,
+    LostConnectionError,
+    Outage,
+    ProtocolException,
+    RequestTimeoutError,
+)
+from rlmesh._run.ports import SHARED_ENV, Episode, Surroundings
 from rlmesh.adapters._view import View
 
 _OFFERS = frozenset({EXACT_VALUES, STEP_AHEAD, VIEW})
 _ERRORS: dict[int, type[Exception]] = {
-    env_pb.ENV_ERROR_CODE_TIMEOUT: TimeoutError,
+    env_pb.ENV_ERROR_CODE_TIMEOUT: RequestTimeoutError,
     env_pb.ENV_ERROR_CODE_INVALID_ACTION: ValueError,
 }
+_CUT_OFF = object()  # in place of who reset a lane, once another lane has dialled again
+
+
+class _Unready(Outage, EnvironmentException):
+    """Another lane's call has timed out, which ended the stream for all."""
 
 
 class EnvClient:
@@ -79,9 +90,11 @@ class EnvClient:
     async def join(self) -> None:
         """Make sure of a live session, dialling again if the last one was lost."""
         self._check_open()
-        if self.dialer.joined:
-            return
-        self._ready.clear()
+        if not self.dialer.joined:
+            await self.dialer.joining.do(self._join)
+
+    async def _join(self) -> None:
+        self._ready = dict.fromkeys(self._ready, _CUT_OFF)
         await self.dialer.join(self.connect)
         await self._configure()
 
@@ -163,14 +176,15 @@ class EnvClient:
         seeds: list[int | None],
         options: Any,
         driver: object,
-        viewed: bool = False,
+        viewed: Episode | None = None,
     ) -> tuple[Any, dict[str, Any]]:
+        """`viewed` is the episode, if its observations are to come through the view."""
         await self.join()
         writer = meta_writer(exact=self.exact, lossy=self._note_lossy)
         request: dict[str, Any] = {
             "env_indices": lanes,
             "episode_ids": ids,
-            "through_view": viewed or None,
+            "through_view": viewed and True,
         }
         if all(seed is not None and seed < 2**63 for seed in seeds):
             request["seeds"] = seeds
@@ -185,7 +199,9 @@ class EnvClient:
             request["options"] = writer.map(options)
         self._unready(lanes)
         codec = self.view_codec if viewed else self.codecs.observations[len(ids)]
-        result = self.read(await self._ask("reset", request), codec)
+        result = self.read(body := await self._ask("reset", request), codec)
+        if viewed is not None:
+            viewed.start_digest = body.start_digest or None
         self._ready.update(dict.fromkeys(lanes or self._all_lanes, driver))
         return result
 
@@ -194,21 +210,23 @@ class EnvClient:
     ) -> Reply:
         conversation = self.dialer.conversation
         if self._ready.get(lane) is not driver or conversation is None or conversation.failure:
-            raise (
-                RuntimeError(SHARED_ENV)
-                if self.dialer.alive and lane in self._ready
-                else self._not_ready()
-            )
+            raise self._not_ready(lane)
         seconds = self.dialer.options.request_timeout_seconds
         return self.dialer.post("step", request, seconds and seconds + AHEAD_SECONDS * (steps > 1))
 
-    def _not_ready(self) -> Exception:
+    def _not_ready(self, lane: int) -> Exception:
         self._check_open()
+        if self._ready.get(lane) is _CUT_OFF:
+            return LostConnectionError(
+                f"the episode went with the connection to {self.dialer.address}; call reset()"
+            )
+        if self.dialer.alive and lane in self._ready:
+            return RuntimeError(SHARED_ENV)
         failure = self.dialer.conversation and self.dialer.conversation.failure
         if isinstance(failure, ConnectionError):
-            return ConnectionError(f"{failure}; call reset() to dial again")
+            return LostConnectionError(f"{failure}; call reset() to dial again")
         why = f" ({failure})" if failure else ""
-        return EnvironmentException(
+        return (_Unready if self.dialer.lost else EnvironmentException)(
             f"no episode is in progress on {self.dialer.address}{why}; call reset() before step()"
         )
 

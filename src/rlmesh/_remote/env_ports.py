@@ -26,7 +26,7 @@ def _columns(client: EnvClient, step: Any, rows: int) -> tuple[Any, bytes, bytes
 
 class ServedLane:
     def __init__(self, client: EnvClient, lane: int = 0) -> None:
-        self.contract, self.use_view = client.contract, client.use_view
+        self.contract, self.use_view, self.revive = client.contract, client.use_view, client.join
         self._client, self._lane, self._key = client, lane, object()
         self._lanes, self._ids = [lane] * (client.contract.num_envs > 1), [""]
         self._actions = client.codecs.actions[1]
@@ -43,8 +43,8 @@ class ServedLane:
         names = {"env_indices": self._lanes, "episode_ids": [] if client.exact else self._ids}
         self._names = {name: value for name, value in names.items() if value}
         self._observations = client.view_codec if episode.viewed else client.codecs.observations[1]
-        seeds = [episode.seed]
-        return await client.reset(self._lanes, self._ids, seeds, options, self._key, episode.viewed)
+        seeds, viewed = [episode.seed], episode if episode.viewed else None
+        return await client.reset(self._lanes, self._ids, seeds, options, self._key, viewed)
 
     @property
     def steps_ahead(self) -> bool:
@@ -96,7 +96,7 @@ class ServedBatch:
     """Gymnasium's vector calls."""
 
     def __init__(self, client: EnvClient) -> None:
-        self.contract, self.render = client.contract, client.render
+        self.contract, self.render, self.revive = client.contract, client.render, client.join
         self._client, self._count = client, client.contract.num_envs
         self._ids = [uuid7() for _ in range(self._count)]
         self._latest: Any = None

@@ -18,7 +18,7 @@ from rlmesh._remote.grpc_stream import (
     cygrpc,
 )
 from rlmesh._remote.options import DialOptions
-from rlmesh._rlmesh import ProtocolException
+from rlmesh._rlmesh import LostConnectionError, ProtocolException, RequestTimeoutError
 
 _OPTIONS: dict[str, int | str] = {
     "grpc.keepalive_time_ms": 5_000,
@@ -110,12 +110,12 @@ class ClientStream(GrpcStream):
         self.drain()
         where = self._channel.address
         if self.ending is None:
-            return ConnectionError(f"the call to {where} was interrupted")
+            return LostConnectionError(f"the call to {where} was interrupted")
         code, details = self.ending.code(), self.ending.details()
         if code == Status.deadline_exceeded:
             if self._channel._is("ready", "connecting"):
-                return TimeoutError(f"{where} did not answer within {self._seconds:g} s")
-            return ConnectionError(
+                return RequestTimeoutError(f"{where} did not answer within {self._seconds:g} s")
+            return LostConnectionError(
                 f"could not connect to {where} within {self._seconds:g} s; is the server running "
                 f"there? ({details})"
             )
@@ -124,7 +124,7 @@ class ClientStream(GrpcStream):
         if code == Status.resource_exhausted and "larger than max" in details:
             return self.too_large(details)
         if code in (Status.failed_precondition, Status.unauthenticated):
-            return ConnectionError(f"{where} refused the connection: {details}")
-        return ConnectionError(
+            return LostConnectionError(f"{where} refused the connection: {details}")
+        return LostConnectionError(
             f"lost the connection to {where}: {details or 'the server ended it'}"
         )

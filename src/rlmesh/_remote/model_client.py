@@ -14,7 +14,7 @@ from rlmesh._remote.options import DialOptions, switched_off
 from rlmesh._remote.schema import EXACT_VALUES, HISTORY, MODEL_SESSION, VIEW, model_pb
 from rlmesh._remote.space_codec import check_size, view_codecs, write_contract
 from rlmesh._remote.value_codec import Codecs, meta_writer
-from rlmesh._rlmesh import ProtocolException
+from rlmesh._rlmesh import LostConnectionError, ProtocolException
 from rlmesh._run.ports import Episode, Surroundings
 from rlmesh._run.turns import advice
 from rlmesh.adapters import AdapterResolutionError
@@ -50,8 +50,10 @@ class ModelClient:
 
     async def join(self) -> None:
         """Make sure of a live session, dialling again if the last one was lost."""
-        if self.dialer.joined:
-            return
+        if not self.dialer.joined:
+            await self.dialer.joining.do(self._join)
+
+    async def _join(self) -> None:
         await self.dialer.join(self.connect)
         try:
             await self._resolve()
@@ -131,7 +133,7 @@ class _Actions:
 
 class ServedModel:
     def __init__(self, client: ModelClient) -> None:
-        self._client, self.view = client, client.view
+        self._client, self.view, self.revive = client, client.view, client.join
         self.sees_every_step = client.pairing.history is not None
 
     async def begin(self, episode: Episode) -> None:
@@ -141,6 +143,7 @@ class ServedModel:
             raise ValueError(f"{client.dialer.address} stacks frames, and cannot be asked early")
         self._episode, self._step, self._history = episode, 0, list[dict[str, Any]]()
         self._ending: Reply | None = None
+        self._conversation = client.dialer.conversation
         self._row: dict[str, Any] = {"episode_id": episode.id, "seed": episode.seed}
         if episode.seed is not None and episode.seed >= 2**63:
             if not client.ours:
@@ -155,7 +158,12 @@ class ServedModel:
         return {"observation": packed, "episode_info": [self._row], "step": self._step - 1}
 
     def _ask(self, observation: Any) -> Any:
-        client, request = self._client, self._frame(observation)
+        client = self._client
+        if client.dialer.conversation is not self._conversation:  # another lane has dialled again
+            raise LostConnectionError(
+                f"the episode went with the connection to {client.dialer.address}; call reset()"
+            )
+        request = self._frame(observation)
         if client.pairing.wants_info:
             request["episode_info"] = [self._row | {"info": client.infos.map(self._episode.info)}]
         if not (client.ours or client.pairing.history):
@@ -195,6 +203,7 @@ class ServedModel:
 
     async def end(self) -> None:
         client = self._client
-        if client.dialer.alive:  # else the server has dropped the episode with the stream
+        # Else the server has dropped the episode with the stream.
+        if client.dialer.alive and client.dialer.conversation is self._conversation:
             await (reply := self._ending or self._post_end())
             client.body_of(client.dialer.checked("reset_adapter", reply), "reset_adapter")

@@ -28,6 +28,7 @@ SAME_HOST = "x.same_host.v1"
 STEP_AHEAD = "x.step_ahead.v1"
 VIEW = "x.view.v1"  # needs a new version whenever the kernel's pixels change
 MODEL_SESSION = "x.model_session.v1"
+PROVENANCE = "x.provenance.v1"
 
 FILES = descriptor_pb2.FileDescriptorSet.FromString(
     files("rlmesh._remote").joinpath("schema.binpb").read_bytes()

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
+from rlmesh._run.pending import Pending
+
 
 class Alarm:
     """Calls `ring` on a thread of its own once `time.monotonic()` passes the deadline.
@@ -45,3 +47,18 @@ class Alarm:
                 continue
             with contextlib.suppress(Empty):
                 self._nudges.get(timeout=min(left, threading.TIMEOUT_MAX / 2))
+
+
+class Delay(Pending[None]):
+    """Awaiting this takes `seconds`, under either driver."""
+
+    __slots__ = ("_timer",)
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self._timer = threading.Timer(seconds, self.finish)
+        self._timer.daemon = True
+        self._timer.start()
+
+    def abandon(self) -> None:
+        self._timer.cancel()

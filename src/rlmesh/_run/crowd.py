@@ -6,7 +6,9 @@ from collections.abc import Callable
 
 
 class Crowd:
-    def __init__(self) -> None:
+    def __init__(self, *, survives_errors: bool = False) -> None:
+        self.survives_errors = survives_errors
+        """One lane's failure does not end the others, so it must not be blamed on them."""
         self.active = 0
         """Lanes that have work."""
         self.parked = 0

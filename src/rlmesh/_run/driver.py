@@ -72,6 +72,10 @@ class Driver:
     def hurry(self) -> None:
         self._hurry_until = self._hurry_until or time.monotonic() + _HURRY_SECONDS
 
+    @property
+    def hurried(self) -> bool:
+        return self._hurry_until is not None
+
     def relax(self) -> None:
         """New work is starting, so an earlier interruption no longer hurries cleanup."""
         self._hurry_until = None
@@ -99,6 +103,15 @@ class Driver:
             call.essential = essential
             result = await call
         return await self.launch(result) if type(result) is CoroutineType else result
+
+    async def aside(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Make a blocking call that belongs to no env or model, leaving an event loop free."""
+        worker = Worker("aside")
+        try:
+            result: T = await self.call(worker, function, *arguments, essential=True)
+        finally:
+            worker.stop()
+        return result
 
     def launch(self, coroutine: Coroutine[Any, Any, T]) -> Pending[T]:
         from rlmesh._run.tasks import Task

@@ -63,23 +63,36 @@ class Engine:
     def __init__(self, parts: ModelParts, driver: Driver, crowd: Crowd | None) -> None:
         """`crowd` is a run's lanes. A server has none: its rows come from strangers."""
         self.parts, self.driver, self.shared = parts, driver, crowd is None
+        self.isolates = crowd is None or crowd.survives_errors
+        """Whether a row's failure is kept from the others. Rows then come with their payloads."""
         self.batcher = Batcher(self._answer, crowd)
 
     async def _answer(self, rows: list[Row]) -> list[Any]:
-        if not self.shared:
-            return await self._call(rows)
+        if not self.isolates:
+            if all(row.predictor is rows[0].predictor for row in rows):
+                return await self._call_for_all(rows)
+            for row in rows:  # they are of several tasks, each with an adapter of its own
+                if row.payload is None:
+                    row.payload = batch_payload([row.memory], [row.observation])
+        call = self._call_for_strangers if self.isolates else self._call_for_all
         alike: dict[object, list[Row]] = defaultdict(list)
         for row in rows:
             form = signature(row.payload) if len(rows) > 1 else None
             alike[row.predictor.kind, form].append(row)
         answers: dict[Row, Any] = {}
         for group in alike.values():
-            answers.update(zip(group, await self._call_for_strangers(group), strict=True))
+            answers.update(zip(group, await call(group), strict=True))
         return [answers[row] for row in rows]
+
+    async def _call_for_all(self, rows: list[Row]) -> list[Any]:
+        try:
+            return await self._call(rows)
+        except Exception as error:
+            return [error] * len(rows)
 
     async def _call_for_strangers(self, rows: list[Row]) -> list[Any]:
         """One row may spoil a batch. The others are then asked again, from their state before."""
-        mixed = len({row.predictor for row in rows}) > 1
+        mixed = len(rows) > 1
         states: list[Any] = [row.context["state"] if row.context else {} for row in rows]
         saved = [_saved(state) if mixed else None for state in states]
         try:
@@ -87,9 +100,9 @@ class Engine:
         except BaseException as error:
             if not is_failure(error):
                 raise
-            if not mixed:
+            if not mixed or (None in saved and len({row.predictor for row in rows}) == 1):
                 return [error] * len(rows)
-            _log.warning("a batch of several clients' rows failed", exc_info=error)
+            _log.warning("a batch failed, so its rows are asked for one by one", exc_info=error)
         answers: list[Any] = []
         for row, state, before in zip(rows, states, saved, strict=True):
             if before is None:

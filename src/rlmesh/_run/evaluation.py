@@ -1,139 +1,252 @@
-"""A run: its episodes in turn, its hooks, and what is kept when it fails."""
+"""One task's part of a run: which episodes are left, its hooks, and what becomes of each."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import Any, Protocol
+import itertools
+import logging
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
-from rlmesh._rlmesh import add_note
+from rlmesh._provenance import Provenance
+from rlmesh._rlmesh import Cancelled, Outage, add_note
+from rlmesh._run.connected import Connected
 from rlmesh._run.driver import Cleanup, Driver
 from rlmesh._run.hooks import Listeners, RunContext, StepEvent
-from rlmesh._run.lane import Lane, Rules
+from rlmesh._run.joint import Joint
+from rlmesh._run.lane import Lane
 from rlmesh._run.options import PlayOptions
-from rlmesh._run.ports import Surroundings
 from rlmesh._run.roaming import roam
-from rlmesh._run.scheduler import together
 from rlmesh._run.scorecard import Scorecard
-from rlmesh._values import snapshot
-from rlmesh.results import RunResult
+from rlmesh._values import digest, snapshot
+from rlmesh.results import EpisodeResult, RunResult
 
+if TYPE_CHECKING:
+    from rlmesh._run.keeper import Keeper
 
-class Connected(Protocol):
-    """An env and a model, ready to play."""
-
-    lanes: list[Lane]
-    chunked: bool
-    around: Surroundings
-
-    def read(self, observation: Any, item: Any) -> Any: ...
-
-    def shown(self, value: Any) -> Any:
-        """In the env's own framework."""
+_log = logging.getLogger("rlmesh")
+_MOST_TRACEBACKS = 3
 
 
 class Evaluation:
     def __init__(
-        self, options: PlayOptions, hooks: Sequence[Any], context: RunContext, driver: Driver
+        self,
+        options: PlayOptions,
+        hooks: Sequence[Any],
+        driver: Driver,
+        *,
+        name: str | None = None,
+        session: RunContext | None = None,
     ) -> None:
-        self._options, self._context, self._driver = options, context, driver
-        self._listeners = Listeners(hooks, driver)
-        self._card = Scorecard(options)
-        self._pair: Connected | None = None
+        """`name` is a suite's for its task. A `session` outlives the run, and is hooks' context."""
+        self.options, self.name, self.card = options, name, Scorecard(options)
+        self.pair: Connected | None = None
+        self.met = False
+        self.playing = 0
+        self.releases: list[Cleanup] = []
+        """For what only this task uses."""
+        self._driver, self._session = driver, session
+        self._listeners, self._meeting = Listeners(hooks, driver), Joint()
+        self._keeper: Keeper | None = None
+        self._fresh: Iterator[int] = iter(range(options.count))
+        self._fresh_left = options.count
+        self._again: deque[tuple[int, int]] = deque()
+        self._endings: deque[Cleanup] | None = None
+        self._tracebacks = 0
 
-    async def run(
-        self, connect: Callable[[], Awaitable[Connected]], release: Cleanup | None
-    ) -> RunResult:
-        """Play every episode. With `release`, the pair exists for this run alone."""
-        error: BaseException | None = None
+    @property
+    def unplayed(self) -> int:
+        """How many episodes are waiting for a lane."""
+        return 0 if self.card.stopped_at else self._fresh_left + len(self._again)
+
+    @property
+    def unchecked(self) -> bool:
+        """Whether it has saved episodes, and does not know yet that they are of this model."""
+        return not self.met and self._keeper is not None and bool(self._keeper.saved)
+
+    @property
+    def finished(self) -> bool:
+        return self.met and not (self.unplayed or self.playing)
+
+    def take(self) -> tuple[int, int]:
+        """The index of the next episode, and which attempt at it this is."""
+        self.playing += 1
+        if self._again:
+            return self._again.popleft()
+        self._fresh_left -= 1
+        return next(self._fresh), 1
+
+    async def open(self) -> None:
+        """Before anything is built, so that a folder which cannot be used is refused at once."""
+        if self.options.out is not None:
+            await self._driver.aside(self._open_folder, self.options.out)
+
+    def _open_folder(self, out: str | os.PathLike[str]) -> None:
+        from rlmesh._run.keeper import Keeper  # msgspec is imported only for a saved run
+
+        in_suite = self.name is not None  # whose own lock covers it
+        self._keeper = keeper = Keeper(out, self.options, self.card.advisories, lock=not in_suite)
+        self._fresh = itertools.filterfalse(keeper.saved.__contains__, self._fresh)
+        self._fresh_left -= sum(index < self.options.count for index in keeper.saved)
+
+    async def meet(self, pair: Connected, lane: Lane) -> None:
+        """The task's env and the model are connected. Only the first lane to say so matters."""
+        self.pair = pair
+        if not self.met:
+            await self._meeting.do(functools.partial(self._meet, pair, lane))
+
+    async def _meet(self, pair: Connected, lane: Lane) -> None:
+        options, card, keeper = self.options, self.card, self._keeper
+        unwatched = not self._listeners.methods["on_step"]
+        self._rules = dataclasses.replace(options.rules(chunked=pair.chunked), unwatched=unwatched)
+        if not pair.contract.resets_lanes:
+            options.refuse_if_resets_are_needed()
+        card.meet(pair.contract)
+        if keeper or options.fingerprint or options.survives_errors:
+            found = await pair.provenance()
+            own = options.identity() | {"success_rule": card.rule_name}
+            card.provenance = Provenance(found.identity | own, found.fingerprint)
+        if keeper:
+            await keeper.begin(card.provenance, card.rule_declared, lane.twin())
+            card.resume([keeper.saved[i] for i in sorted(keeper.saved) if i < options.count])
+            await self._listeners.fire("_on_resume", keeper.saved.values())
+        self.met = True
+        await self._listeners.fire("on_run_start", self._session or pair)
+
+    async def play(self, lane: Lane, index: int, attempt: int, *, alone: bool) -> bool:
+        """Returns False if a connection was lost, so that the lane must be revived."""
+        options, fire, seed = self.options, self._listeners.fire, self.options.seed(index)
+        tally = start = None
         try:
-            self._pair = pair = await connect()
-            contract = pair.lanes[0].env.contract
-            rules = self._options.rules(chunked=pair.chunked)
-            rules = dataclasses.replace(rules, unwatched=not self._listeners.methods["on_step"])
-            if not contract.resets_lanes:
-                self._options.refuse_if_resets_are_needed()
-            self._card.meet(contract)
-            await self._listeners.fire("on_run_start", self._context)
-            indices, lanes = iter(range(self._options.count)), pair.lanes[: self._options.count]
-            pair.around.crowd.change(active=len(lanes) - pair.around.crowd.active)
-            await together(self._work(pair, lane, indices, rules) for lane in lanes)
-            if self._driver.stopped:
-                self._driver.raise_stop()
-            self._card.conclude()
-        except GeneratorExit:
-            raise
-        except BaseException as raised:
-            error = raised
-        result = self._result(with_telemetry=release is not None)
-        steps: list[Cleanup] = [lane.end for lane in self._pair.lanes] if self._pair else []
-        for method in self._listeners.methods["on_run_end"]:
-            steps.append(functools.partial(self._listeners.call, method, result))
-        if error := await self._driver.tidy([*steps, *filter(None, [release])], error):
-            vars(error)["partial_result"] = result
             try:
-                raise error
-            finally:
-                error = None  # else it would hold this frame, and this frame it
-        return result
-
-    def _result(self, *, with_telemetry: bool) -> RunResult:
-        if self._pair is None:
-            return self._card.result()
-        for advisory in self._pair.around.advisories:
-            self._card.advisories.add(advisory, severity=advisory.severity)
-        return self._card.result(self._pair.around.telemetry.rows() if with_telemetry else ())
-
-    async def _work(
-        self, pair: Connected, lane: Lane, indices: Iterator[int], rules: Rules
-    ) -> None:
-        """A free lane takes the next episode, so the budget bounds starts and not endings."""
-        for index in indices:
-            await self._play(pair, lane, index, rules)
-        pair.around.crowd.change(active=-1)
-
-    async def _play(self, pair: Connected, lane: Lane, index: int, rules: Rules) -> None:
-        seed, fire = self._options.seed(index), self._listeners.fire
-        tally = None
-        try:
-            observation, _ = await lane.reset(seed, self._options.trial_index_base + index, rules)
-            tally = lane.tally
-            self._card.started(seed, observation)
-            await fire("on_episode_start", episode=index, seed=seed)
-            if not rules.unwatched:
-                while not lane.done:
-                    last = await self._watched_step(pair, lane, index, observation)
-                    observation = last[0]
-            else:
-                rest = lane.finish(observation)
+                observation, _ = await lane.reset(
+                    seed, options.trial_index_base + index, self._rules
+                )
+                assert lane.episode is not None
+                start = lane.episode.start_digest if lane.episode.viewed else digest(observation)
+                tally = lane.tally
+                self.card.started(seed, start)
+                await fire("on_episode_start", episode=index, seed=seed)
+                if self._rules.unwatched and not (self._keeper and self._keeper.wants_first_action):
+                    rest = lane.finish(observation)
+                else:
+                    rest = self._finish_slowly(lane, index, start, observation, alone=alone)
+                    alone = False
                 del observation  # or it would be held for the whole episode
-                last = await (rest if self._driver.blocking or not lane.may_roam else roam(rest))
-            await fire("on_episode_end", self._card.finished(index, tally, last))
-            await lane.end()
+                # Lanes share a batcher and the like, which count on being used from one thread.
+                roams = alone and lane.may_roam and not self._driver.blocking
+                last = await (roam(rest) if roams else rest)
+            except Exception as error:
+                lost = isinstance(error, Outage)
+                await lane.explain(error)
+                if self._is_fatal(error, retry := lost and attempt <= options.retries):
+                    raise
+                self._log(error, index, retry=retry)
+                if retry:
+                    self._again.append((index, attempt + 1))
+                else:
+                    await self._record(self.card.failed(index, attempt, start, tally, error))
+                return await self._end(lane) and not lost
+            await self._record(self.card.finished(index, attempt, start, tally, last))
+            return await self._end(lane)
         except BaseException as error:
             moment = "at its reset" if tally is None else f"at step {tally.steps}"
-            add_note(error, f"in episode {index} (seed {seed}), {moment}")
+            add_note(error, f"in {self._episode_name(index)} (seed {seed}), {moment}")
             raise
+        finally:
+            self.playing -= 1
 
-    async def _watched_step(self, pair: Connected, lane: Lane, index: int, observation: Any) -> Any:
-        # Copied first: a policy may change its observation, and an env its action.
-        seen = snapshot(observation)
-        action = await lane.predict(observation)
-        sent = snapshot(action)
-        _, reward, terminated, truncated, info = last = await lane.step(action)
-        seed, step = self._options.seed(index), lane.tally.steps - 1
-        outcome = reward, terminated, truncated, snapshot(info)
-        read = functools.partial(pair.read, seen)
-        event = StepEvent(
+    def _episode_name(self, index: int) -> str:
+        return f"episode {index}" + ("" if self.name is None else f" of {self.name!r}")
+
+    def _is_fatal(self, error: Exception, retry: bool) -> bool:
+        stopped = self._driver.stopped or isinstance(error, Cancelled)
+        survivable = retry or self.options.on_error == "record"
+        return stopped or error is self._listeners.failure or not survivable
+
+    def _log(self, error: Exception, index: int, *, retry: bool) -> None:
+        self._tracebacks += not retry
+        shown = None if retry or self._tracebacks > _MOST_TRACEBACKS else error
+        fate = "is to be played again" if retry else "is recorded as an error"
+        name, cause = self._episode_name(index), self.card.error_text(error)
+        _log.warning("%s %s: %r", name, fate, cause, exc_info=shown)
+
+    async def _record(self, result: EpisodeResult) -> None:
+        self.card.add(result)
+        if self._keeper is not None:
+            self._gather_advisories()
+            self._keeper.add(result)
+        await self._listeners.fire("on_episode_end", result)
+
+    def _gather_advisories(self) -> None:
+        for advisory in self.pair.around.advisories if self.pair else ():
+            self.card.advisories.add(advisory, severity=advisory.severity)
+
+    async def _end(self, lane: Lane) -> bool:
+        try:
+            await lane.end()
+        except Outage:
+            if not self.options.survives_errors:
+                raise
+            return False
+        return True
+
+    async def _finish_slowly(
+        self, lane: Lane, index: int, start: str | None, observation: Any, *, alone: bool
+    ) -> Any:
+        """As `lane.finish`, while hooks want each step or the keeper a first action."""
+        watched, keeper = not self._rules.unwatched, self._keeper
+        while True:
+            # Copied first: a policy may change its observation, and an env its action.
+            seen = snapshot(observation) if watched else None
+            action = await lane.predict(observation)
+            if keeper is not None and not lane.tally.steps:
+                keeper.note_first_action(index, start, action, batched=not alone)
+            sent = snapshot(action)
+            last = await lane.step(action)
+            if watched:
+                await self._listeners.fire("on_step", self._event(lane, index, seen, sent, last))
+            if lane.done:
+                return last
+            observation = last[0]
+            if not watched:
+                return await lane.finish(observation)
+
+    def _event(self, lane: Lane, index: int, seen: Any, sent: Any, last: Any) -> StepEvent:
+        pair, (_, reward, terminated, truncated, info) = self.pair, last
+        assert pair is not None
+        return StepEvent(
             index,
-            seed,
-            step,
+            self.options.seed(index),
+            lane.tally.steps - 1,
             pair.shown(seen),
             pair.shown(sent),
-            *outcome,
+            reward,
+            terminated,
+            truncated,
+            snapshot(info),
             *lane.tally.last_ms,
-            read,
+            functools.partial(pair.read, seen),
         )
-        await self._listeners.fire("on_step", event)
-        return last
+
+    def endings(self) -> Iterator[Cleanup]:
+        """What remains to be done once no more will be played. Each step is given only once."""
+        if self._endings is None:
+            pair, call = self.pair, self._listeners.call
+            rows = pair.around.telemetry.rows() if pair and self._session is None else ()
+            self._gather_advisories()
+            self.result: RunResult = self.card.result(rows)
+            self._endings = deque(lane.end for lane in (pair.lanes if pair else ()))
+            self._endings.append(self._close_folder)
+            hooks = self._listeners.methods["on_run_end"]
+            self._endings += [functools.partial(call, method, self.result) for method in hooks]
+            self._endings += self.releases
+        while self._endings:
+            yield self._endings.popleft()
+
+    async def _close_folder(self) -> None:
+        if self._keeper is not None:
+            await self._driver.aside(self._keeper.close, self.result, self.card.stopped_at)

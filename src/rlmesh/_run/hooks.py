@@ -80,8 +80,11 @@ class RunHooks:
     def on_run_end(self, result: RunResult) -> Any:
         """Called exactly once, with the finished episodes, however the run ended."""
 
+    def _on_resume(self, saved: Iterable[EpisodeResult]) -> Any:
+        """These need not be played."""
 
-_EVENTS = tuple(name for name in vars(RunHooks) if name.startswith("on_"))
+
+_EVENTS = tuple(name for name in vars(RunHooks) if name.lstrip("_").startswith("on_"))
 
 
 def as_hooks(hooks: Any) -> tuple[Any, ...]:
@@ -98,6 +101,8 @@ class Listeners:
 
     def __init__(self, hooks: Iterable[Any], driver: Driver) -> None:
         self._driver = driver
+        self.failure: Exception | None = None
+        """What a hook raised. It ends the run, whatever `on_error` says."""
         self.methods: dict[str, list[Callable[..., Any]]] = {event: [] for event in _EVENTS}
         for hook in hooks:
             for event, methods in self.methods.items():
@@ -110,6 +115,10 @@ class Listeners:
             await self.call(method, *arguments, **keywords)
 
     async def call(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
-        result = method(*arguments, **keywords)
-        if result is not None and inspect.iscoroutine(result):
-            await (self._driver.launch(result) if self._driver.blocking else InTask(result))
+        try:
+            result = method(*arguments, **keywords)
+            if result is not None and inspect.iscoroutine(result):
+                await (self._driver.launch(result) if self._driver.blocking else InTask(result))
+        except Exception as error:
+            self.failure = error
+            raise

@@ -22,7 +22,8 @@ from rlmesh._contract import TRIAL_INDEX
 from rlmesh._core.tally import Tally
 from rlmesh._rlmesh import Cancelled
 from rlmesh._run.driver import Driver
-from rlmesh._run.ports import DistantEnv, EnvPort, Episode, ModelPort
+from rlmesh._run.ports import DistantEnv, EnvPort, Episode, ModelPort, Served
+from rlmesh._values import snapshot
 from rlmesh.results.telemetry import Telemetry
 
 
@@ -54,7 +55,6 @@ class Lane:
         self._ahead: Awaitable[list[Any]] | None = None
         self._steppable = False
         self._distant = env if isinstance(env, DistantEnv) else None
-        # Lanes share a batcher and the like, which count on being used from one thread.
         self.may_roam = env.contract.num_envs == 1 and not getattr(env, "stays", False)
         self._start_tally(Rules())
 
@@ -200,6 +200,27 @@ class Lane:
                 await self._ahead
         self.episode = self._ahead = None
         await self._model.end()
+
+    def twin(self) -> Lane:
+        """On the same ports, for work that is to leave no trace in the telemetry."""
+        return Lane(self.env, self._model, self._driver, Telemetry())
+
+    async def forget(self) -> None:
+        """Have the model take the next observation for the first of a like episode."""
+        episode = self.episode
+        assert episode is not None
+        await self.end()
+        await self._begin(Episode(episode.seed, info=snapshot(episode.info)), Rules())
+
+    async def explain(self, error: Exception) -> None:
+        """Add what the env's port knows of the cause, such as how a worker died."""
+        if explain := getattr(self.env, "explain", None):
+            await explain(error)
+
+    async def revive(self) -> None:
+        for port in (self.env, self._model):
+            if isinstance(port, Served):
+                await port.revive()
 
     async def fail(self, error: BaseException) -> None:
         """Called when a reset, predict or step made by hand has raised."""

@@ -142,7 +142,7 @@ class LocalModel:
         memory, worker = self._memory, self._worker
         if self._batched:
             row = Row(self._predictor, memory, observation, context=self._context(memory))
-            if self._engine.shared or memory.episode.prefetches:
+            if self._engine.isolates or memory.episode.prefetches:
                 row.payload = self._prepare(memory, observation)
             actions = await self._engine.batcher.ask(row)
         elif self._is_async or (self._driver.blocking and not (worker.pinned or worker.backlog)):

@@ -14,7 +14,7 @@ from rlmesh._contract import EnvContract
 from rlmesh._env import Transition
 from rlmesh._run.crowd import Crowd
 from rlmesh._run.pending import Pending
-from rlmesh._run.ports import Episode
+from rlmesh._run.ports import Episode, Served
 from rlmesh._run.scheduler import next_turn
 from rlmesh._vector import (
     DISABLED,
@@ -55,6 +55,7 @@ class Lockstep:
         self._ended: set[int] = set()
         self._filler: Any = _ROLL
         self._begun = False
+        self._spoilt: dict[int, Exception] = {}  # lanes whose episodes went with a failed call
         self._busy: list[Pending[None]] = []
         crowd.in_lockstep = True
         crowd.watchers.append(self._look)
@@ -82,12 +83,28 @@ class Lockstep:
             self._ended -= seeds.keys()
             mask = np.array([lane in seeds for lane in range(self._count)])
             return await self.env.reset_batch(seed, {**(options or {}), "reset_mask": mask})
+        except Exception as error:
+            self._spoil(error)
+            raise
         finally:
             self._busy.remove(turn)
             if self._busy:
                 self._busy[0].finish()
 
+    def _spoil(self, error: Exception) -> None:
+        """Nobody can say which lane a call failed on, or where it has left the others."""
+        self._spoilt, self._begun = dict.fromkeys(range(self._count), error), False
+        waiting, self._actions = self._actions, {}
+        self._crowd.parked -= len(waiting)
+        for _, outcome in waiting.values():
+            outcome.finish(error=error)
+
     async def reset(self, lane: int, seed: int | None, options: dict[str, Any] | None) -> Start:
+        start = await self._reset(lane, seed, options)
+        self._spoilt.pop(lane, None)
+        return start
+
+    async def _reset(self, lane: int, seed: int | None, options: dict[str, Any] | None) -> Start:
         if not self.contract.resets_lanes and self._begun and not self._resets:
             if lane in self._starts:
                 return self._starts.pop(lane)
@@ -104,7 +121,12 @@ class Lockstep:
         if len(self._resets) == 1:
             await next_turn()  # the lanes that ended on the same step share one call
             asked, self._resets = self._resets, {}
-            batch, infos = await self._reset_lanes({i: s for i, (s, _) in asked.items()}, None)
+            try:
+                batch, infos = await self._reset_lanes({i: s for i, (s, _) in asked.items()}, None)
+            except Exception as error:
+                for _, waiting in asked.values():
+                    waiting.finish(error=error)
+                raise
             for i, (_, waiting) in asked.items():
                 waiting.finish(self._start_of(batch, infos, i))
         return await start
@@ -117,6 +139,8 @@ class Lockstep:
                 first.finish(None)
 
     async def step(self, lane: int, action: Any) -> Transition:
+        if lane in self._spoilt:
+            raise self._spoilt[lane]
         self._actions[lane] = action, (outcome := Pending[Transition | None]())
         self._crowd.change(parked=1)
         return await outcome or await self._step_all(lane)
@@ -125,12 +149,16 @@ class Lockstep:
         contract, (arrived, self._actions) = self.contract, (self._actions, {})
         given = {lane: action for lane, (action, _) in arrived.items() if action is not _ROLL}
         self._filler = next(iter(given.values()), self._filler)
-        if contract.autoreset_mode == DISABLED and (idle := self._ended - arrived.keys()):
-            await self._reset_lanes(dict.fromkeys(idle), None)
         rows = [given.get(lane, self._filler) for lane in range(self._count)]
-        batch, rewards, terminated, truncated, infos = await self.env.step(
-            batch_of(contract.action_space, rows)
-        )
+        try:
+            if contract.autoreset_mode == DISABLED and (idle := self._ended - arrived.keys()):
+                await self._reset_lanes(dict.fromkeys(idle), None)
+            stepped = await self.env.step(batch_of(contract.action_space, rows))
+        except Exception as error:
+            self._actions |= arrived
+            self._spoil(error)
+            raise
+        batch, rewards, terminated, truncated, infos = stepped
         self._ended = set(np.flatnonzero(np.logical_or(terminated, truncated)).tolist())
         self._crowd.parked -= len(arrived)
         for lane, (_, outcome) in arrived.items():
@@ -159,6 +187,10 @@ class LockstepLane:
 
     async def step(self, action: Any) -> Transition:
         return await self._lockstep.step(self._lane, action)
+
+    async def revive(self) -> None:
+        if isinstance(self._lockstep.env, Served):
+            await self._lockstep.env.revive()
 
     async def render(self) -> Any:
         return await self._lockstep.env.render(self._lane)

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from rlmesh._contract import choose_edition
+from rlmesh._provenance import plain
 from rlmesh._run.cancel import CancelToken
 from rlmesh._run.hooks import RunHooks, as_hooks
 from rlmesh._run.lane import Rules
 from rlmesh._run.methods import predict_seed
 from rlmesh._run.predictor import MAX_HORIZON
-from rlmesh.results import EpisodeResult
+from rlmesh._values import digest
+from rlmesh.results import EpisodeResult, intervals
 
 SuccessRule = str | Callable[[dict[str, Any], EpisodeResult], Any]
 DEFAULT_MAX_STEPS = 100_000
 DEFAULT_REQUEST_TIMEOUT = 300.0
+MOST_WORKERS = 4096
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -98,19 +102,35 @@ class PlayOptions:
     stop_on_success: bool = False
     progress: bool | None = None
     """None shows a progress bar in a terminal or a notebook."""
+    out: str | os.PathLike[str] | None = None
+    """A folder to save each episode in as it ends. The same call on it resumes."""
+    checkpoint: str | None = None
+    """A label for the model's weights, which a resumed run must share."""
+    fingerprint: bool = False
+    """Fill the result's `identity` and `fingerprint`, as a saved run does."""
+    retries: int = 0
+    """How often to play an episode again after a lost connection, a dead worker or a timeout."""
+    on_error: Literal["raise", "record"] = "raise"
+    """"record" notes an error on its episode, and goes on."""
+    until_width: float | None = None
+    """Stop once a 95% confidence sequence for the success rate is this narrow."""
 
     def __post_init__(self) -> None:
         self._seeds = None
         if self.seeds is not None:
             if isinstance(self.seeds, str) or not isinstance(self.seeds, Iterable):
                 raise TypeError(f"seeds must be a list or range of integers, got {self.seeds!r}")
-            self._seeds = [as_seed(seed) for seed in self.seeds]
-        self.count = 1 if self._seeds is None else len(self._seeds)
+            self.seeds = self._seeds = [as_seed(seed) for seed in self.seeds]
+        count = None if self._seeds is None else len(self._seeds)
         if self.episodes is not None:
             episodes = whole_number("episodes", self.episodes, 0)
-            if self._seeds is not None and episodes != self.count:
-                raise ValueError(f"episodes={episodes} does not match the {self.count} seeds given")
-            self.count = episodes
+            if count not in (None, episodes):
+                raise ValueError(f"episodes={episodes} does not match the {count} seeds given")
+            count = episodes
+        self._check_handling()
+        self.count = 1 if count is None else count
+        if count is None and self.until_width is not None:
+            self.count = intervals.episodes_for_width(self.until_width)
         base = as_seed(self.base_seed)
         self._first_seed = None if base is None else predict_seed(base, 0)
         if self.max_episode_steps is not None:
@@ -121,10 +141,47 @@ class PlayOptions:
         check_success_rule(self.success)
         self.all_hooks = as_hooks(self.hooks)
 
+    def _check_handling(self) -> None:
+        self.retries = whole_number("retries", self.retries, 0)
+        if self.on_error not in ("raise", "record"):
+            raise ValueError(f'on_error must be "raise" or "record", got {self.on_error!r}')
+        self.survives_errors = self.retries > 0 or self.on_error == "record"
+        if self.until_width is not None and not 0.001 <= self.until_width < 1:
+            raise ValueError(
+                f"until_width must be a share from 0.001 to below 1, such as 0.1, got "
+                f"{self.until_width!r}"
+            )
+        if self.out is not None and not (isinstance(self.out, str | os.PathLike) and self.out):
+            raise ValueError(f"out must be the path of a folder, or None, got {self.out!r}")
+
+    def identity(self) -> dict[str, Any]:
+        """The settings on which results depend, but for the success rule, which an env may set."""
+        return {
+            "episodes": self.count,
+            "seeds": self._seeds_in_short(),
+            "trial_index_base": self.trial_index_base,
+            "max_episode_steps": int(self.max_episode_steps or DEFAULT_MAX_STEPS),
+            "max_episode_seconds": plain(self.max_episode_seconds),
+            "stop_on_success": bool(self.stop_on_success),
+            "prefetch_lead": self.prefetch_lead,
+            "checkpoint": plain(self.checkpoint),
+        }
+
+    def _seeds_in_short(self) -> str | None:
+        if self._seeds is None:
+            return None if self.base_seed is None else f"from base {as_seed(self.base_seed)}"
+        seeds, first = self._seeds, next(iter(self._seeds), None)
+        if first is not None and len(seeds) > 1 and seeds == list(range(first, first + len(seeds))):
+            return f"{first}..{seeds[-1]}"
+        more = f", ... (digest {digest(str(seeds))})" if len(seeds) > 10 else ""
+        return ", ".join(map(str, seeds[:10])) + more
+
     def refuse_if_resets_are_needed(self) -> None:
         needs = ("seeds", "base_seed", "max_episode_steps", "max_episode_seconds")
         given = [name for name in needs if getattr(self, name) is not None]
-        given += [name for name in ("trial_index_base", "stop_on_success") if getattr(self, name)]
+        flags = ("trial_index_base", "stop_on_success", "retries")
+        given += [name for name in flags if getattr(self, name)]
+        given += ["on_error"] * (self.on_error == "record")
         if given:
             raise ValueError(
                 f"{', '.join(given)}: these need the runtime to own resets, but this vector env "
@@ -147,12 +204,44 @@ class PlayOptions:
         )
 
 
+def overridden_keywords(general: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """`own` over `general`, where the keywords that choose episodes bear on one another."""
+    merged, seeds = {**general, **own}, general.get("seeds")
+    if "seeds" in own:
+        merged["episodes"] = own.get("episodes")
+    elif "base_seed" in own and seeds is not None:
+        merged |= {"seeds": None, "episodes": own.get("episodes", len(seeds))}
+    elif "episodes" in own and seeds is not None:
+        merged["seeds"] = seeds[: whole_number("episodes", own["episodes"], 0)]
+    return merged
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ray:
+    """As `launcher=`, where and how to place workers on a Ray cluster."""
+
+    address: str | None = None
+    """For `ray.init`, unless the process has called that already."""
+    env_resources: Mapping[str, Any] | None = None
+    """Ray's options for each env's actor, such as `num_cpus`, `num_gpus` and `resources`."""
+    model_resources: Mapping[str, Any] | None = None
+    """Likewise for each of the model's `replicas`. With None, the model stays in this process."""
+
+
 @dataclass(kw_only=True)
 class RunOptions(PlayOptions, SessionOptions):
     replicas: int = 1
     """How many instances of the model to build, for a vector env's lanes to share."""
+    workers: int | Literal["auto"] = 1
+    """How many envs to play at once, each in a process of its own. One plays in this process."""
+    launcher: Literal["local", "ray"] | Ray = "local"
 
     def __post_init__(self) -> None:
         SessionOptions.__post_init__(self)
         PlayOptions.__post_init__(self)
         whole_number("replicas", self.replicas, 1)
+        if self.workers != "auto" and whole_number("workers", self.workers, 1) > MOST_WORKERS:
+            raise ValueError(f"workers must be at most {MOST_WORKERS}, got {self.workers}")
+        self.launcher = Ray() if self.launcher == "ray" else self.launcher
+        if not (self.launcher == "local" or isinstance(self.launcher, Ray)):
+            raise ValueError(f'launcher must be "local", "ray" or a Ray(), got {self.launcher!r}')

@@ -38,6 +38,8 @@ class Episode:
     info: dict[str, Any] = field(default_factory=dict)
     viewed: bool = False
     """Whether its observations come through the model's view, and not as the env gave them."""
+    start_digest: str | None = None
+    """If it is viewed, the server's digest of the first observation as the env gave it."""
     prefetches: bool = False
     """Whether `infer_ahead` may follow an `infer` of the same step."""
 
@@ -79,6 +81,14 @@ class DistantEnv(Protocol):
 
     def plan(self, actions: list[Any], *, every_observation: bool, stop_on_success: bool) -> None:
         """These will follow the next step's. Unless asked for, their observations may be None."""
+
+
+@runtime_checkable
+class Served(Protocol):
+    """A port, of either kind, whose connection can be lost."""
+
+    async def revive(self) -> None:
+        """Dial again if need be."""
 
 
 class ModelPort(Protocol):

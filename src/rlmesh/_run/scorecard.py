@@ -5,21 +5,25 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
 
 from rlmesh._contract import SUCCESS_RULE_KEY, EnvContract
 from rlmesh._core.tally import Tally
 from rlmesh._env import Transition
+from rlmesh._provenance import Provenance
+from rlmesh._run.early_stop import EarlyStop
 from rlmesh._run.options import PlayOptions, SuccessRule, check_success_rule
-from rlmesh._values import digest
 from rlmesh.results import EpisodeResult, RunResult, TelemetryRow
 from rlmesh.results.advisories import Advisories
+
+_LONGEST_ERROR = 2000
 
 
 class Scorecard:
     def __init__(self, options: PlayOptions) -> None:
-        self.advisories = Advisories()
+        self.advisories, self.provenance = Advisories(), Provenance({}, {})
         self._options, self._owns_resets = options, True
+        self._stop = None if options.until_width is None else EarlyStop(options.until_width)
         self._rule: SuccessRule | None = options.success
         self._episodes: list[EpisodeResult] = []
         # For each seed that the run repeats, how its first episode began.
@@ -34,9 +38,26 @@ class Scorecard:
             uses = Counter(map(self._options.seed, range(self._options.count)))
             self._starts = {seed: None for seed, n in uses.items() if n > 1 and seed is not None}
 
-    def started(self, seed: int | None, observation: Any) -> None:
+    @property
+    def rule_declared(self) -> bool:
+        return self._rule is not None
+
+    @property
+    def rule_name(self) -> str:
+        rule = self._rule or "final"
+        return rule if isinstance(rule, str) else getattr(rule, "__name__", "custom")
+
+    @property
+    def stopped_at(self) -> int | None:
+        """After how many episodes the rate was known well enough, if it has been."""
+        return None if self._stop is None else self._stop.stopped_at
+
+    def resume(self, saved: Sequence[EpisodeResult]) -> None:
+        for episode in saved:
+            self.add(episode)
+
+    def started(self, seed: int | None, start: str | None) -> None:
         if seed in self._starts:
-            start = digest(observation)
             if self._starts[seed] not in (None, start):
                 self.advisories.warn(
                     f"the env ignores its seed: two episodes with seed {seed} began differently, "
@@ -45,7 +66,36 @@ class Scorecard:
                 )
             self._starts[seed] = start
 
-    def finished(self, index: int, tally: Tally, last: Transition) -> EpisodeResult:
+    def _trial(self, index: int) -> int | None:
+        return self._options.trial_index_base + index if self._owns_resets else None
+
+    @staticmethod
+    def error_text(error: Exception) -> str:
+        cause = str(error).partition("\n\nOn the server:")[0]
+        notes = "".join(f"; {note}" for note in getattr(error, "__notes__", ()))
+        text = f"{type(error).__name__}: {cause}{notes}"[:_LONGEST_ERROR]
+        return text.encode(errors="backslashreplace").decode()
+
+    def failed(
+        self, index: int, attempt: int, start: str | None, tally: Tally | None, error: Exception
+    ) -> EpisodeResult:
+        return EpisodeResult(
+            index=index,
+            seed=self._options.seed(index),
+            steps=tally.steps if tally else 0,
+            reward=tally.reward if tally else 0.0,
+            terminated=False,
+            truncated=False,
+            duration_s=tally.seconds if tally else 0.0,
+            trial=self._trial(index),
+            start_digest=start,
+            attempts=attempt,
+            error=self.error_text(error),
+        )
+
+    def finished(
+        self, index: int, attempt: int, start: str | None, tally: Tally, last: Transition
+    ) -> EpisodeResult:
         _, _, terminated, truncated, info = last
         predict_ms, step_ms = tally.mean_ms
         result = EpisodeResult(
@@ -59,36 +109,47 @@ class Scorecard:
             duration_s=tally.seconds,
             predict_ms=predict_ms,
             step_ms=step_ms,
-            trial=self._options.trial_index_base + index if self._owns_resets else None,
+            trial=self._trial(index),
             success_final=tally.success_final,
             success_any=tally.success_any,
             first_success_step=tally.first_success_step,
+            start_digest=start,
+            attempts=attempt,
         )
         if callable(self._rule):
             verdict = self._rule(info, result)
             result = dataclasses.replace(result, success=None if verdict is None else bool(verdict))
-        self._episodes.append(result)
         if math.isnan(tally.reward):
             self.advisories.warn(f"the reward of episode {index} is NaN", once="reward")
         return result
 
+    def add(self, episode: EpisodeResult) -> None:
+        if self._stop is not None:
+            self._stop.feed(episode)
+        self._episodes.append(episode)
+
     def conclude(self) -> None:
         result = self.result()
         if result.success_is_ambiguous:
-            ever = sum(bool(episode.success_any) for episode in result.episodes)
-            last = sum(bool(episode.success_final) for episode in result.episodes)
+            ever = sum(bool(episode.success_any) for episode in result.scored)
+            last = sum(bool(episode.success_final) for episode in result.scored)
             self.advisories.warn(
-                f"{ever} of {result.num_episodes} episodes succeeded at some step, but {last} at "
+                f"{ever} of {len(result.scored)} episodes succeeded at some step, but {last} at "
                 'their final step, which is what was counted; pass success="any" or '
                 'success="final" to say which this benchmark means'
             )
 
     def result(self, telemetry: tuple[TelemetryRow, ...] = ()) -> RunResult:
-        rule = self._rule or "final"
+        planned = self.stopped_at or self._options.count
+        counted = [episode for episode in self._episodes if episode.index < planned]
         return RunResult(
-            tuple(sorted(self._episodes, key=lambda episode: episode.index)),
+            tuple(sorted(counted, key=lambda episode: episode.index)),
             telemetry,
             tuple(self.advisories),
-            success_rule=rule if isinstance(rule, str) else getattr(rule, "__name__", "custom"),
-            success_rule_declared=self._rule is not None,
+            success_rule=self.rule_name,
+            success_rule_declared=self.rule_declared,
+            num_missing=planned - len(counted),
+            until_width=self._options.until_width,
+            identity=self.provenance.identity,
+            fingerprint=self.provenance.fingerprint,
         )

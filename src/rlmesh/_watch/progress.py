@@ -3,38 +3,59 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rlmesh._run.hooks import RunContext, RunHooks
 from rlmesh.results import EpisodeResult, RunResult
 
 
-def progress_hooks(wanted: bool | None, episodes: int) -> list[RunHooks]:
+def progress_hooks(wanted: bool | None, counts: Sequence[int]) -> list[RunHooks]:
+    """One bar for all the tasks of a run, which have that many episodes each."""
     if wanted is None:
         in_notebook = "ipykernel" in sys.modules
         wanted = in_notebook or (sys.stderr is not None and sys.stderr.isatty())
-    return [_Progress(episodes)] if wanted else []
+    return [_Progress(counts)] if wanted else []
 
 
 class _Progress(RunHooks):
-    def __init__(self, episodes: int) -> None:
-        self._episodes, self._judged, self._succeeded = episodes, 0, 0
+    def __init__(self, counts: Sequence[int]) -> None:
+        self._episodes, self._tasks_left = sum(counts), len(counts)
+        self._judged = self._succeeded = self._errors = 0
         self._bar: Any = None
 
-    def on_run_start(self, context: RunContext) -> None:
+    def on_run_start(self, context: RunContext | None) -> None:
         from tqdm import tqdm
 
-        # tqdm's monitor is a thread that would outlive the run.
-        bar_type = type("Bar", (tqdm,), {"monitor_interval": 0})
-        self._bar = bar_type(total=self._episodes, unit="episode", miniters=1, dynamic_ncols=True)
+        if self._bar is None:
+            # tqdm's monitor is a thread that would outlive the run.
+            kind = type("Bar", (tqdm,), {"monitor_interval": 0})
+            self._bar = kind(total=self._episodes, unit="episode", miniters=1, dynamic_ncols=True)
+
+    def _count(self, result: EpisodeResult) -> None:
+        self._judged += result.success is not None
+        self._succeeded += bool(result.success)
+        self._errors += result.error is not None
+
+    def _label(self) -> None:
+        parts = [f"success {self._succeeded}/{self._judged}"] * bool(self._judged)
+        parts += [f"errors {self._errors}"] * bool(self._errors)
+        self._bar.set_postfix_str(", ".join(parts), refresh=False)
+
+    def _on_resume(self, saved: Iterable[EpisodeResult]) -> None:
+        self.on_run_start(None)
+        for result in saved:
+            self._count(result)
+            self._bar.n = self._bar.last_print_n = self._bar.n + 1  # so the rate leaves them out
+            self._bar.initial += 1
+        self._label()
 
     def on_episode_end(self, result: EpisodeResult) -> None:
-        if result.success is not None:
-            self._judged += 1
-            self._succeeded += result.success
-            self._bar.set_postfix_str(f"success {self._succeeded}/{self._judged}", refresh=False)
+        self._count(result)
+        self._label()
         self._bar.update()
 
     def on_run_end(self, result: RunResult) -> None:
-        if self._bar is not None:
+        self._tasks_left -= 1
+        if self._bar is not None and not self._tasks_left:
             self._bar.close()

@@ -27,6 +27,9 @@ class Advisories:
     def __iter__(self) -> Iterator[RunAdvisory]:
         return iter(list(self._seen.values()))
 
+    def __len__(self) -> int:
+        return len(self._seen)
+
     def add(self, message: str, *, once: Hashable = None, severity: str = "caution") -> bool:
         """Returns whether it is the first of its kind, which is `once` or else the message."""
         key = once or message

@@ -29,3 +29,9 @@ class EpisodeResult:
     success_any: bool | None = None
     first_success_step: int | None = None
     """Counted from 0, like `StepEvent.step`."""
+    start_digest: str | None = None
+    """Of the first observation, so that two episodes can be seen to have begun alike."""
+    attempts: int = 1
+    """More than one if `retries` has had it played again."""
+    error: str | None = None
+    """What ended it, under `on_error="record"`. It then has no verdict, and is not scored."""

@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
-import html
-from dataclasses import dataclass
+import dataclasses
+import operator
+import os
+from dataclasses import dataclass, field
+from typing import Any
 
+from rlmesh.results import intervals
 from rlmesh.results.advisories import RunAdvisory
 from rlmesh.results.episode import EpisodeResult
+from rlmesh.results.intervals import Interval
 from rlmesh.results.telemetry import TelemetryRow, format_rows
+from rlmesh.results.text import csv_text, html_table, percent_range, printable, write_whole
 
+_COLUMNS = tuple(column.name for column in dataclasses.fields(EpisodeResult))
 _TABLE_COLUMNS = ("index", "seed", "steps", "reward", "terminated", "truncated", "success")
 _TABLE_ROWS = 20
+_row_of = operator.attrgetter(*_COLUMNS)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class RunResult:
-    """The finished episodes of a run, in order of index."""
+    """The finished episodes of a run, in order of index.
+
+    Rates, means and intervals are over the episodes that have no `error`.
+    """
 
     episodes: tuple[EpisodeResult, ...] = ()
     telemetry: tuple[TelemetryRow, ...] = ()
@@ -25,10 +36,34 @@ class RunResult:
     """"final", "any", or the name of the function that judged the episodes."""
     success_rule_declared: bool = True
     """False if nobody chose the rule and it is merely the default."""
+    num_missing: int = 0
+    """How many more episodes the run was to play. It has failed, or is still going."""
+    until_width: float | None = None
+    """Set if the run could stop early, which makes its interval a confidence sequence's."""
+    identity: dict[str, Any] = field(default_factory=dict, compare=False)
+    """What was evaluated on what, and how. Empty unless the run was saved or fingerprinted."""
+    fingerprint: dict[str, Any] = field(default_factory=dict, compare=False)
+    """The software that the env, the model and the run's driver each ran on."""
+
+    @staticmethod
+    def load(out: str | os.PathLike[str]) -> RunResult:
+        """Read a saved run, finished or not."""
+        from rlmesh.results.store import load_run
+
+        return load_run(out)
 
     @property
     def num_episodes(self) -> int:
         return len(self.episodes)
+
+    @property
+    def scored(self) -> list[EpisodeResult]:
+        """The episodes that have no error."""
+        return [episode for episode in self.episodes if episode.error is None]
+
+    @property
+    def num_errors(self) -> int:
+        return len(self.episodes) - len(self.scored)
 
     @property
     def total_steps(self) -> int:
@@ -36,65 +71,109 @@ class RunResult:
 
     @property
     def mean_reward(self) -> float:
-        return sum(episode.reward for episode in self.episodes) / (len(self.episodes) or 1)
+        scored = self.scored
+        return sum(episode.reward for episode in scored) / (len(scored) or 1)
+
+    @property
+    def num_successes(self) -> int | None:
+        """None if no episode is scored, or if any of them has no verdict."""
+        return self._count("success")
 
     @property
     def success_rate(self) -> float | None:
-        """None if there are no episodes, or if any of them has no verdict."""
-        count = self._count("success")
-        return None if count is None else count / len(self.episodes)
+        return None if (count := self.num_successes) is None else count / len(self.scored)
+
+    @property
+    def success_rate_if_errors_failed(self) -> float | None:
+        return None if (count := self.num_successes) is None else count / len(self.episodes)
 
     @property
     def success_is_ambiguous(self) -> bool:
         """Whether the rate depends on a choice of rule that nobody made."""
         return not self.success_rule_declared and any(
-            episode.success_any != episode.success_final for episode in self.episodes
+            episode.success_any != episode.success_final for episode in self.scored
         )
+
+    def success_interval(self, level: float = 0.95) -> Interval | None:
+        """Wilson's, or after `until_width`, one that allows for stopping. None without a rate."""
+        count = self.num_successes
+        return None if count is None else self._interval(count, len(self.scored), level)
+
+    def reward_interval(self, level: float = 0.95) -> Interval | None:
+        """For `mean_reward`, by a seeded bootstrap. None if no episode is scored."""
+        rewards = [episode.reward for episode in self.scored]
+        return intervals.mean_interval([rewards], level) if rewards else None
 
     def format_telemetry(self) -> str:
         return format_rows(self.telemetry)
 
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, with the figures of the summary."""
+        interval = self.success_interval()
+        return {
+            "episodes": [dict(zip(_COLUMNS, _row_of(one), strict=True)) for one in self.episodes],
+            "mean_reward": self.mean_reward,
+            "success_rate": self.success_rate,
+            "success_interval": interval and list(interval),
+            "success_rule": self.success_rule,
+            "num_errors": self.num_errors,
+            "success_rate_if_errors_failed": self.success_rate_if_errors_failed,
+            "num_missing": self.num_missing,
+            "advisories": list(map(str, self.advisories)),
+            "identity": self.identity,
+            "fingerprint": self.fingerprint,
+        }
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """A row for each episode."""
+        write_whole(path, csv_text([_COLUMNS, *map(_row_of, self.episodes)]))
+
     def _count(self, flag: str) -> int | None:
-        flags = [getattr(episode, flag) for episode in self.episodes]
+        flags = [getattr(episode, flag) for episode in self.scored]
         return None if not flags or None in flags else sum(flags)
 
-    def _rate(self, flag: str, rule: str) -> str:
-        count, total = self._count(flag), len(self.episodes)
-        if count is not None:
-            return f"{count / total:.1%} ({count}/{total}, rule: {rule})"
-        missing = sum(getattr(episode, flag) is None for episode in self.episodes)
+    def _interval(self, count: int, total: int, level: float = 0.95) -> Interval:
+        method = intervals.wilson if self.until_width is None else intervals.sequence
+        return method(count, total, level)
+
+    def _rate(self, flag: str, rule: str, total: int) -> str:
+        if (count := self._count(flag)) is not None:
+            interval = percent_range(self._interval(count, total))
+            return f"{count / total:.1%} ({count}/{total}, rule: {rule}), 95% interval {interval}"
+        if not total and self.episodes:
+            return "unknown (every episode has an error)"
+        missing = sum(getattr(episode, flag) is None for episode in self.scored)
         return f"unknown (no success flag in {missing} of {total} episodes)"
 
-    def _summary(self) -> list[tuple[str, str]]:
+    def summary(self) -> list[tuple[str, str]]:
+        """The lines that it prints as, each with its label."""
+        scored, errors = len(self.scored), self.num_errors
         lines = [
             ("episodes", f"{self.num_episodes} ({self.total_steps} steps)"),
             ("mean reward", f"{self.mean_reward:.6g}"),
-            ("success", self._rate("success", self.success_rule)),
+            ("success", self._rate("success", self.success_rule, scored)),
         ]
         if self.success_is_ambiguous:
-            lines.append(("", self._rate("success_any", "any")))
+            lines.append(("", self._rate("success_any", "any", scored)))
+        if first := next((one for one in self.episodes if one.error is not None), None):
+            lines.append(
+                ("errors", f"{errors}, left out above; episode {first.index}: {first.error}")
+            )
+            if self.num_successes is not None:
+                rate = self._rate("success", self.success_rule, scored + errors)
+                lines.append(("", f"if they had all failed: {rate}"))
+        if self.num_missing:
+            lines.append(("unfinished", f"{self.num_missing} more episodes were to be played"))
         return lines + [("caution", note) for note in self.advisories if note.severity != "info"]
 
     def __str__(self) -> str:
-        return "\n".join(f"{name:13}{printable(text)}" for name, text in self._summary())
+        return "\n".join(f"{name:13}{printable(text)}" for name, text in self.summary())
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        def row(cell: str, items: tuple[object, ...]) -> str:
-            cells = "".join(f"<{cell}>{html.escape(str(item))}</{cell}>" for item in items)
-            return f"<tr>{cells}</tr>"
-
-        summary = "".join(row("td", line) for line in self._summary())
-        episodes = row("th", _TABLE_COLUMNS) + "".join(
-            row("td", tuple(getattr(episode, column) for column in _TABLE_COLUMNS))
-            for episode in self.episodes[:_TABLE_ROWS]
-        )
+        columns = _TABLE_COLUMNS + ("error",) * bool(self.num_errors)
+        rows = map(operator.attrgetter(*columns), self.episodes[:_TABLE_ROWS])
         hidden = self.num_episodes - _TABLE_ROWS
         more = f"<p>and {hidden} more</p>" if hidden > 0 else ""
-        return f"<table>{summary}</table><table>{episodes}</table>{more}"
-
-
-def printable(text: str) -> str:
-    """`text` with control characters spelt out, so that it cannot drive a terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+        return html_table(self.summary(), headed=False) + html_table([columns, *rows]) + more

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rlmesh._core.tally import Meter, Series
+from rlmesh.results.text import aligned
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,11 +60,4 @@ def format_rows(rows: Sequence[TelemetryRow]) -> str:
         digits = 3 if row.unit == "ms" else 0
         avg, p50, p95, p99 = (f"{x:.{digits}f}" for x in (row.avg, row.p50, row.p95, row.p99))
         table.append((row.op, row.metric, row.unit, str(row.count), avg, p50, p95, p99))
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if column < 3 else cell.rjust(width)
-            for column, (cell, width) in enumerate(zip(line, widths, strict=True))
-        )
-        for line in table
-    )
+    return aligned(table, names=3)

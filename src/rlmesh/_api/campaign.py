@@ -1,0 +1,125 @@
+"""A whole `run` or `run_suite`: it builds what it needs, plays every task, and closes it all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from rlmesh._api.env_targets import EnvTarget, env_target, recipe_for_workers
+from rlmesh._api.model_core import is_local_model
+from rlmesh._api.model_targets import ModelTarget, model_target
+from rlmesh._api.pair import connect
+from rlmesh._rlmesh import add_note
+from rlmesh._run.crowd import Crowd
+from rlmesh._run.driver import Cleanup, Driver
+from rlmesh._run.evaluation import Evaluation
+from rlmesh._run.options import Ray, RunOptions
+from rlmesh._run.shift import conduct, play_on
+from rlmesh._watch.progress import progress_hooks
+
+if TYPE_CHECKING:
+    from rlmesh._api.placement import Launcher
+
+R = TypeVar("R")
+
+
+class Campaign:
+    def __init__(
+        self, model: Any, tasks: Mapping[Any, tuple[Any, RunOptions]], options: RunOptions
+    ) -> None:
+        """Each task has its env and its own options. That of a plain run is named None."""
+        self.driver = driver = Driver(options.cancel)
+        self._crowd = Crowd(survives_errors=options.on_error == "record")
+        self._model: ModelTarget
+        self._releases: list[Cleanup] = []
+        progress = progress_hooks(options.progress, [own.count for _, own in tasks.values()])
+        self.evaluations = [
+            Evaluation(own, [*own.all_hooks, *progress], driver, name=name)
+            for name, (_, own) in tasks.items()
+        ]
+        envs = dict(zip(self.evaluations, tasks.values(), strict=True))
+        if options.launcher == "local" and options.workers == 1:
+            self._model = model_target(model, options.replicas, driver)
+            self._envs = {one: env_target(env, own, driver) for one, (env, own) in envs.items()}
+            self._play = self._play_here
+            self._releases = [self._model.close, *(env.close for env in self._envs.values())]
+        else:
+            self._use_workers(model, options)
+            self._recipes = {one: recipe_for_workers(env) for one, (env, _) in envs.items()}
+
+    def _use_workers(self, model: Any, options: RunOptions) -> None:
+        from rlmesh._api.pool import PlacedModels, Pool  # a local run never imports grpc
+
+        self._launcher = launcher = _launcher_for(options)
+        if isinstance(options.launcher, Ray) and options.launcher.model_resources is not None:
+            if not is_local_model(model):
+                raise TypeError(f"model_resources is for a Model or a subclass, not {model!r}")
+            self._model = PlacedModels(model, launcher, options, self.driver)
+        else:
+            self._model = model_target(model, options.replicas, self.driver)
+        self._pool = Pool(launcher, self._model, options, self._crowd, self.driver)
+        self._play = self._play_on_workers
+        self._releases = [self._model.close, self._pool.close, self._close_launcher]
+
+    async def _close_launcher(self) -> None:
+        await self.driver.aside(self._launcher.close)
+
+    async def _play_on_workers(self) -> None:
+        await self.driver.aside(self._launcher.open)
+        await self._pool.play(self._recipes)
+
+    async def _play_here(self) -> None:
+        """One task after another. A suite first looks at each saved task, as workers would."""
+        unchecked = [one for one in self.evaluations if one.unchecked]
+        for evaluation in unchecked if len(self.evaluations) > 1 else ():
+            await self._visit(evaluation, plays=False)
+        for evaluation in self.evaluations:
+            if not evaluation.finished:
+                await self._visit(evaluation, plays=True)
+
+    async def _visit(self, evaluation: Evaluation, *, plays: bool) -> None:
+        env: EnvTarget = self._envs[evaluation]
+        options = evaluation.options
+        assert isinstance(options, RunOptions)
+        try:
+            if (pair := evaluation.pair) is None:
+                pair = await connect(env, self._model, options, self._crowd, self.driver)
+                evaluation.releases += pair.fitted.releases
+            await evaluation.meet(pair, pair.lanes[0])
+        except Exception as error:
+            if evaluation.name is not None:
+                add_note(error, f"in the task {evaluation.name!r}")
+            raise
+        if plays:
+            await play_on(evaluation, pair, self.driver)
+        if evaluation.finished and evaluation is not self.evaluations[-1]:
+            evaluation.card.conclude()
+            for step in evaluation.endings():
+                await step()
+            self._releases.remove(env.close)
+            await env.close()
+
+    async def run(self, outcome: Callable[[], R], opening: Cleanup | None = None) -> R:
+        async def play() -> None:
+            if self.driver.stopped:
+                self.driver.raise_stop()
+            if opening is not None:
+                await opening()
+            for evaluation in self.evaluations:
+                await evaluation.open()
+            await self._play()
+
+        return await conduct(self.evaluations, play, self._releases, outcome, self.driver)
+
+    def at_the_end(self, step: Cleanup) -> None:
+        self._releases.append(step)
+
+
+def _launcher_for(options: RunOptions) -> Launcher:
+    if isinstance(options.launcher, Ray):
+        from rlmesh._api.ray_launcher import RayLauncher
+
+        return RayLauncher(options.launcher)
+    from rlmesh._api.processes import LocalLauncher, cores
+
+    return LocalLauncher(cores() if options.workers == "auto" else int(options.workers))

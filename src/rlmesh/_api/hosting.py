@@ -1,0 +1,148 @@
+"""A worker's side: it is sent an env or a model, and serves it. Ray's actors use this too."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any
+
+import cloudpickle
+import gymnasium
+
+from rlmesh._api.env_server import EnvServer
+from rlmesh._api.model_server import ModelServer
+from rlmesh._api.recipe import Recipe
+from rlmesh._api.server import Server
+from rlmesh._contract import SUCCESS_RULE_KEY
+from rlmesh._env import Env
+from rlmesh._frameworks import Framework
+from rlmesh._remote.address import Address
+from rlmesh._remote.options import ServeOptions
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Order:
+    """It comes from the run that started this process, never from a client."""
+
+    thing: bytes
+    """A pickled Recipe, or a model."""
+    registrations: list[bytes]
+    """Gymnasium's, which a script makes by imports that its factory does not mention."""
+    argv: list[str]
+    token: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Receipt:
+    address: str = ""
+    rule: bytes | None = None
+    """The env's success rule, pickled, if it is a function and so cannot be in its contract."""
+    failure: str | None = None
+
+
+class _PlacedRecipe(Recipe):
+    """Builds what a run in one process would."""
+
+    rule: Any = None
+    is_placed = True
+
+    def build(self, framework: Framework | None = None, *, fixed: bool = False) -> Env:
+        env = super().build()
+        if env.contract.num_envs > 1:
+            env.destroy()
+            raise ValueError("a worker plays one env, but the factory made a vector env")
+        if callable(env.contract.metadata.get(SUCCESS_RULE_KEY)):
+            self.rule = env.contract.metadata.pop(SUCCESS_RULE_KEY)
+        return env
+
+
+def open_server(order: Order, host: str, *, here: bool) -> tuple[Server | None, Receipt]:
+    """`here`: the calling thread is about to serve it."""
+    try:
+        sys.argv = order.argv
+        thing, options = pickle.loads(order.thing), ServeOptions(token=order.token)
+        address = str(Address(host))
+        if not isinstance(thing, Recipe):
+            server: Server = ModelServer(thing, address, options=options)
+            return server, Receipt(address=server.address)
+        for registration in order.registrations:
+            with contextlib.suppress(Exception):  # most are of no use to this env
+                spec = pickle.loads(registration)
+                gymnasium.registry.setdefault(spec.id, spec)
+        recipe = _PlacedRecipe(thing.factory, thing.keywords, served_here=here)
+        recipe.home = thing.home
+        server = EnvServer(recipe, address, options=options)
+        rule = recipe.rule and cloudpickle.dumps(recipe.rule)
+        return server, Receipt(address=server.address, rule=rule)
+    except (Exception, SystemExit) as error:
+        trace = traceback.format_exc().rstrip()
+        return None, Receipt(failure=f"{type(error).__name__}: {error}\n\nOn the server:\n{trace}")
+
+
+def _die_with(lifeline: int) -> None:
+    """Once the pipe's other end closes, this process and all that it has started are killed."""
+    if sys.platform == "linux":  # by the kernel, so even if a simulator hangs holding the GIL
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, name="rlmesh-lifeline", daemon=True).start()
+
+
+def main(channel: int, lifeline: int) -> None:
+    """Serves one order after another on the main thread, which some simulators need."""
+    _die_with(lifeline)
+    for inherited in (channel, lifeline):
+        os.set_inheritable(inherited, False)
+    parent, orders = Connection(channel), SimpleQueue[Order | None]()
+    serving, handover = list[Server](), threading.Lock()
+
+    def make_way() -> None:
+        with handover:
+            for server in serving if not orders.empty() else ():
+                server._endpoint.stop()
+
+    def listen() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                orders.put(parent.recv())
+                make_way()
+        orders.put(None)
+        make_way()
+
+    def serve(order: Order) -> None:
+        server, receipt = open_server(order, "127.0.0.1", here=True)
+        if server is None:
+            parent.send(receipt)
+            return
+
+        def ready() -> None:
+            with handover:
+                serving.append(server)
+            make_way()
+            parent.send(receipt)
+
+        try:
+            server._serve(ready)
+        finally:
+            serving.clear()
+            server.shutdown()
+
+    threading.Thread(target=listen, name="rlmesh-orders", daemon=True).start()
+    with contextlib.suppress(BrokenPipeError):
+        parent.send(None)
+        while (order := orders.get()) is not None:
+            serve(order)

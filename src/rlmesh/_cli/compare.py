@@ -1,0 +1,30 @@
+"""`rlmesh compare`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from rlmesh import results
+from rlmesh.results.text import strict_json
+
+SAVED = click.Path(exists=True, file_okay=False, path_type=Path)
+_LEVEL = click.FloatRange(0, 1, min_open=True, max_open=True)
+
+
+@click.command()
+@click.argument("a", type=SAVED)
+@click.argument("b", type=SAVED)
+@click.option("--level", default=0.95, type=_LEVEL, show_default=True, help="Of the intervals.")
+@click.option("--json", "as_json", is_flag=True, help="Print the comparison as JSON.")
+def compare(a: Path, b: Path, level: float, as_json: bool) -> None:
+    """Say whether the saved run or suite A did better than B.
+
+    Episodes with the same seed, trial and first observation are compared in pairs.
+
+    \b
+      rlmesh compare runs/new runs/old
+    """
+    comparison = results.compare(a, b, level=level)
+    click.echo(strict_json(comparison.to_dict()) if as_json else str(comparison))

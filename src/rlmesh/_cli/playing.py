@@ -1,0 +1,97 @@
+"""What the commands that play episodes share: their folder, their output, and how they end."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import os
+import shutil
+import signal
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rlmesh._cli.stdout import stdout_aside
+from rlmesh._cli.targets import load_model
+from rlmesh.results.text import file_name, printable, strict_json
+
+
+def _interrupt(number: int, frame: object) -> None:
+    raise SystemExit(128 + number)
+
+
+def prepare_to_play() -> None:
+    signal.signal(signal.SIGTERM, _interrupt)
+    (handler := logging.StreamHandler()).setFormatter(logging.Formatter("warning: %(message)s"))
+    logging.getLogger("rlmesh").addHandler(handler)
+    logging.getLogger("rlmesh").propagate = False
+
+
+def _fresh_folder(words: tuple[str, str]) -> Path:
+    names = (
+        file_name(Path(word).name.replace(".py", "").replace(".toml", ""))[:30] for word in words
+    )
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{'-on-'.join(names)}"
+    home = Path(
+        "runs" if os.access(".", os.W_OK) or Path("runs").is_dir() else tempfile.gettempdir()
+    )
+    home.mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
+            (folder := home / (name + f"-{number}" * (number > 1))).mkdir()
+            break
+    return folder
+
+
+def _tell_of(folder: Path, *, fresh: bool, finished: bool) -> None:
+    if any(journal.stat().st_size for journal in folder.glob("**/episodes.jsonl")):
+        hint = "" if finished else f"; to resume, run the same command with --out {folder}"
+        click.echo(printable(f"Saved in {folder}{hint}"), err=True)
+    elif fresh:
+        shutil.rmtree(folder)
+        with contextlib.suppress(OSError):
+            Path("runs").rmdir()
+
+
+def play_and_show(
+    play: Callable[..., Any],
+    words: tuple[str, str],
+    load_target: Callable[[], tuple[Any, dict[str, Any]]],
+    model_keywords: dict[str, Any],
+    *,
+    as_json: bool,
+) -> None:
+    """`words` name the model and the target, which is loaded along with the keywords for `play`."""
+
+    def show(result: Any) -> None:
+        click.echo(strict_json(result.to_dict()) if as_json else str(result))
+
+    prepare_to_play()
+    quiet = stdout_aside if as_json else contextlib.nullcontext
+    with quiet():
+        target, keywords = load_target()
+        placed = getattr(keywords.get("launcher"), "model_resources", None) is not None
+        model = load_model(words[0], model_keywords, lazily=placed)
+    fresh = "out" not in keywords
+    folder = _fresh_folder(words) if fresh else keywords["out"].expanduser()
+    try:
+        with quiet():
+            result = play(model, target, **keywords | {"out": folder})
+        show(result)
+        _tell_of(folder, fresh=fresh, finished=True)
+    except BaseException as error:
+        partial = getattr(error, "partial_result", None)
+        if partial is not None and partial.num_episodes:
+            click.echo(f"The run stopped early, after {partial.num_episodes} episodes.", err=True)
+            show(partial)
+        if fresh or (partial is not None and partial.num_episodes):
+            _tell_of(folder, fresh=fresh, finished=False)
+        raise
+    finally:
+        with quiet():
+            getattr(model, "close", bool)()

@@ -1,0 +1,45 @@
+"""`rlmesh suite`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rlmesh._api.lookup import find
+from rlmesh._api.suite import run_suite
+from rlmesh._cli.flags import episode_flags, playing_flags, run_keywords
+from rlmesh._cli.playing import play_and_show
+
+
+@click.command()
+@click.argument("model")
+@click.argument("tasks", metavar="SUITE")
+@episode_flags
+@playing_flags
+@click.option("--json", "as_json", is_flag=True, help="Print the result alone, as JSON.")
+def suite(
+    model: str, tasks: str, model_kwargs: dict[str, Any], as_json: bool, **flags: Any
+) -> None:
+    """Evaluate MODEL on each task of SUITE, save the runs, and print a table.
+
+    MODEL is as for `rlmesh run`. SUITE is a TOML file, or an EnvFactory that has variants. Counts
+    are for each task. A flag overrides the top of the file, and a task's own setting overrides
+    both. The table is also saved as table.md and table.tex.
+
+    \b
+      rlmesh suite policy.py suite.toml --workers 8 --out runs/first
+      rlmesh suite policy.py env.py --seeds 0..49
+    """
+
+    def load() -> tuple[Any, dict[str, Any]]:
+        from rlmesh._cli.suite_file import read_suite
+
+        if tasks.lower().endswith(".toml") or (Path(tasks).is_file() and not tasks.endswith(".py")):
+            found, defaults = read_suite(Path(tasks).expanduser())
+        else:
+            found, defaults = find(tasks, "env")[0], {}
+        return found, run_keywords(flags, defaults)
+
+    play_and_show(run_suite, (model, tasks), load, model_kwargs, as_json=as_json)

@@ -1,0 +1,109 @@
+"""Reads a suite.toml. docs/suites.md describes it."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import click
+import msgspec
+
+from rlmesh._api.lookup import find
+from rlmesh._api.suite import Task, tasks_of
+from rlmesh._cli.seeds import parse_seeds
+from rlmesh._cli.targets import load_env
+from rlmesh._rlmesh import unknown_name
+
+S = TypeVar("S", bound="_Settings")
+_MOST_BYTES = 16 << 20
+
+
+class _Settings(msgspec.Struct, kw_only=True):
+    env: str | None = None
+    params: dict[str, Any] = {}
+    episodes: int | None = None
+    seeds: str | int | list[int] | None = None
+    base_seed: int | None = None
+    trial_index_base: int | None = None
+    max_episode_steps: int | None = None
+    max_episode_seconds: float | None = None
+    success: Literal["final", "any"] | None = None
+    stop_on_success: bool | None = None
+    instruction: str | None = None
+    execution_horizon: int | None = None
+    prefetch_lead: int | None = None
+    until_width: float | None = None
+
+    def keywords(self) -> dict[str, Any]:
+        if isinstance(self.seeds, int):
+            raise ValueError(
+                f'seeds = {self.seeds} could be a count or a seed; write "0..{self.seeds - 1}" or '
+                f"[{self.seeds}]"
+            )
+        given = {k: v for k, v in msgspec.structs.asdict(self).items() if v is not None}
+        given |= {"seeds": parse_seeds(self.seeds)} if isinstance(self.seeds, str) else {}
+        return {k: v for k, v in given.items() if k not in ("env", "params", "tasks")}
+
+
+class _File(_Settings, kw_only=True):
+    workers: int | Literal["auto"] | None = None
+    retries: int | None = None
+    on_error: Literal["raise", "record"] | None = None
+    tasks: dict[str, dict[str, Any]] = {}
+
+
+def _checked(table: dict[str, Any], kind: type[S]) -> S:
+    for key in table:
+        if key not in kind.__struct_fields__:
+            misplaced = key in _File.__struct_fields__
+            raise ValueError(
+                f"{key!r} is for the whole suite, so it must come before the first [tasks...] line"
+                if misplaced
+                else unknown_name("key", key, kind.__struct_fields__)
+            )
+    return msgspec.convert(table, kind)
+
+
+def _beside(word: str, file: Path) -> str:
+    """A file that the suite names is found from the suite's own folder."""
+    is_file = re.fullmatch(r"(.*\.py)(:.*)?", word := word.strip())
+    return f"{file.parent / Path(is_file[1]).expanduser()}{is_file[2] or ''}" if is_file else word
+
+
+def _parse(file: Path) -> dict[str, Any]:
+    if file.stat().st_size > _MOST_BYTES:
+        raise ValueError(f"it is larger than {_MOST_BYTES >> 20} MiB")
+    try:
+        return msgspec.toml.decode(file.read_text("utf-8-sig"), type=dict[str, Any])
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8 text; save it as UTF-8") from None
+    except msgspec.DecodeError as error:
+        hint = '. Text needs straight quotes, as does a name with spaces or accents: [tasks."a b"]'
+        raise ValueError(f"{error}{hint}") from None
+
+
+def read_suite(file: Path) -> tuple[dict[str, Task], dict[str, Any]]:
+    """The tasks, and the keywords for them all."""
+    where, tasks = "", dict[str, Task]()
+    try:
+        top = _checked(_parse(file), _File)
+        shared, planned = top.keywords(), {}
+        for typed, table in top.tasks.items():
+            where, name = f", task {typed!r}", unicodedata.normalize("NFC", typed).strip()
+            own = _checked(table, _Settings)
+            if not (word := own.env or top.env) or name in planned:
+                raise ValueError("there is another of that name" if word else "it has no `env`")
+            planned[name] = word, top.params | own.params, own.keywords()
+        if not (planned or top.env):
+            raise ValueError("it has no [tasks.NAME], and no `env` whose variants to take")
+    except (OSError, ValueError, msgspec.ValidationError, RecursionError) as error:
+        raise click.UsageError(f"{file}{where}: {getattr(error, 'strerror', error)}") from None
+    for name, (word, params, keywords) in planned.items():
+        tasks[name] = Task(load_env(_beside(word, file), params), **keywords)
+    if not planned:
+        tasks = tasks_of(find(_beside(top.env or "", file), "env")[0])
+        for task in tasks.values():
+            task.params = top.params | task.params
+    return tasks, shared

@@ -1,0 +1,186 @@
+"""What a model or an env is, and what software it runs on, as plain data.
+
+An identity must be the same for the same thing in any process, as a resumed run compares it. A
+fingerprint is for people.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import inspect
+import linecache
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlmesh._values import digest
+from rlmesh._version import runtime_versions
+
+Facts = dict[str, Any]
+_SECRET = re.compile(r"(^|_)(token|secret|password|api_?key)$", re.IGNORECASE)
+_WEIGHTS = {".bin", ".ckpt", ".msgpack", ".npz", ".onnx", ".pkl", ".pt", ".pth", ".safetensors"}
+_DEEPEST, _LONGEST = 6, 200
+
+
+def definition_of(thing: Any) -> Any:
+    """The class or function where its code is."""
+    while isinstance(thing, functools.partial):
+        thing = thing.func
+    return thing if inspect.isclass(thing) or inspect.isroutine(thing) else type(thing)
+
+
+def qualified_name(thing: Any) -> str:
+    defined = definition_of(thing)
+    module = re.sub(r"^_rlmesh_\d+_", "", str(getattr(defined, "__module__", "")))
+    return f"{module}:{getattr(defined, '__qualname__', '')}"
+
+
+def source_file(thing: Any) -> str | None:
+    try:
+        return inspect.getfile(inspect.unwrap(definition_of(thing)))
+    except (TypeError, OSError):  # it is compiled, or a class from a notebook
+        return None
+
+
+def is_installed(file: str) -> bool:
+    """As against being the user's own."""
+    parts = Path(file).parts
+    standard = Path(file).is_relative_to(Path(os.__file__).parent)
+    return standard or "site-packages" in parts or "dist-packages" in parts
+
+
+def source_digest(things: Iterable[Any]) -> str | None:
+    """Of the files, or a notebook's cells, that define them."""
+    files = set(filter(None, map(source_file, things)))
+    for file in files:
+        linecache.checkcache(file)
+    text = "".join(sorted("".join(linecache.getlines(file)) for file in files))
+    return hashlib.sha256(text.encode()).hexdigest()[:16] if text else None
+
+
+def _stamped(text: str) -> Any:
+    """If it names a file, or a folder of weights, then with their size and time."""
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
+        path = Path(text).expanduser()
+        inside = (
+            [one for one in path.iterdir() if one.suffix in _WEIGHTS]
+            if text and path.is_dir()
+            else [path]
+        )
+        if found := [one.stat() for one in inside if one.is_file()]:
+            size, changed = sum(s.st_size for s in found), max(s.st_mtime_ns for s in found)
+            return {"path": text, "size": size, "modified_ns": changed}
+    return text
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """A parameter as JSON. Large ones become digests, and objects the names of their classes."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, str | os.PathLike):
+        return _stamped(os.fsdecode(value).encode(errors="backslashreplace").decode())
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if value is None or isinstance(value, int):
+        return value if value is None or isinstance(value, bool) else int(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {
+            field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)
+        }
+    is_container = isinstance(value, Mapping | list | tuple) and depth < _DEEPEST
+    if isinstance(value, np.ndarray) or (is_container and len(value) > _LONGEST):
+        return f"digest {digest(value)}"
+    if is_container and isinstance(value, Mapping):
+        shown = ((str(key), item) for key, item in value.items())
+        return {key: plain(item, depth + 1) for key, item in shown if not _SECRET.search(key)}
+    if is_container:
+        return [plain(item, depth + 1) for item in value]
+    return str(value) if isinstance(value, Enum) else qualified_name(value)
+
+
+def arguments_of(thing: Any) -> Facts:
+    """What an object was built with, as far as it keeps that under its parameters' own names."""
+    if isinstance(thing, functools.partial):
+        return {str(place): value for place, value in enumerate(thing.args)} | thing.keywords
+    code = getattr(type(thing).__init__, "__code__", None)
+    names = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount] if code else ()
+    kept = getattr(thing, "__dict__", {})
+    return {name: kept[name] for name in names if name in kept}
+
+
+def defaults_of(function: Callable[..., Any]) -> Facts:
+    with contextlib.suppress(ValueError, TypeError):  # it has no signature
+        parameters = inspect.signature(function).parameters.values()
+        return {p.name: p.default for p in parameters if p.default is not p.empty}
+    return {}
+
+
+def git_state(file: str | None) -> Facts | None:
+    """Of the repository that holds the user's `file`, or else the working directory."""
+    import subprocess
+
+    folder = Path(file).parent if file and not is_installed(file) and Path(file).exists() else "."
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    lines = done.stdout.splitlines()
+    return {"commit": lines[0].split()[-1].decode(), "dirty": not lines[-1].startswith(b"#")}
+
+
+@functools.cache
+def _version_of(package: str) -> str | None:
+    from importlib import metadata
+
+    members = getattr(sys.modules.get(package), "__dict__", {})
+    if not (members.get("__file__") or members.get("__path__")):
+        return None
+    if isinstance(version := members.get("__version__"), str):
+        return str(version)
+    with contextlib.suppress(metadata.PackageNotFoundError, ValueError):
+        return metadata.version(package)
+    return None
+
+
+def software(git: Facts | None) -> Facts:
+    """This process's fingerprint, with the version of every package that it has imported."""
+    names = (name for name in sorted(sys.modules.copy()) if "." not in name and name[:1] != "_")
+    foreign = (name for name in names if name not in sys.stdlib_module_names)
+    versions = {name: version for name in foreign if (version := _version_of(name))}
+    return fingerprint_of(runtime_versions()) | {"packages": versions, "git": git}
+
+
+def fingerprint_of(runtime: Mapping[str, Any]) -> Facts:
+    """From the little that any peer says of itself in a handshake."""
+    return {
+        "rlmesh": runtime["package_version"],
+        "language": f"{runtime['language']} {runtime['language_version']}",
+        "platform": f"{runtime['os']} {runtime['arch']}",
+        "packages": dict(runtime["framework_versions"]),
+    }
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Provenance:
+    identity: Facts
+    fingerprint: Facts
+
+
+Reporter = Callable[[], Provenance]
+
+
+def reporter(identity: Facts, file: str | None, *, pin_git: bool = True) -> Reporter:
+    """The code may be edited while a server runs, so git is asked now unless that is too dear."""
+    git = git_state(file) if pin_git else None
+    return lambda: Provenance(identity, software(git if pin_git else git_state(file)))

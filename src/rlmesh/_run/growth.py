@@ -1,0 +1,52 @@
+"""`workers="auto"`: doubles the workers for as long as that pays."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from rlmesh._run.alarm import Delay
+from rlmesh._run.shift import Shift, Station
+
+MOST_AUTO = 256
+_WORTHWHILE = 1.2
+_GLANCE, _LEAST_SECONDS, _LEAST_STEPS = 0.05, 0.75, 10
+
+
+def _available_memory() -> float:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text()):
+            return int(found[1])
+    return math.inf
+
+
+async def _steps_per_second(shift: Shift, steps: Callable[[], int]) -> float:
+    while not all(station.ready for station in shift.stations):
+        await Delay(_GLANCE)
+    began, before = time.monotonic(), steps()
+    await Delay(_LEAST_SECONDS)
+    while steps() - before < _LEAST_STEPS * len(shift.stations):
+        await Delay(_GLANCE)
+    return (steps() - before) / (time.monotonic() - began)
+
+
+async def grow(
+    shift: Shift, hire: Callable[[], Station], steps: Callable[[], int], most: int
+) -> None:
+    at_first, hired = _available_memory(), 1
+    best = await _steps_per_second(shift, steps)
+    # As many again would take at most what has been taken so far, and must leave as much free.
+    while hired < most and not _available_memory() < 2 * (at_first - _available_memory()):
+        newcomers = [hire() for _ in range(min(hired, most - hired))]
+        for station in newcomers:
+            shift.add(station)
+        rate = await _steps_per_second(shift, steps)
+        if rate < best * _WORTHWHILE ** (len(newcomers) / hired):
+            for station in newcomers:
+                station.dismissed = True
+            return
+        best, hired = rate, hired + len(newcomers)

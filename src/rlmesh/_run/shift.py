@@ -1,0 +1,197 @@
+"""Lanes at work on one queue of episodes, of one task or of many.
+
+Invariants:
+- A station counts in the crowd only while it has an episode, or is about to take one.
+- Nothing is played until every task with saved episodes has been checked.
+- A station takes an episode only once its env is ready, so one that never starts holds nothing up.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from rlmesh._rlmesh import NoRoomError, Outage, add_note
+from rlmesh._run.connected import Connected
+from rlmesh._run.crowd import Crowd
+from rlmesh._run.driver import Cleanup, Driver
+from rlmesh._run.evaluation import Evaluation
+from rlmesh._run.lane import Lane
+from rlmesh._run.pending import Pending
+from rlmesh._run.scheduler import Job, Scheduler
+
+R = TypeVar("R")
+
+
+class Station:
+    """Where one episode at a time is played. This one keeps its lane, and a worker changes it."""
+
+    def __init__(self, evaluation: Evaluation | None = None, lane: Lane | None = None) -> None:
+        self.evaluation, self.lane = evaluation, lane
+        self.ready = lane is not None
+        self.active = self.dismissed = False
+
+    async def prepare(self, evaluation: Evaluation) -> bool:
+        """Get ready for that task. Returns False if this station has no part in the run."""
+        assert self.lane is not None
+        await self.lane.revive()
+        return True
+
+    async def leave(self) -> None:
+        """The run goes on without it."""
+
+
+class _AllPlayed(Exception):
+    """Interrupts the stations that are still waiting, for work or for their env."""
+
+
+class Shift:
+    def __init__(self, evaluations: Sequence[Evaluation], crowd: Crowd, driver: Driver) -> None:
+        self.stations: list[Station] = []
+        self._open, self._crowd, self._driver = list(evaluations), crowd, driver
+        self._unchecked = [one for one in evaluations if one.unchecked]
+        self._scheduler, self._idle = Scheduler(), list[Pending[None]]()
+        self._alone = False
+
+    async def run(self, stations: Sequence[Station], manager: Job | None = None) -> None:
+        """`manager` runs beside the stations, and may `add` more."""
+        self._alone = len(stations) == 1 and manager is None
+        jobs = [*map(self._enrol, stations), *filter(None, [manager])]
+        try:
+            with contextlib.suppress(_AllPlayed):
+                for job in () if self._alone else jobs:
+                    self._scheduler.spawn(job)
+                await (jobs[0] if self._alone else self._scheduler.run())
+        finally:
+            self._crowd.active = self._crowd.parked = 0
+
+    def add(self, station: Station) -> None:
+        self._scheduler.spawn(self._enrol(station))
+
+    def _enrol(self, station: Station) -> Job:
+        self.stations.append(station)
+        self._set_active(station, station.ready)
+        return self._work(station)
+
+    def _set_active(self, station: Station, active: bool) -> None:
+        if station.active != active:
+            station.active = active
+            self._crowd.change(active=1 if active else -1)
+
+    def _wake_the_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().finish()
+
+    def _choose(self, station: Station) -> Evaluation | None:
+        """A station stays with its task while it can, as building an env takes time."""
+        held = station.evaluation
+        if held is not None and (not held.met or (held.unplayed and not self._unchecked)):
+            return held
+        staff = Counter(other.evaluation for other in self.stations if other is not station)
+        unvisited = [one for one in self._unchecked or self._open if not (one.met or staff[one])]
+        if unvisited:
+            return unvisited[0]
+        if held is not None and held.unplayed:
+            return held
+        wanting = [one for one in self._open if one.unplayed]
+        return max(wanting, key=lambda one: one.unplayed / (staff[one] + 1), default=None)
+
+    async def _work(self, station: Station) -> None:
+        while not (station.dismissed and len(self.stations) > 1):
+            evaluation = self._choose(station)
+            if evaluation and not (station.ready and evaluation is station.evaluation):
+                # A lockstep env's lanes all lose it together, and must come back together.
+                self._set_active(station, station.active and self._crowd.in_lockstep)
+                if not await self._prepare(station, evaluation):
+                    break
+            elif evaluation is None or self._unchecked:
+                self._set_active(station, False)
+                self._idle.append(news := Pending[None]())
+                await news
+                continue
+            else:
+                assert station.lane is not None
+                self._set_active(station, True)
+                index, attempt = evaluation.take()
+                station.ready = await evaluation.play(
+                    station.lane, index, attempt, alone=self._alone
+                )
+                if not station.ready:
+                    self._wake_the_idle()
+            if evaluation.finished and evaluation in self._open:
+                self._set_active(station, False)
+                await self._wrap_up(evaluation)
+        self._set_active(station, False)
+        self.stations.remove(station)
+        self._wake_the_idle()
+        await station.leave()
+
+    async def _prepare(self, station: Station, evaluation: Evaluation) -> bool:
+        station.evaluation, station.ready = evaluation, False
+        tries = max(evaluation.options.retries, 1)
+        while not station.ready:
+            try:
+                if not await station.prepare(evaluation):
+                    return False
+                station.ready = True
+            except Exception as error:
+                crowded = isinstance(error, NoRoomError)
+                bearable = isinstance(error, Outage) and evaluation.options.survives_errors
+                if bearable and not crowded and (tries := tries - 1):
+                    continue
+                if not (bearable or crowded) or self.stations == [station]:
+                    if evaluation.name is not None:
+                        add_note(error, f"in the task {evaluation.name!r}")
+                    raise
+                evaluation.card.advisories.warn(f"the run goes on with a lane less: {error}")
+                return False
+        if self._unchecked:
+            self._unchecked = [one for one in self._unchecked if one.unchecked]
+            self._wake_the_idle()
+        return True
+
+    async def _wrap_up(self, evaluation: Evaluation) -> None:
+        self._open.remove(evaluation)
+        if not self._open:
+            raise _AllPlayed
+        evaluation.card.conclude()
+        for step in evaluation.endings():
+            await step()
+
+
+async def play_on(evaluation: Evaluation, pair: Connected, driver: Driver) -> None:
+    """One task, on the lanes that it came with."""
+    await evaluation.meet(pair, pair.lanes[0])
+    if stations := [Station(evaluation, lane) for lane in pair.lanes[: evaluation.unplayed]]:
+        await Shift([evaluation], pair.around.crowd, driver).run(stations)
+
+
+async def conduct(
+    evaluations: Sequence[Evaluation],
+    play: Cleanup,
+    releases: Sequence[Cleanup],
+    outcome: Callable[[], R],
+    driver: Driver,
+) -> R:
+    """A whole run. However `play` ends, all is tidied, and an error carries what was finished."""
+    error: BaseException | None = None
+    try:
+        await play()
+        if driver.stopped:
+            driver.raise_stop()
+        for evaluation in evaluations:
+            evaluation.card.conclude()
+    except GeneratorExit:
+        raise
+    except BaseException as raised:
+        error = raised
+    steps = [step for evaluation in evaluations for step in evaluation.endings()]
+    if error := await driver.tidy([*steps, *releases], error):
+        vars(error)["partial_result"] = outcome()
+        try:
+            raise error
+        finally:
+            error = None  # else it would hold this frame, and this frame it
+    return outcome()

@@ -1,0 +1,188 @@
+"""Writing a run's folder, or a suite's.
+
+Invariants:
+- One writer holds a folder, by a lock that ends with its process.
+- The header is replaced whole, and exists before the first episode's line.
+- An episode is one `write` at the journal's end, so a kill tears at most the last line.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rlmesh.results import store
+from rlmesh.results.differences import brief, differences
+from rlmesh.results.episode import EpisodeResult
+from rlmesh.results.store import Header, SuiteHeader, SuiteTask
+from rlmesh.results.suite import SuiteResult
+from rlmesh.results.text import file_name, write_whole
+
+_TABLES = {"table.md": SuiteResult.to_markdown, "table.tex": SuiteResult.to_latex}
+
+
+class _Lock:
+    def __init__(self, folder: Path, other_kind: str) -> None:
+        if folder.exists() and not folder.is_dir():
+            raise NotADirectoryError(f"out must be a folder, but {folder} is a file")
+        if (folder / other_kind).exists():
+            held = "a suite" if other_kind == store.SUITE else "a single run"
+            raise ValueError(f"{folder} already holds {held}; give another `out`")
+        folder.mkdir(parents=True, exist_ok=True)
+        self._file = (folder / ".lock").open("ab")  # NFS locks only a file open for writing
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            self._file.close()
+            if not isinstance(error, BlockingIOError):
+                raise
+            raise RuntimeError(f"another run is writing to {folder}; give another `out`") from None
+
+    def release(self) -> None:
+        with self._file:
+            fcntl.flock(self._file, fcntl.LOCK_UN)  # closing is not enough if an env has forked
+
+
+def _refusal(folder: Path, why: str) -> ValueError:
+    return ValueError(
+        f"cannot resume {folder}, which holds another run: {why}. Give another `out` for a new run"
+    )
+
+
+def _refuse_changes(folder: Path, saved: Any, now: Any) -> None:
+    changed = [
+        f"{name} was {brief(before)} and is now {brief(after)}"
+        for name, before, after in differences(saved, now)
+    ]
+    if changed:
+        more = f"; and {len(changed) - 4} more" * (len(changed) > 4)
+        raise _refusal(folder, "; ".join(changed[:4]) + more)
+
+
+class Journal:
+    def __init__(
+        self, out: str | os.PathLike[str], known: Mapping[str, Any], *, lock: bool
+    ) -> None:
+        """`known` is the part of the identity that can be checked before anything is built."""
+        self.folder = Path(out).expanduser().absolute()  # an env may change the working directory
+        self.header: Header | None = None
+        """The saved one, if it has episodes to resume from; after `begin`, this run's."""
+        self.saved: dict[int, EpisodeResult] = {}
+        """Without those that have an error, which are to be played again."""
+        self._path, self._size, self._fd = self.folder / store.JOURNAL, 0, -1
+        self._lock = _Lock(self.folder, store.SUITE) if lock else None
+        try:
+            self._read()
+            self.check(known)
+        except BaseException:
+            self.close()
+            raise
+
+    def _read(self) -> None:
+        written = self._path.exists() and self._path.stat().st_size
+        if not (self.folder / store.HEADER).exists():
+            if written:
+                raise ValueError(
+                    f"{self._path} has no {store.HEADER} beside it; give another `out`"
+                )
+            return
+        header = store.read_document(self.folder / store.HEADER, Header)
+        episodes, size = store.read_journal(self._path) if written else ({}, 0)
+        self.saved = {index: one for index, one in episodes.items() if one.error is None}
+        if self.saved:  # else there is nothing to lose, and the user may well have mended a bug
+            self.header, self._size = header, size
+
+    def check(self, identity: Mapping[str, Any]) -> None:
+        """Refuses to resume a run that differs in any of these fields."""
+        if self.header is not None:
+            saved = {name: self.header.identity.get(name) for name in identity}
+            _refuse_changes(self.folder, saved, identity)
+
+    def refusal(self, why: str) -> ValueError:
+        return _refusal(self.folder, why)
+
+    def begin(self, header: Header) -> None:
+        self.folder.mkdir(exist_ok=True)
+        self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        os.ftruncate(self._fd, self._size)
+        if self._size and os.pread(self._fd, 1, self._size - 1) != b"\n":
+            self._size += os.write(self._fd, b"\n")
+        header.write(self.folder / store.HEADER)
+        self.header = header
+
+    def update(self, **fields: Any) -> None:
+        assert self.header is not None
+        if (header := msgspec.structs.replace(self.header, **fields)) != self.header:
+            header.write(self.folder / store.HEADER)
+            self.header = header
+
+    def append(self, episode: EpisodeResult) -> None:
+        rest = line = store.line_of(episode)
+        try:
+            while rest := rest[os.write(self._fd, rest) :]:
+                pass
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._fd, self._size)
+            why = f"{error.strerror}; the episodes so far are saved, and the same call resumes"
+            raise OSError(error.errno, why, str(self._path)) from None
+        self._size += len(line)
+
+    def close(self) -> None:
+        fd, self._fd, lock, self._lock = self._fd, -1, self._lock, None
+        with contextlib.ExitStack() as closing:
+            if lock is not None:
+                closing.callback(lock.release)
+            if fd >= 0:
+                closing.callback(os.close, fd)
+                os.fsync(fd)
+
+
+class SuiteFolder:
+    """A saved run for each task, in a folder of its own, beside the list of them."""
+
+    def __init__(self, out: str | os.PathLike[str], episodes: Mapping[str, int]) -> None:
+        self._folder = Path(out).expanduser().absolute()
+        self._lock = _Lock(self._folder, store.HEADER)
+        try:
+            self._list(episodes)
+        except BaseException:
+            self._lock.release()
+            raise
+        self.tasks = {name: path for name, (path, _) in store.task_folders(self._folder).items()}
+
+    def _list(self, episodes: Mapping[str, int]) -> None:
+        path, folders = self._folder / store.SUITE, dict[str, str]()
+        for name, (folder, count) in (
+            store.task_folders(self._folder) if path.exists() else {}
+        ).items():
+            if (journal := folder / store.JOURNAL).exists() and journal.stat().st_size:
+                folders[name] = folder.name
+                if name not in episodes or episodes[name] != count:
+                    saved, now = {"episodes": count}, {"episodes": episodes.get(name, 0)}
+                    _refuse_changes(self._folder, {name: saved}, {name: now})
+        taken = {
+            name.casefold() for name in (*folders.values(), store.SUITE, store.HEADER, *_TABLES)
+        }
+        for name in (name for name in episodes if name not in folders):
+            folders[name], number = file_name(name), 1
+            while folders[name].casefold() in taken:
+                folders[name] = f"{file_name(name)[:70]}-{(number := number + 1)}"
+            taken.add(folders[name].casefold())
+        tasks = {name: SuiteTask(folders[name], count) for name, count in episodes.items()}
+        SuiteHeader(tasks=tasks).write(path)
+
+    def close(self) -> None:
+        """Writes the tables, from what is on disk: a refused resume must not change them."""
+        try:
+            result = store.load_suite(self._folder)
+            for name, form in _TABLES.items() if result.num_episodes else ():
+                write_whole(self._folder / name, form(result))
+        finally:
+            self._lock.release()

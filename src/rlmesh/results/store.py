@@ -1,0 +1,149 @@
+"""Saved runs and suites: their format, and reading them. docs/saving.md describes it."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from rlmesh.results.advisories import Advisories
+from rlmesh.results.episode import EpisodeResult
+from rlmesh.results.run import RunResult
+from rlmesh.results.suite import SuiteResult
+from rlmesh.results.telemetry import TelemetryRow
+from rlmesh.results.text import file_name, write_whole
+
+VERSION = 1
+HEADER, JOURNAL, SUITE = "run.json", "episodes.jsonl", "suite.json"
+
+D = TypeVar("D", bound="Document")
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(EpisodeResult, strict=False).decode  # which takes "nan" for a float
+
+
+class Document(msgspec.Struct, kw_only=True):
+    format: str
+    version: int = VERSION
+
+    def write(self, path: Path) -> None:
+        write_whole(path, msgspec.json.format(_encode(self)) + b"\n")
+
+
+class FirstAction(msgspec.Struct, kw_only=True):
+    """How one episode began, by which a resumed run recognises its model."""
+
+    episode: int
+    start_digest: str | None
+    action: list[Any]
+    batched: bool
+
+
+class Header(Document, kw_only=True):
+    format: str = "rlmesh.run"
+    created: str
+    identity: dict[str, Any]
+    fingerprint: dict[str, Any]
+    success_rule_declared: bool
+    until_width: float | None = None
+    stopped_at: int | None = None
+    """The run was narrow enough after this many episodes, so later ones do not count."""
+    first_action: FirstAction | None = None
+    advisories: list[tuple[str, str]] = []
+    telemetry: list[TelemetryRow] = []
+
+
+class SuiteTask(msgspec.Struct):
+    folder: str
+    episodes: int
+
+
+class SuiteHeader(Document, kw_only=True):
+    format: str = "rlmesh.suite"
+    tasks: dict[str, SuiteTask]
+
+
+def read_document(path: Path, kind: type[D]) -> D:
+    data = path.read_bytes()
+    try:
+        if (version := msgspec.json.decode(data, type=Document).version) > VERSION:
+            raise ValueError(f"it has format version {version}, so upgrade rlmesh to read it")
+        return msgspec.json.decode(data, type=kind)
+    except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+        raise ValueError(f"{path} cannot be read as a saved run: {error}") from None
+
+
+def line_of(episode: EpisodeResult) -> bytes:
+    if math.isfinite(episode.reward):
+        return _encode(episode) + b"\n"
+    return _encode(msgspec.to_builtins(episode) | {"reward": str(episode.reward)}) + b"\n"
+
+
+def read_journal(path: Path) -> tuple[dict[int, EpisodeResult], int]:
+    """The latest line for each episode, and how many bytes come before a torn last line."""
+    episodes, size = {}, 0
+    with path.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                if not line.isspace():
+                    episode = _decode(line)
+                    episodes[episode.index] = episode
+            except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+                if line.endswith(b"\n") and lines.read(1):
+                    raise ValueError(
+                        f"line {number} of {path} is damaged ({error}); delete that line, and a "
+                        "resumed run plays its episode again"
+                    ) from None
+                break
+            size += len(line)
+    return episodes, size
+
+
+def load(out: str | os.PathLike[str]) -> RunResult | SuiteResult:
+    return load_suite(out) if (Path(out) / SUITE).is_file() else load_run(out)
+
+
+def load_run(out: str | os.PathLike[str]) -> RunResult:
+    folder = Path(out)
+    if (folder / SUITE).is_file():
+        raise ValueError(f"{folder} holds a suite; use SuiteResult.load, or name one task's folder")
+    if not (folder / HEADER).is_file():
+        raise FileNotFoundError(f"{folder} is not a saved run: it has no {HEADER}")
+    header = read_document(folder / HEADER, Header)
+    episodes, _ = read_journal(folder / JOURNAL)
+    planned = header.stopped_at or header.identity["episodes"]
+    counted = tuple(episodes[index] for index in sorted(episodes) if index < planned)
+    advisories = Advisories()
+    for severity, message in header.advisories:
+        advisories.add(message, severity=severity)
+    return RunResult(
+        counted,
+        tuple(header.telemetry),
+        tuple(advisories),
+        success_rule=header.identity["success_rule"],
+        success_rule_declared=header.success_rule_declared,
+        num_missing=planned - len(counted),
+        until_width=header.until_width,
+        identity=header.identity,
+        fingerprint=header.fingerprint,
+    )
+
+
+def task_folders(out: str | os.PathLike[str]) -> dict[str, tuple[Path, int]]:
+    """For each task of a saved suite, its folder and how many episodes it is to have."""
+    if not (path := Path(out) / SUITE).is_file():
+        raise FileNotFoundError(f"{out} is not a saved suite: it has no {SUITE}")
+    tasks = read_document(path, SuiteHeader).tasks.items()
+    return {name: (Path(out) / file_name(task.folder), task.episodes) for name, task in tasks}
+
+
+def load_suite(out: str | os.PathLike[str]) -> SuiteResult:
+    return SuiteResult(
+        {
+            name: load_run(folder) if (folder / HEADER).exists() else RunResult(num_missing=count)
+            for name, (folder, count) in task_folders(out).items()
+        }
+    )

@@ -1,0 +1,142 @@
+"""The outcome of a suite: a run for each task, and what they come to together."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rlmesh.results import intervals, text
+from rlmesh.results.intervals import Interval
+from rlmesh.results.run import RunResult
+
+
+class SuiteResult(Mapping[str, RunResult]):
+    """Each task's result, by name. In the overall figures, every task weighs the same."""
+
+    def __init__(self, results: Mapping[str, RunResult]) -> None:
+        self._results = dict(results)
+
+    @staticmethod
+    def load(out: str | os.PathLike[str]) -> SuiteResult:
+        """Read a saved suite, finished or not."""
+        from rlmesh.results.store import load_suite
+
+        return load_suite(out)
+
+    def __getitem__(self, task: str) -> RunResult:
+        return self._results[task]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._results)
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    @property
+    def num_episodes(self) -> int:
+        return sum(result.num_episodes for result in self.values())
+
+    @property
+    def num_errors(self) -> int:
+        return sum(result.num_errors for result in self.values())
+
+    @property
+    def num_missing(self) -> int:
+        return sum(result.num_missing for result in self.values())
+
+    @property
+    def mean_reward(self) -> float | None:
+        """None unless every task has a scored episode."""
+        return self._mean([run.mean_reward if run.scored else None for run in self.values()])
+
+    @property
+    def success_rate(self) -> float | None:
+        """None unless every task has a rate."""
+        return self._mean([result.success_rate for result in self.values()])
+
+    @property
+    def success_rate_if_errors_failed(self) -> float | None:
+        return self._mean([result.success_rate_if_errors_failed for result in self.values()])
+
+    @staticmethod
+    def _mean(figures: list[Any]) -> float | None:
+        return None if None in figures or not figures else math.fsum(figures) / len(figures)
+
+    def success_interval(self, level: float = 0.95) -> Interval | None:
+        """A seeded bootstrap, stratified by task: it is about these tasks, not others like them."""
+        if self.success_rate is None:
+            return None
+        counts = [(result.num_successes or 0, len(result.scored)) for result in self.values()]
+        strata = [{1.0: won, 0.0: played - won} for won, played in counts]
+        low, high = intervals.count_draws(strata, len(self))
+        return intervals.middle(low / len(self), high / len(self), level)
+
+    def reward_interval(self, level: float = 0.95) -> Interval | None:
+        samples = [[episode.reward for episode in result.scored] for result in self.values()]
+        return None if self.mean_reward is None else intervals.mean_interval(samples, level)
+
+    def table(self) -> list[list[str]]:
+        """A heading, a row for each task, and one for the mean over tasks."""
+
+        def share(rate: float | None) -> str:
+            return "n/a" if rate is None else f"{rate:.1%}"
+
+        def row(name: str, whole: RunResult | SuiteResult, runs: list[RunResult]) -> list[str]:
+            interval, scored = whole.success_interval(), sum(len(run.scored) for run in runs)
+            won = f"{sum(run.num_successes or 0 for run in runs)}/" if interval else ""
+            reward = whole.mean_reward if scored else None
+            cells = [name, share(whole.success_rate), f"{won}{scored}"]
+            cells.append(text.percent_range(interval) if interval else "n/a")
+            cells.append("n/a" if reward is None else f"{reward:.6g}")
+            if self.num_errors:
+                cells += [str(whole.num_errors), share(whole.success_rate_if_errors_failed)]
+            return cells + [str(whole.num_missing)] * bool(self.num_missing)
+
+        head = ["task", "success", "episodes", "95% interval", "mean reward"]
+        head += ["errors", "if they failed"] * bool(self.num_errors)
+        head += ["not played"] * bool(self.num_missing)
+        rows = [row(name, result, [result]) for name, result in self.items()]
+        return [head, *rows, row("mean over tasks", self, list(self.values()))]
+
+    def notes(self) -> list[str]:
+        """The success rules, and the cautions. Each names its tasks, unless it is about all."""
+        tasks: dict[str, list[str]] = {}
+        for name, result in self.items():
+            rule = [f"success rule: {result.success_rule}"] * (result.success_rate is not None)
+            cautions = [f"caution: {note}" for note in result.advisories if note.severity != "info"]
+            for note in rule + cautions:
+                tasks.setdefault(note, []).append(name)
+        return [
+            note if len(names) == len(self) else f"{note} ({', '.join(names)})"
+            for note, names in tasks.items()
+        ]
+
+    def to_markdown(self) -> str:
+        notes = map(text.markdown_text, self.notes())
+        return "\n\n".join([text.markdown(self.table()), *notes]) + "\n"
+
+    def to_latex(self) -> str:
+        notes = (f"% {text.printable(note)}" for note in self.notes())
+        return "\n".join([*notes, text.latex(self.table())]) + "\n"
+
+    def to_dict(self) -> dict[str, Any]:
+        interval = self.success_interval()
+        return {
+            "tasks": {name: result.to_dict() for name, result in self.items()},
+            "mean_reward": self.mean_reward,
+            "success_rate": self.success_rate,
+            "success_interval": interval and list(interval),
+            "num_errors": self.num_errors,
+            "num_missing": self.num_missing,
+        }
+
+    def __str__(self) -> str:
+        return "\n".join([text.aligned(self.table()), *map(text.printable, self.notes())])
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        notes = [[note] for note in self.notes()]
+        return text.html_table(self.table()) + text.html_table(notes, headed=False)
