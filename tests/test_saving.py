@@ -312,7 +312,9 @@ def test_format_version_1_opens_and_resumes(tmp_path):
 
     from saved.v1_tasks import play
 
+    header = shutil.copytree(SAVED / "v1", tmp_path / "v1") / "ramp" / "run.json"
+    header.write_text(header.read_text().replace('"numpy": "', '"numpy": "0.'))
     with pytest.warns(UserWarning, match="other software"):
-        resumed = play(shutil.copytree(SAVED / "v1", tmp_path / "v1"), failing=False)
+        resumed = play(tmp_path / "v1", failing=False)
     assert resumed["ramp"].episodes[0] == run.episodes[0]
     assert (resumed.num_episodes, resumed.num_errors) == (4, 0)

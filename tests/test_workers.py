@@ -1,11 +1,14 @@
 """Envs in worker processes and on lists of servers; retries, and recorded errors."""
 
 import asyncio
+import copy
+import itertools
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -62,7 +65,7 @@ def test_a_view_on_the_server_leaves_the_start_digest_as_it_is(serve):
     spec = adapt.ModelSpec({"image": image}, adapt.Action(adapt.Actuator("x/move", dim=1)))
     model = rlmesh.Model(lambda observation: np.zeros(1, "f4"), spec=spec)
 
-    envs = Studio(), serve(Studio()).address
+    envs = (studio := Studio()), serve(copy.deepcopy(studio)).address
     here, there = (rlmesh.run(model, env, seeds=[3], success="any") for env in envs)
 
     sent = {row.metric: row.avg for row in there.telemetry if row.op == "env.reset"}
@@ -134,6 +137,18 @@ def test_recorded_errors_are_left_out_of_the_rate_and_shown_beside_it(faults):
     assert result.mean_reward == pytest.approx(sum(row[4] for row in good) / 10)
     assert f"({won}/10," in str(result)
     assert f"({won}/12," in str(result)
+
+
+def test_a_slow_model_does_not_time_out_envs_that_have_answered(serve):
+    def policy(observation):
+        time.sleep(0.6 * (next(calls) == 3))
+        return np.zeros(1, "f4")
+
+    calls, servers = itertools.count(), [serve(Walk(pause=0.01)).address for _ in range(2)]
+
+    result = rlmesh.run(rlmesh.Model(policy), servers, seeds=SEEDS, request_timeout_seconds=0.4)
+
+    assert result.num_episodes == 12
 
 
 def test_a_policys_own_connection_error_is_not_retried():

@@ -14,6 +14,7 @@ from rlmesh._run.crowd import Crowd
 from rlmesh._run.driver import Cleanup, Driver
 from rlmesh._run.evaluation import Evaluation
 from rlmesh._run.options import Ray, RunOptions
+from rlmesh._run.poller import cores
 from rlmesh._run.shift import conduct, play_on
 from rlmesh._watch.progress import progress_hooks
 
@@ -120,6 +121,6 @@ def _launcher_for(options: RunOptions) -> Launcher:
         from rlmesh._api.ray_launcher import RayLauncher
 
         return RayLauncher(options.launcher)
-    from rlmesh._api.processes import LocalLauncher, cores
+    from rlmesh._api.processes import LocalLauncher
 
     return LocalLauncher(cores() if options.workers == "auto" else int(options.workers))

@@ -105,6 +105,9 @@ def _die_with(lifeline: int) -> None:
 def main(channel: int, lifeline: int) -> None:
     """Serves one order after another on the main thread, which some simulators need."""
     _die_with(lifeline)
+    if sys.platform == "linux":  # so that waking a worker does not take the core of whoever woke it
+        with contextlib.suppress(PermissionError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     for inherited in (channel, lifeline):
         os.set_inheritable(inherited, False)
     parent, orders = Connection(channel), SimpleQueue[Order | None]()

@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 
 from rlmesh._api.hosting import Order, Receipt
 from rlmesh._rlmesh import LostConnectionError, RequestTimeoutError
+from rlmesh._run.poller import cores
 
 # Not multiprocessing's spawn, which runs the user's script again and so needs a main guard.
 _PROGRAM = (
@@ -24,10 +25,6 @@ _THREAD_VARIABLES = (
     "VECLIB_MAXIMUM_THREADS",
     "LP_NUM_THREADS",  # Mesa's software renderer
 )
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def thread_limits(share: int) -> dict[str, str]:

@@ -4,8 +4,8 @@ Invariants:
 - A reply goes only to the request whose id it repeats.
 - Any failure, timeout or cancellation ends the whole conversation, and fails every request in
   flight. So a late reply can never answer a later request.
-- A sync caller reads the stream itself, and an event loop watches a same-host link itself. The
-  first caller that can do neither starts a reader thread, which from then on reads for everybody.
+- A sync caller reads the stream itself, and an event loop or a poller watches a same-host link.
+  The first caller that can do neither starts a reader thread, which from then on reads for all.
 """
 
 from __future__ import annotations
@@ -103,6 +103,8 @@ class Conversation:
             raise
 
     def _expire(self) -> None:
+        if self.loop is not None:  # it may be busy with a slow model, while the replies lie there
+            self._read_ready(self._watched)
         waiting, now, slow = self._waiting.copy(), time.monotonic(), None
         for request_id, reply in waiting.items():
             op, deadline = request_id.split(":")[1], reply.began + (reply.seconds or math.inf)

@@ -7,7 +7,6 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -15,7 +14,6 @@ from google.protobuf.message import DecodeError
 from rlmesh._contract import EDITIONS, EnvContract
 from rlmesh._remote import same_host
 from rlmesh._remote.errors import Declined, report_of
-from rlmesh._remote.link_poller import LinkPoller
 from rlmesh._remote.model_route import Route
 from rlmesh._remote.options import too_large
 from rlmesh._remote.same_host import LinkStream
@@ -34,6 +32,7 @@ from rlmesh._remote.streams import Incoming
 from rlmesh._run.driver import Driver
 from rlmesh._run.pairing import Pairing
 from rlmesh._run.pending import Pending, is_failure
+from rlmesh._run.poller import Poller
 from rlmesh._run.predictor import MAX_HORIZON
 from rlmesh._run.scheduler import Scheduler, together
 from rlmesh._run.worker import Worker
@@ -61,7 +60,7 @@ class ModelService:
         max_message_bytes: int,
     ) -> None:
         self.pair, self.load, self.limit = pair, [0] * replicas, max_message_bytes
-        self.poller = LinkPoller() if same_host.is_enabled() else None
+        self.poller = Poller() if same_host.is_enabled() else None
         self.scheduler, self.guests = Scheduler(self.poller), set[ModelGuest]()
         self._close_model, self._driver, self._worker = close_model, driver, worker
         self._stop = Pending[None]()
@@ -105,8 +104,7 @@ class ModelGuest:
         service.guests.add(self)
         try:
             if isinstance(stream, LinkStream) and service.poller is not None:
-                read = partial(self._read_link, stream, service.poller)
-                service.poller.add(stream.socket.fileno(), read)
+                service.poller.add_reader(stream.socket, self._read_link, stream, service.poller)
                 self._ended.wait()
             else:
                 while self._take(stream.receive()):
@@ -119,13 +117,13 @@ class ModelGuest:
         while self.in_flight and not self._stopping.wait(0.05):  # it counts as stuck meanwhile
             pass
 
-    def _read_link(self, stream: LinkStream, poller: LinkPoller) -> None:
+    def _read_link(self, stream: LinkStream, poller: Poller) -> None:
         """On the scheduler's thread."""
         for _ in range(_MOST_IN_FLIGHT):
             if (data := stream.receive(False)) is False:
                 return
             if not self._take(data):
-                poller.remove(stream.socket.fileno())
+                poller.remove_reader(stream.socket)
                 self._ended.set()
                 return
 

@@ -15,7 +15,6 @@ import os
 import secrets
 import select
 import socket
-import sys
 import threading
 import time
 import weakref
@@ -23,7 +22,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from rlmesh._core.link import Link, Waiter
+from rlmesh._core.link import Link
 from rlmesh._core.wire import Writer
 from rlmesh._remote.grpc_channel import ClientStream
 from rlmesh._remote.grpc_listener import Refusal, ServerStream
@@ -31,6 +30,7 @@ from rlmesh._remote.grpc_stream import GrpcStream, Status
 from rlmesh._remote.options import switched_off
 from rlmesh._remote.schema import SAME_HOST, core_pb
 from rlmesh._rlmesh import ProtocolException
+from rlmesh._run.poller import new_waiter
 
 METHOD = "/rlmesh.core.v1.LinkService/Offer"
 _PREFIX = "rlmesh-"
@@ -50,10 +50,6 @@ os.register_at_fork(after_in_child=_close_inherited)
 
 def is_enabled() -> bool:
     return hasattr(os, "memfd_create") and SAME_HOST not in switched_off()
-
-
-def new_waiter() -> Waiter:
-    return Waiter(sys.platform == "linux" and len(os.sched_getaffinity(0)) > 1)
 
 
 class LinkStream:

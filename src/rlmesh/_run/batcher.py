@@ -4,10 +4,14 @@ The first lane to ask leads: it waits for the others, makes the call, and hands 
 lingers for at most half the model's measured time, beyond which a second call is cheaper, and only
 for lanes that are due back by then, going by how long lanes have been away lately. So even envs
 stay in one batch, and a stalled lane or an idle client holds nobody up.
+
+Even envs that began at different times would stay in separate batches for good, and queue for the
+model. So where lanes keep time, a few wait for many: up to twice the model's time.
 """
 
 from __future__ import annotations
 
+import bisect
 import math
 import time
 from collections import deque
@@ -23,6 +27,7 @@ Row = TypeVar("Row")
 
 MAX_BATCH = 256
 _FIRST_LINGER, _LEAST_LINGER, _MOST_LINGER = 0.05, 0.0005, 0.25
+_EVEN, _REACH = 0.2, 4
 
 
 class Batcher(Generic[Row]):
@@ -36,6 +41,7 @@ class Batcher(Generic[Row]):
         self._in_flight: Pending[None] | None = None
         self._departures: deque[float] = deque(maxlen=16 * MAX_BATCH)
         self._away: float | None = None
+        self._unevenness = 1.0  # how far a lane's time away is from the usual, as a share of it
         self._linger, self._deadline = _FIRST_LINGER, 0.0
         self._alarm = Alarm(self._release)
         if crowd is not None:
@@ -47,6 +53,13 @@ class Batcher(Generic[Row]):
     def _someone_is_due(self) -> bool:
         departures, away = self._departures, self._away
         return away is not None and bool(departures) and departures[0] + away <= self._deadline
+
+    def _worth_waiting_until(self) -> float:
+        now, away = time.monotonic(), self._away
+        if away is None or self._unevenness > _EVEN:
+            return now + self._linger
+        due = bisect.bisect(self._departures, now + _REACH * self._linger - away)
+        return now + self._linger * max(_REACH * due / (due + len(self._rows)), 1)
 
     def _complete(self) -> bool:
         count, crowd = len(self._rows), self._crowd
@@ -62,11 +75,25 @@ class Batcher(Generic[Row]):
         if (gathering := self._gathering) is not None:
             gathering.finish()
 
-    async def ask(self, row: Row) -> Any:
-        if self._departures:  # lanes are taken to come back in the order in which they left
-            away = time.monotonic() - self._departures.popleft()
-            self._away = away if self._away is None else 0.8 * self._away + 0.2 * away
-        self._rows.append((row, answer := Pending[Any]()))
+    def _welcome(self, left: float | None) -> None:
+        departures = self._departures
+        if left is None:  # it begins an episode, and so is likely the lane that left longest ago
+            if not departures:
+                return
+            left = departures.popleft()
+        elif (place := bisect.bisect(departures, left)) and departures[place - 1] == left:
+            del departures[place - 1]
+        away = time.monotonic() - left
+        if usual := self._away:
+            self._unevenness += 0.02 * (min(abs(away / usual - 1), 1) - self._unevenness)
+            away = 0.9 * usual + 0.1 * min(away, 4 * usual)
+        self._away = away
+
+    async def ask(self, row: Row, left: float | None) -> tuple[Any, float]:
+        """Gives the result and the time of it, which is the `left` of this episode's next row."""
+        self._welcome(left)
+        answer: Pending[tuple[Any, float]] = Pending()
+        self._rows.append((row, answer))
         if len(self._rows) == 1:
             await self._lead()
             return answer.result()
@@ -89,7 +116,7 @@ class Batcher(Generic[Row]):
                 self._departures.extend([ended] * len(rows))
                 for answer, result in zip(answers, results, strict=True):
                     failed = isinstance(result, BaseException)
-                    answer.finish(None if failed else result, result if failed else None)
+                    answer.finish(None if failed else (result, ended), result if failed else None)
         finally:
             self._in_flight = None
             in_flight.finish()
@@ -99,7 +126,7 @@ class Batcher(Generic[Row]):
             await self._in_flight
         if self._crowd is None or self._crowd.active > 1:
             await next_turn()
-        self._deadline = time.monotonic() + self._linger
+        self._deadline = self._worth_waiting_until()
         if self._complete():
             return
         self._gathering = Pending()

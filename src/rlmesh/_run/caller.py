@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -28,15 +30,31 @@ class Caller:
 
 class _Blocking(threading.local):
     drivers = 0
+    poller: Any = None
+    poller_depth = 0
+    """The number of `drivers` at which a wait goes to the poller."""
 
 
 blocking = _Blocking()
 """How many sync calls this thread is inside. Its event loop, if it has one, is then stuck."""
 
 
-def awaiting_loop() -> Any:
-    """The event loop that will run while the present caller waits, or None."""
+@contextlib.contextmanager
+def polled_by(poller: Any) -> Iterator[None]:
+    outer = blocking.poller, blocking.poller_depth
+    blocking.poller, blocking.poller_depth = poller, blocking.drivers
     try:
-        return None if blocking.drivers else sys.modules["asyncio"].get_running_loop()
+        yield
+    finally:
+        blocking.poller, blocking.poller_depth = outer
+        poller.close()
+
+
+def awaiting_loop() -> Any:
+    """The event loop or the poller that will run while the present caller waits, or None."""
+    if blocking.drivers:
+        return blocking.poller if blocking.drivers == blocking.poller_depth else None
+    try:
+        return sys.modules["asyncio"].get_running_loop()
     except RuntimeError:  # a run has roamed away from its loop
         return None

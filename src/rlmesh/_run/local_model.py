@@ -144,7 +144,7 @@ class LocalModel:
             row = Row(self._predictor, memory, observation, context=self._context(memory))
             if self._engine.isolates or memory.episode.prefetches:
                 row.payload = self._prepare(memory, observation)
-            actions = await self._engine.batcher.ask(row)
+            actions, memory.answered = await self._engine.batcher.ask(row, memory.answered)
         elif self._is_async or (self._driver.blocking and not (worker.pinned or worker.backlog)):
             actions = self._think(memory, observation)
             if type(actions) is not list:

@@ -18,6 +18,8 @@ class Memory:
         self.ensemble = None if decay is None else Ensemble(decay)
         self.payload: Any = None
         """A copy of the latest, if a prefetch may ask about the same step again."""
+        self.answered: float | None = None
+        """When it last left a batch."""
         self._state: dict[str, Any] = {}
         self._calls = 0
 

@@ -44,6 +44,9 @@ class _Idle(Pending[None]):
     def pump(self) -> None:
         self._inbox.read_until(self)
 
+    def abandon(self) -> None:
+        self.finish()
+
 
 class Scheduler:
     def __init__(self, inbox: Inbox | None = None) -> None:

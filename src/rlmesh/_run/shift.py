@@ -9,17 +9,20 @@ Invariants:
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from rlmesh._rlmesh import NoRoomError, Outage, add_note
+from rlmesh._run.caller import polled_by
 from rlmesh._run.connected import Connected
 from rlmesh._run.crowd import Crowd
 from rlmesh._run.driver import Cleanup, Driver
 from rlmesh._run.evaluation import Evaluation
 from rlmesh._run.lane import Lane
 from rlmesh._run.pending import Pending
+from rlmesh._run.poller import Poller
 from rlmesh._run.scheduler import Job, Scheduler
 
 R = TypeVar("R")
@@ -52,7 +55,7 @@ class Shift:
         self.stations: list[Station] = []
         self._open, self._crowd, self._driver = list(evaluations), crowd, driver
         self._unchecked = [one for one in evaluations if one.unchecked]
-        self._scheduler, self._idle = Scheduler(), list[Pending[None]]()
+        self._idle: list[Pending[None]] = []
         self._alone = False
 
     async def run(self, stations: Sequence[Station], manager: Job | None = None) -> None:
@@ -61,11 +64,17 @@ class Shift:
         jobs = [*map(self._enrol, stations), *filter(None, [manager])]
         try:
             with contextlib.suppress(_AllPlayed):
-                for job in () if self._alone else jobs:
-                    self._scheduler.spawn(job)
-                await (jobs[0] if self._alone else self._scheduler.run())
+                await (jobs[0] if self._alone else self._run_together(jobs))
         finally:
             self._crowd.active = self._crowd.parked = 0
+
+    async def _run_together(self, jobs: Sequence[Job]) -> None:
+        poller = Poller() if self._driver.blocking and sys.platform == "linux" else None
+        self._scheduler = Scheduler(poller)
+        for job in jobs:
+            self._scheduler.spawn(job)
+        with contextlib.nullcontext() if poller is None else polled_by(poller):
+            await self._scheduler.run()
 
     def add(self, station: Station) -> None:
         self._scheduler.spawn(self._enrol(station))
