@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUF ?= npx --yes @bufbuild/buf@1.76.0
-QUICK := $(addprefix --ignore tests/,sims frameworks peers ray soak)
+QUICK := $(addprefix --ignore tests/,sims frameworks peers ray soak) --numprocesses 3 --dist worksteal
+LINKLESS := $(addprefix --ignore tests/,adapters test_saving.py test_statistics.py)
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix src/rlmesh/_core/*.,pyx pxd h))
 
 .PHONY: demo test test-sims test-frameworks test-peers test-ray test-versions soak fuzz lint format proto bench
@@ -13,7 +14,7 @@ demo: $(VENV)/.built
 # Once over the same-host link, and once over gRPC alone.
 test: $(VENV)/.test
 	$(BIN)/pytest $(QUICK)
-	RLMESH_SAME_HOST=off $(BIN)/pytest $(QUICK) --ignore tests/adapters
+	RLMESH_SAME_HOST=off $(BIN)/pytest $(QUICK) $(LINKLESS)
 
 # Real simulators: about 1 GB, and OSMesa (Debian's libosmesa6) or another MUJOCO_GL.
 test-sims: $(VENV)/.test $(VENV)/.sims

@@ -237,18 +237,26 @@ def test_frames_go_through_shared_memory_unless_that_is_off_and_never_change(spa
 
 @linux
 def test_a_killed_server_leaves_nothing_behind(spawn):
-    def traces():
-        return "@rlmesh-" in Path("/proc/net/unix").read_text(), set(os.listdir("/dev/shm"))
-
-    before, server = traces(), spawn("test_extensions:Studio", RLMESH_SAME_HOST="on")
+    before, server = (
+        set(os.listdir("/dev/shm")),
+        spawn("test_extensions:Studio", RLMESH_SAME_HOST="on"),
+    )
     with only("SAME_HOST"), rlmesh.RemoteEnv(server.address) as env:
         env.reset()
+        held = [os.readlink(fd) for fd in Path(f"/proc/{server.pid}/fd").iterdir()]
+        inodes = {name[8:-1] for name in held if name.startswith("socket:")}
+
+        def named_sockets():
+            rows = map(str.split, Path("/proc/net/unix").read_text().splitlines())
+            return {row[7] for row in rows if row[6] in inodes and row[7:]}
+
+        assert [name[:8] for name in named_sockets()] == ["@rlmesh-"]
         server.kill()
         server.wait()
         with pytest.raises(ConnectionError, match=server.address):
             env.step([0])
-    assert traces()[1] == before[1]
-    assert traces()[0] <= before[0]
+    assert not named_sockets()
+    assert set(os.listdir("/dev/shm")) == before
 
 
 class Neighbour:

@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 import metaworld
+import numpy as np
 
 import rlmesh
 
@@ -13,6 +14,8 @@ class TrialPicksGoal(gym.Wrapper):
         benchmark = metaworld.MT1(task, seed=0)
         self.task, self.goals = task, benchmark.train_tasks
         super().__init__(benchmark.train_classes[task](render_mode=render_mode))
+        # Its own space has the goal as zero, which it is only until a goal is set.
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (39,), np.float64)
 
     def reset(self, *, seed=None, options=None):
         self.unwrapped.set_task(self.goals[(rlmesh.trial_index(options) or 0) % len(self.goals)])

@@ -134,7 +134,7 @@ class EnvClient:
     def response_in(self, op: str, reply: Reply) -> Any:
         response = self.dialer.checked(op, reply, self._meters.get(op))
         for advisory in response.advisories:
-            self._advisories.warn(advisory)
+            self._advisories.warn(advisory, once=advisory.partition(": element")[0])
         return response
 
     def error_in(self, op: str, response: Any, lanes: list[int]) -> Exception:
