@@ -23,8 +23,8 @@ test-sims: $(VENV)/.test $(VENV)/.sims
 test-frameworks: $(VENV)/.test $(VENV)/.frameworks
 	$(BIN)/pytest tests/frameworks
 
-# Other implementations: rlmesh 0.1.0 from PyPI, Node.js and grpcurl.
-test-peers: $(VENV)/.test
+# Other implementations: rlmesh 0.1.0 from PyPI, Node.js, grpcurl and openpi's client.
+test-peers: $(VENV)/.test $(VENV)/.openpi
 	$(BIN)/pytest tests/peers
 
 # A cluster of two nodes in a network namespace: needs `unshare`, `ip` and `ss`.
@@ -74,6 +74,11 @@ $(BIN)/python:
 
 $(VENV)/.built: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# Without its dependencies, as it pins NumPy 1.
+$(VENV)/.openpi: | $(VENV)/.test
+	$(BIN)/pip install --quiet --no-deps openpi-client
 	touch $@
 
 $(VENV)/.test $(VENV)/.lint $(VENV)/.sims $(VENV)/.frameworks $(VENV)/.ray: $(VENV)/.%: pyproject.toml | $(VENV)/.built

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import hypothesis
 import pytest
-from rigs import Gate
+from rigs import RLMESH, Gate
 
 import rlmesh
 
@@ -18,8 +18,6 @@ for variable in ("RLMESH_TOKEN", "RLMESH_TLS_CA", "RLMESH_ADDRESS", "RLMESH_VALI
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
-
-RLMESH = [sys.executable, "-m", "rlmesh"]
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import sys
 import threading
 
 import gymnasium as gym
@@ -11,6 +12,7 @@ from gymnasium import spaces
 import rlmesh
 import rlmesh.adapters as adapt
 
+RLMESH = [sys.executable, "-m", "rlmesh"]
 MOVE = adapt.Action(adapt.Actuator("x/move", dim=1))
 TAGS = adapt.EnvTags(
     {

@@ -8,6 +8,7 @@ import uuid
 import gymnasium as gym
 import numpy as np
 import pytest
+from crew import eventually
 from rigs import Camera, Clock, Counter, model_with, outcomes, spec_of, still
 
 import rlmesh
@@ -316,11 +317,12 @@ async def test_a_session_that_rests_after_its_episode_does_not_hold_the_turn():
 
     async def play(session):
         observation, _ = await session.reset_async()
+        await asyncio.to_thread(eventually, lambda: len(warned))  # until the other wants the turn
         while not session.done:
             observation = (await session.step_async(await session.predict_async(observation)))[0]
 
     async with model.session(envs[0]) as first, model.session(envs[1]) as second:
-        with pytest.warns(UserWarning, match="take turns"):
+        with pytest.warns(UserWarning, match="take turns") as warned:
             await asyncio.gather(play(first), play(second))
     assert [env.actions for env in envs] == [[1, 2, 3]] * 2
 

@@ -16,10 +16,9 @@ import gymnasium as gym
 import hypothesis.strategies as st
 import numpy as np
 import pytest
-from conftest import RLMESH
 from crew import Seen, Stepper, StopAfter, Walk, Walks, alone, eventually, facts
 from hypothesis import given
-from rigs import Clock, idle
+from rigs import RLMESH, Clock, idle
 
 import rlmesh
 from rlmesh._values import digest

@@ -15,6 +15,7 @@ from rlmesh._values import children, digest, space_leaves
 
 ENV_RESET_OPTIONS_KEY = "rlmesh.env.v1.reset_options"
 SUCCESS_RULE_KEY = "x.success_rule.v1"
+EXTRAS_KEY = "x.episode_extras.v1"
 TRIAL_INDEX = "trial_index"
 _BINDING_METADATA = (ENV_RESET_OPTIONS_KEY, SUCCESS_RULE_KEY, "rlmesh.adapters.v1.env_tags")
 EDITIONS = ("2026.06",)

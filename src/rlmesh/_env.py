@@ -88,6 +88,8 @@ class Env:
         """Whether the env may own an OpenGL context, which works on one thread only."""
         if getattr(core_of(self.source), "is_remote", False):
             return False
+        if getattr(self.source, "may_render", False) is True:  # our own wrapper hides its spaces
+            return True
         leaves = space_leaves(self.contract.observation_space)
         return bool(self.contract.render_mode) or any(is_image(leaf) for _, leaf in leaves)
 

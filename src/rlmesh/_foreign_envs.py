@@ -87,17 +87,15 @@ def _seeder(env: Any) -> Callable[[int], object] | None:
     return lambda seed: state.seed(seed if seed < 2**32 else divmod(seed, 2**32))
 
 
-def reset_of(env: Any, observation_space: Any) -> Reset:
-    """`reset(seed, options)` for any style of env, returning the observation and the info."""
+def seeded_reset(env: Any) -> Callable[[int | None, dict[str, Any] | None], Any]:
+    """`reset(seed, options)` for any style of env, returning whatever the env does."""
     # An old Gym wrapper passes any keyword on, so the env inside must take it too.
     core = getattr(env, "unwrapped", env)
     takes_seed = _takes(env.reset, "seed") and _takes(getattr(core, "reset", env.reset), "seed")
     if "seed" not in inspect.signature(getattr(core, "reset", env.reset)).parameters:
         takes_seed = takes_seed and not _seeder(env)  # its **kwargs may well be ignored
-    pairs = isinstance(observation_space, spaces.Tuple) and len(observation_space) == 2
-    ends_in_dict = pairs and isinstance(observation_space[1], spaces.Dict)
 
-    def reset(seed: int | None, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+    def reset(seed: int | None, options: dict[str, Any] | None) -> Any:
         keywords: dict[str, Any] = {} if options is None else {"options": options}
         if seed is None:
             pass
@@ -112,26 +110,43 @@ def reset_of(env: Any, observation_space: Any) -> Reset:
                 stacklevel=2,
             )
         result = env.reset(**keywords)
-        if hasattr(result, "last") and hasattr(result, "observation"):
-            return result.observation, {}
         if hasattr(env, "num_envs") and isinstance(result, tuple) and isinstance(result[-1], list):
             raise TypeError("a vector env's infos must be a dict; leave out DictInfoToList")
-        paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
-        if paired and not (ends_in_dict and result[1].keys() == observation_space[1].keys()):
-            return result[0], result[1]
-        return result, {}
+        return result
 
     return reset
+
+
+def start_of(result: Any, space: Any) -> tuple[Any, dict[str, Any]]:
+    """The observation and the info in what a reset returned."""
+    if hasattr(result, "last") and hasattr(result, "observation"):
+        return result.observation, {}
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        return result, {}
+    # A bare observation may itself be a pair that ends in a dict.
+    pairs = isinstance(space, spaces.Tuple) and len(space) == 2
+    bare = pairs and isinstance(space[1], spaces.Dict) and result[1].keys() == space[1].keys()
+    start: tuple[Any, Any] = (result, {}) if bare else result
+    return start
+
+
+def reset_of(env: Any, observation_space: Any) -> Reset:
+    reset = seeded_reset(env)
+    return lambda seed, options: start_of(reset(seed, options), observation_space)
+
+
+def ending_of(timestep: Any) -> tuple[Any, bool, bool]:
+    """Its reward, and whether it is terminated or truncated."""
+    # dm_env marks a true ending with a discount of zero, and a time limit with any other.
+    ended = bool(timestep.last())
+    terminated = ended and not np.any(getattr(timestep, "discount", 0))
+    return 0.0 if timestep.reward is None else timestep.reward, terminated, ended and not terminated
 
 
 def five_tuple(result: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
     """Gymnasium's form of a step that came back as a timestep or as old Gym's four items."""
     if hasattr(result, "last"):
-        # dm_env marks a true ending with a discount of zero, and a time limit with any other.
-        ended = bool(result.last())
-        terminated = ended and not np.any(getattr(result, "discount", 0))
-        reward = 0.0 if result.reward is None else result.reward
-        return result.observation, reward, terminated, ended and not terminated, {}
+        return result.observation, *ending_of(result), {}
     if isinstance(result, tuple | list) and len(result) == 5:
         return tuple(result)
     if not isinstance(result, tuple | list) or len(result) != 4:

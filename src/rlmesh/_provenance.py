@@ -83,12 +83,16 @@ def _stamped(text: str) -> Any:
     return text
 
 
-def plain(value: Any, depth: int = 0) -> Any:
-    """A parameter as JSON. Large ones become digests, and objects the names of their classes."""
+def plain(value: Any, depth: int = 0, *, stamps: bool = True) -> Any:
+    """A parameter as JSON. Large ones become digests, and objects the names of their classes.
+
+    `stamps`: text may name a file on this machine.
+    """
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, str | os.PathLike):
-        return _stamped(os.fsdecode(value).encode(errors="backslashreplace").decode())
+        text = os.fsdecode(value).encode(errors="backslashreplace").decode()
+        return _stamped(text) if stamps else text
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     if value is None or isinstance(value, int):
@@ -102,9 +106,13 @@ def plain(value: Any, depth: int = 0) -> Any:
         return f"digest {digest(value)}"
     if is_container and isinstance(value, Mapping):
         shown = ((str(key), item) for key, item in value.items())
-        return {key: plain(item, depth + 1) for key, item in shown if not _SECRET.search(key)}
+        return {
+            key: plain(item, depth + 1, stamps=stamps)
+            for key, item in shown
+            if not _SECRET.search(key)
+        }
     if is_container:
-        return [plain(item, depth + 1) for item in value]
+        return [plain(item, depth + 1, stamps=stamps) for item in value]
     return str(value) if isinstance(value, Enum) else qualified_name(value)
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -103,8 +105,10 @@ def digest(value: Any) -> str:
             unseen += (item[key] for key in sorted(item, key=str, reverse=True))
         elif isinstance(item, list | tuple):
             unseen += reversed(item)
+        elif dataclasses.is_dataclass(item) and not isinstance(item, type):
+            unseen += (getattr(item, field.name) for field in dataclasses.fields(item)[::-1])
         elif isinstance(item, int | float | str | bytes):
-            hasher.update(f"{item!r};".encode())
+            hasher.update(f"{int(item) if isinstance(item, IntEnum) else item!r};".encode())
     return hasher.hexdigest()
 
 

@@ -39,7 +39,7 @@ class Campaign:
             for name, (_, own) in tasks.items()
         ]
         envs = dict(zip(self.evaluations, tasks.values(), strict=True))
-        if options.launcher == "local" and options.workers == 1:
+        if not options.uses_workers:
             self._model = model_target(model, options.replicas, driver)
             self._envs = {one: env_target(env, own, driver) for one, (env, own) in envs.items()}
             self._play = self._play_here

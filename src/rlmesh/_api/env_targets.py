@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -20,7 +19,7 @@ from rlmesh._remote.options import DialOptions
 from rlmesh._run.driver import Driver
 from rlmesh._run.local_env import LocalEnv
 from rlmesh._run.lockstep import Lockstep, LockstepLane
-from rlmesh._run.options import DEFAULT_REQUEST_TIMEOUT, SessionOptions
+from rlmesh._run.options import SessionOptions
 from rlmesh._run.ports import EnvPort, Surroundings
 from rlmesh._run.scheduler import together
 from rlmesh._run.worker import Worker, worker_of
@@ -221,9 +220,7 @@ class _Handle:
         return await self._client.dialer.provenance()
 
     async def open(self, around: Surroundings) -> Sequence[EnvPort]:
-        if (seconds := self._options.request_timeout_seconds) != DEFAULT_REQUEST_TIMEOUT:
-            settings = dataclasses.replace(self._own_settings, request_timeout_seconds=seconds)
-            self._client.dialer.options = settings
+        self._client.dialer.options = self._own_settings.within(self._options)
         return await _served_lanes(self._client, around)
 
     async def close(self) -> None:

@@ -21,6 +21,17 @@ def _lend(options: Callable[..., object]) -> Any:
     return decorate
 
 
+def like(original: Callable[P, object]) -> Callable[[Callable[..., R]], Callable[P, R]]:
+    """For a function that passes all its arguments on to `original`."""
+
+    def decorate(function: Any) -> Any:
+        returns = inspect.signature(function).return_annotation
+        function.__signature__ = inspect.signature(original).replace(return_annotation=returns)
+        return function
+
+    return decorate
+
+
 def after_one(
     options: Callable[P, object],
 ) -> Callable[[Callable[..., R]], Callable[Concatenate[Any, P], R]]:

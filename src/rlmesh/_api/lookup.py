@@ -104,19 +104,14 @@ def _search(module: ModuleType, word: str, kinds: tuple[str, ...]) -> tuple[Any,
 def find(word: str, *kinds: str) -> tuple[Any, str]:
     """What `word` names, and whether that is an "env" or a "model"."""
     place, _, name = word.rpartition(":") if not word.endswith(".py") else (word, "", "")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     if place.endswith(".py"):
-        module = _import_file(Path(place).expanduser())
         if not name:
-            return _search(module, place, kinds)
+            return _search(_import(place), place, kinds)
     elif "env" in kinds and not (place and all(map(str.isidentifier, name.split(".")))):
         return _registered(word), "env"
     elif not place:
         raise TargetError(f"{word!r} is not a model: write file.py, file.py:name or module:name")
-    else:
-        module = _import_module(place)
-    found = _attribute(module, name, word)
+    found = member(word)
     kind = kind_of(found) or (
         "model" if name in ("model", "policy") and "model" in kinds else kinds[0]
     )
@@ -125,7 +120,17 @@ def find(word: str, *kinds: str) -> tuple[Any, str]:
     return found, kind
 
 
-def _import_module(name: str) -> ModuleType:
+def member(word: str) -> Any:
+    """What `file.py:name` or `module:name` names."""
+    place, _, name = word.rpartition(":")
+    return _attribute(_import(place), name, word)
+
+
+def _import(name: str) -> ModuleType:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    if name.endswith(".py"):
+        return _import_file(Path(name).expanduser())
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -135,7 +140,7 @@ def _import_module(name: str) -> ModuleType:
 def _registered(word: str) -> Callable[..., Any]:
     module, _, name = word.rpartition(":")
     if module:
-        _import_module(module)
+        _import(module)
     try:
         if not any(spec.name == name for spec in gymnasium.registry.values()):
             gymnasium.spec(name)

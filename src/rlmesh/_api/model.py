@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from rlmesh._api import entry
 from rlmesh._api.describe import describe
@@ -68,10 +68,15 @@ class Model(ModelCore, _Evaluable):
         return _derive(self, "predict_chunk_batch", observation, extras, named)
 
     def serve(
-        self, address: str | int, *, options: ServeOptions | None = None, replicas: int = 1
+        self,
+        address: str | int,
+        *,
+        options: ServeOptions | None = None,
+        replicas: int = 1,
+        protocol: Literal["rlmesh", "openpi"] = "rlmesh",
     ) -> None:
         """Serve until stopped, predicting on this thread, and then close."""
-        ModelServer(self, address, options=options, replicas=replicas)._serve()
+        ModelServer(self, address, options=options, replicas=replicas, protocol=protocol)._serve()
 
     @classmethod
     def describe(cls) -> dict[str, Any]:

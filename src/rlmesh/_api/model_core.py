@@ -204,7 +204,8 @@ def is_local_model(model: Any) -> bool:
 def _source_of(model: Any) -> Any:
     if isinstance(model, ModelCore):
         state = state_of(model)
-        return state.policy if state.policy is not None else state.function or model
+        policy = getattr(state.policy, "_rlmesh_wraps", state.policy)
+        return policy if policy is not None else state.function or model
     return model.source if isinstance(model, Blueprint) else model
 
 
@@ -232,9 +233,9 @@ def load_once(model: ModelCore) -> None:
     if not (state := state_of(model)).loaded:
         state.loaded = True
         config = validate(model.params, model.load, {}) if state.config is None else state.config
-        given = {} if type(model).__init__ is ModelCore.__init__ else arguments_of(model)
-        given |= arguments_of(state.policy) | defaults_of(model.load) | config
-        state.parameters = plain(given)
+        source = _source_of(model)
+        given = {} if type(source).__init__ is ModelCore.__init__ else arguments_of(source)
+        state.parameters = plain(given | defaults_of(model.load) | config)
         model.load(**config)
         check_attributes(model)
 

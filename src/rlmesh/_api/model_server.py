@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from rlmesh._api.model_core import ModelCore, is_local_model
 from rlmesh._api.replicas import Replicas
@@ -27,10 +27,15 @@ class ModelServer(Server):
         *,
         options: ServeOptions | None = None,
         replicas: int = 1,
+        protocol: Literal["rlmesh", "openpi"] = "rlmesh",
     ) -> None:
         from rlmesh._remote.endpoint import Endpoint
         from rlmesh._remote.model_service import ModelService
 
+        if protocol not in ("rlmesh", "openpi"):
+            raise ValueError(f'protocol must be "rlmesh" or "openpi", got {protocol!r}')
+        if protocol == "openpi":  # first, so that a missing extra does not wait for the weights
+            from rlmesh._remote.openpi.server import OpenpiEndpoint
         where, options = Address.of(address), options or ServeOptions()
         super().__init__(where, options)
         model = model() if is_local_model(model) and not isinstance(model, ModelCore) else model
@@ -51,7 +56,11 @@ class ModelServer(Server):
         self._service = ModelService(
             instances.pair, count, close, driver, self._worker, options.max_message_bytes
         )
-        self._endpoint = Endpoint(self._service, where, options, instances.reporter())
+        settings = where, options, instances.reporter()
+        if protocol == "openpi":
+            self._endpoint = OpenpiEndpoint(self._service, instances.pair_for_openpi(), *settings)
+        else:
+            self._endpoint = Endpoint(self._service, *settings)
         self._greeting = f"model on {self.address} ({type(model).__name__})"
 
     def _before_serving(self, *, here: bool) -> None:

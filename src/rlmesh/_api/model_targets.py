@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Awaitable, Callable, Sequence
@@ -14,10 +13,10 @@ from rlmesh._api.remote_model import RemoteModelCore
 from rlmesh._api.replicas import Replicas
 from rlmesh._contract import EnvContract
 from rlmesh._provenance import Provenance, git_state, software
-from rlmesh._remote.address import Address
+from rlmesh._remote.address import Address, WebAddress
 from rlmesh._remote.options import DialOptions
 from rlmesh._run.driver import Cleanup, Driver
-from rlmesh._run.options import DEFAULT_REQUEST_TIMEOUT, SessionOptions
+from rlmesh._run.options import SessionOptions
 from rlmesh._run.ports import ModelPort, Surroundings
 from rlmesh._run.random_model import RandomModel
 
@@ -59,9 +58,13 @@ def model_target(model: Any, replicas: int, driver: Driver) -> ModelTarget:
         )
     if replicas > 1:
         raise ValueError("replicas= is for a local model; for a served one, give it to its server")
-    if isinstance(model, RemoteModelCore):
-        return ServedModels([lambda: (model._address, model._dialling, None)], driver)
-    return _Random(driver)
+    if not isinstance(model, RemoteModelCore):
+        return _Random(driver)
+    if isinstance(address := model._address, WebAddress):
+        from rlmesh._api.openpi_model import OpenpiModel
+
+        return OpenpiModel(model, address, driver)
+    return ServedModels([lambda: (address, model._dialling, None)], driver)
 
 
 class _Random:
@@ -126,9 +129,7 @@ class ServedModels:
 
         clients, horizon = [], options.execution_horizon
         for address, dialling, relocate in (way_in() for way_in in self._servers):
-            if (seconds := options.request_timeout_seconds) != DEFAULT_REQUEST_TIMEOUT:
-                dialling = dataclasses.replace(dialling, request_timeout_seconds=seconds)
-            clients.append(client := ModelClient(address, dialling))
+            clients.append(client := ModelClient(address, dialling.within(options)))
             client.dialer.relocate = relocate
             self._clients.append(client)
             await client.pair(contract, horizon, options.instruction, around)

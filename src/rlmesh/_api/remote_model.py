@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from rlmesh._remote.address import Address
+from rlmesh._remote.address import Address, WebAddress
 from rlmesh._remote.options import DialOptions
 from rlmesh._run.driver import Driver
 
@@ -19,11 +19,18 @@ class RemoteModelCore:
         port: int | None = None,
         path: str | os.PathLike[str] | None = None,
         transport: str | None = None,
+        spec: Any = None,
         **options: Any,
     ) -> None:
-        """Other keywords: `connect_timeout_seconds`, `request_timeout_seconds`, `token`, `tls_ca`
-        and `max_message_bytes`."""
-        self._address = Address.of(address, host, port, path, transport)
+        """A `ws://` address is of an openpi server, whose `spec` is given here.
+
+        Other keywords: `connect_timeout_seconds`, `request_timeout_seconds`, `token`, `tls_ca`
+        and `max_message_bytes`.
+        """
+        web = None if any((host, port, path, transport)) else WebAddress.parse(address)
+        self._address, self.spec = web or Address.of(address, host, port, path, transport), spec
+        if spec is not None and web is None:
+            raise ValueError("spec= is for a ws:// address; an rlmesh server has its model's own")
         self._dialling = DialOptions(**options)
 
     @property
@@ -33,6 +40,8 @@ class RemoteModelCore:
     async def _shutdown(self, reason: str) -> bool:
         from rlmesh._remote.model_client import ModelClient  # a local run never imports grpc
 
+        if isinstance(self._address, WebAddress):
+            return False
         dialer = ModelClient(self._address, self._dialling).dialer
         try:
             return await dialer.shutdown(reason)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,9 +25,9 @@ from rlmesh._run.driver import Cleanup, Driver
 from rlmesh._run.engine import Engine
 from rlmesh._run.joint import Joint
 from rlmesh._run.local_model import Fitting
-from rlmesh._run.methods import parameters_of
+from rlmesh._run.methods import choose, parameters_of
 from rlmesh._run.pairing import Pairing
-from rlmesh._run.predictor import ModelParts
+from rlmesh._run.predictor import MAX_HORIZON, ModelParts
 from rlmesh._run.turns import turns_of
 from rlmesh._run.worker import Worker, worker_of
 from rlmesh._values import value_leaves
@@ -164,6 +165,25 @@ class Replicas:
         inputs = value_leaves(model.spec.input) if isinstance(model.spec, ModelSpec) else ()
         if instruction is not None and not any(isinstance(leaf, Text) for _, leaf in inputs):
             pairing.warn("instruction= has no effect, as the model's spec has no Text input")
+        return pairing
+
+    def pair_for_openpi(self) -> Pairing:
+        """Its clients send what the model takes, and get whole chunks."""
+        parts, horizon = self._engines[0].parts, 1
+        method = choose(parts.methods, chunk=True, batch=True)
+        if method.chunked and parts.ensemble is None:
+            if method.takes("execution_horizon") and not parts.native_chunk:
+                raise ValueError(
+                    "openpi's clients name no horizon, so set the model's native_chunk"
+                )
+            horizon = (parts.native_chunk or MAX_HORIZON) - parts.chunk_start
+        pairing = Pairing(self._engines, Fitting(EnvContract(), None, None), horizon, batch=True)
+        if parts.on_episode_end or parts.ensemble is not None:
+            warnings.warn(
+                "openpi's protocol has no reset, so this model takes each connection for one "
+                "episode; clients must connect again for each, as rlmesh's does",
+                stacklevel=4,
+            )
         return pairing
 
     async def close(self, *, served: bool = False) -> None:

@@ -12,13 +12,13 @@ from rlmesh._remote.options import ServeOptions
 from rlmesh._run.worker import Worker
 
 if TYPE_CHECKING:
-    from rlmesh._remote.endpoint import Endpoint
+    from rlmesh._remote.lifecycle import Lifecycle
 
 S = TypeVar("S", bound="Server")
 
 
 class Server:
-    _endpoint: Endpoint
+    _endpoint: Lifecycle
     _greeting: str
 
     def __init__(self, address: Address, options: ServeOptions) -> None:

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import click
 
+from rlmesh._cli.bench import bench
 from rlmesh._cli.check import check
 from rlmesh._cli.compare import compare
 from rlmesh._cli.describe import describe
@@ -38,6 +39,7 @@ cli.add_command(serve)
 cli.add_command(run)
 cli.add_command(suite)
 cli.add_command(compare)
+cli.add_command(bench)
 cli.add_command(check)
 cli.add_command(describe)
 

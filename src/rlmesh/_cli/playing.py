@@ -10,7 +10,7 @@ import shutil
 import signal
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -48,14 +48,25 @@ def _fresh_folder(words: tuple[str, str]) -> Path:
     return folder
 
 
-def _tell_of(folder: Path, *, fresh: bool, finished: bool) -> None:
-    if any(journal.stat().st_size for journal in folder.glob("**/episodes.jsonl")):
-        hint = "" if finished else f"; to resume, run the same command with --out {folder}"
-        click.echo(printable(f"Saved in {folder}{hint}"), err=True)
-    elif fresh:
-        shutil.rmtree(folder)
-        with contextlib.suppress(OSError):
-            Path("runs").rmdir()
+@contextlib.contextmanager
+def saving(words: tuple[str, str], chosen: Path | None, *, flag: str = "--out") -> Iterator[Path]:
+    """Gives the run's folder, and says where that is at the end."""
+    folder = _fresh_folder(words) if chosen is None else chosen.expanduser()
+    hint: str | None = ""
+    try:
+        yield folder
+    except BaseException as error:
+        played = getattr(getattr(error, "partial_result", None), "num_episodes", 0)
+        hint = f"; to resume, run the same command with {flag} {folder}" if played else None
+        raise
+    finally:
+        if any(journal.stat().st_size for journal in folder.glob("**/episodes.jsonl")):
+            if hint is not None:
+                click.echo(printable(f"Saved in {folder}{hint}"), err=True)
+        elif chosen is None:
+            shutil.rmtree(folder)
+            with contextlib.suppress(OSError):
+                Path("runs").rmdir()
 
 
 def play_and_show(
@@ -77,21 +88,18 @@ def play_and_show(
         target, keywords = load_target()
         placed = getattr(keywords.get("launcher"), "model_resources", None) is not None
         model = load_model(words[0], model_keywords, lazily=placed)
-    fresh = "out" not in keywords
-    folder = _fresh_folder(words) if fresh else keywords["out"].expanduser()
     try:
-        with quiet():
-            result = play(model, target, **keywords | {"out": folder})
-        show(result)
-        _tell_of(folder, fresh=fresh, finished=True)
-    except BaseException as error:
-        partial = getattr(error, "partial_result", None)
-        if partial is not None and partial.num_episodes:
-            click.echo(f"The run stopped early, after {partial.num_episodes} episodes.", err=True)
-            show(partial)
-        if fresh or (partial is not None and partial.num_episodes):
-            _tell_of(folder, fresh=fresh, finished=False)
-        raise
+        with saving(words, keywords.get("out")) as folder:
+            try:
+                with quiet():
+                    result = play(model, target, **keywords | {"out": folder})
+            except BaseException as error:
+                if (partial := getattr(error, "partial_result", None)) and partial.num_episodes:
+                    count = partial.num_episodes
+                    click.echo(f"The run stopped early, after {count} episodes.", err=True)
+                    show(partial)
+                raise
+            show(result)
     finally:
         with quiet():
             getattr(model, "close", bool)()

@@ -62,6 +62,9 @@ def _option(*names: str, variable: str | None = None, **settings: Any) -> Callab
     help="Serve them as one Gymnasium vector env instead.",
 )
 @_option("--replicas", default=1, type=click.IntRange(1), help="Instances of a model to build.")
+@_option(
+    "--protocol", default="rlmesh", type=click.Choice(["rlmesh", "openpi"]), help="For a model."
+)
 @_option("--workflow-edition", variable="WORKFLOW_EDITION", help="The edition to ask for.")
 @_option(
     "--allow-remote-shutdown",
@@ -91,6 +94,7 @@ def serve(
     num_envs: int,
     vectorization_mode: str | None,
     replicas: int,
+    protocol: str,
     **flags: Any,
 ) -> None:
     """Host an env or a model until SIGTERM or Ctrl-C.
@@ -117,11 +121,15 @@ def serve(
             raise click.UsageError(
                 f"{word} is a model; --framework, --device and lanes are for envs"
             )
-        as_model(found, word, keywords).serve(address, options=options, replicas=replicas)
+        as_model(found, word, keywords).serve(
+            address, options=options, replicas=replicas, protocol=protocol
+        )
         return
     env = as_env(found, word, keywords)
-    if replicas > 1 or (vectorized and is_env(env)):
-        raise click.UsageError("--replicas is for a model, and --num-envs for an env's factory")
+    if replicas > 1 or protocol != "rlmesh" or (vectorized and is_env(env)):
+        raise click.UsageError(
+            "--replicas and --protocol are for a model, and --num-envs for an env's factory"
+        )
     if device and (framework or getattr(env, "_rlmesh_framework", "numpy")) == "numpy":
         raise click.UsageError("--device requires --framework torch or jax")
     if not is_env(env):

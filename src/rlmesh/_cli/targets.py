@@ -11,7 +11,7 @@ import click
 from rlmesh._api.lookup import find, is_address, named_env
 from rlmesh._api.model import Model, RemoteModel
 from rlmesh._api.model_core import RANDOM_SAMPLE, Blueprint
-from rlmesh._remote.address import Address
+from rlmesh._remote.address import Address, WebAddress
 
 
 def json_object(
@@ -47,7 +47,9 @@ def parse_address(word: str) -> str:
 def load_model(word: str, keywords: dict[str, Any], *, lazily: bool = False) -> Any:
     """Also for `random`, and for an address. `lazily`: it is to be built somewhere else."""
     if is_address(word):
-        return as_model(RemoteModel(parse_address(word)), word, keywords)
+        return as_model(
+            RemoteModel(word if WebAddress.parse(word) else parse_address(word)), word, keywords
+        )
     found = RANDOM_SAMPLE if word == "random" else find(word, "model")[0]
     if lazily and isinstance(found, type):
         return Blueprint(found, partial(as_model, found, word, keywords))

@@ -10,6 +10,7 @@ from typing import Any
 
 _FORMS = "tcp://host:port, host:port, a port, tls://host:port or unix:///path"
 _NETWORK = re.compile(r"(?:(tcp|http|tls)://)?(?:(\[[\w:.%]+\]|[\w.-]*):)?([0-9]{1,5})/?")
+_WEB = re.compile(r"ws(s?)://(\[[^]]*\]|[^:/]*)(:[^/]*)?(.*)")
 _LONGEST_PATH = 103  # macOS's limit; Linux allows 107
 
 
@@ -78,3 +79,22 @@ class Address:
         if self.path is not None:
             return f"unix://{self.path}"
         return f"{'tls' if self.tls else 'tcp'}://{self.target}"
+
+
+@dataclass(frozen=True, slots=True)
+class WebAddress:
+    """Of a websocket."""
+
+    place: Address
+    path: str = ""
+
+    @classmethod
+    def parse(cls, text: object) -> WebAddress | None:
+        """None if it is some other kind of address."""
+        if not (found := _WEB.fullmatch(str(text).strip())):
+            return None
+        port = found[3] or (":443" if found[1] else ":80")
+        return cls(Address.parse(f"{'tls' if found[1] else 'tcp'}://{found[2]}{port}"), found[4])
+
+    def __str__(self) -> str:
+        return f"{'wss' if self.place.tls else 'ws'}://{self.place.target}{self.path}"

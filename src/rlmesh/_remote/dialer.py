@@ -40,7 +40,7 @@ from rlmesh._run.alarm import Alarm
 from rlmesh._run.joint import Joint
 from rlmesh._run.pending import Pending
 from rlmesh._run.ports import uuid7
-from rlmesh.results.differences import brief, differences
+from rlmesh.results.differences import refuse_another
 
 Relocate = Callable[[Address], Awaitable[Address]]
 """Given the address of a server that has been lost, starts another and gives its address."""
@@ -105,7 +105,9 @@ class Dialer:
             response = await self._greet(offers, wait=wait)
             self.edition = self._agree(response.base)
             if self._identity is not None:
-                self._refuse_another(self._identity, self._provenance_in(response.base).identity)
+                refuse_another(
+                    self.address, self._identity, self._provenance_in(response.base).identity
+                )
         except BaseException:
             self.hang_up()
             raise
@@ -140,13 +142,6 @@ class Dialer:
             return Provenance(dict(told["identity"]), dict(told["fingerprint"]))
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise ProtocolException(f"{self.address} sent a bad {PROVENANCE}: {error!r}") from None
-
-    def _refuse_another(self, before: Facts, now: Facts) -> None:
-        for name, old, new in differences(before, now):
-            raise ProtocolException(
-                f"{self.address} now serves something else: its {name} was {brief(old)} and is "
-                f"now {brief(new)}"
-            )
 
     def _agree(self, server: Any) -> str:
         if not server.compatible:

@@ -1,14 +1,11 @@
-"""The life of a server, whatever it hosts: binding, the handshake, idling, and stopping."""
+"""A gRPC server, whatever it hosts: binding, the handshake, and the calls of all services."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-import logging
-import math
 import threading
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from rlmesh._contract import EDITIONS, choose_edition
@@ -17,14 +14,12 @@ from rlmesh._remote import same_host
 from rlmesh._remote.address import Address
 from rlmesh._remote.grpc_listener import Handler, Listener, ServerStream, check_free, parse_request
 from rlmesh._remote.grpc_stream import Status
-from rlmesh._remote.options import DEFAULT_GRACE, ServeOptions
+from rlmesh._remote.lifecycle import Lifecycle
+from rlmesh._remote.options import ServeOptions
 from rlmesh._remote.schema import GENERATION, PROVENANCE, SAME_HOST, capabilities_of, peer_info
 from rlmesh._remote.standard_services import standard_handlers
 from rlmesh._remote.streams import Incoming
-from rlmesh._remote.watchman import Guest, Watchman
-from rlmesh._run.alarm import Alarm
-
-_log = logging.getLogger("rlmesh")
+from rlmesh._remote.watchman import Guest
 
 
 class Service(Protocol):
@@ -53,21 +48,12 @@ def check_address(address: Address, options: ServeOptions) -> None:
     check_free(address)
 
 
-class Endpoint:
+class Endpoint(Lifecycle):
     def __init__(
         self, service: Service, address: Address, options: ServeOptions, provenance: Reporter
     ) -> None:
-        self.stopping, self.stopped = threading.Event(), threading.Event()
-        self.on_overdue: Callable[[], None] = lambda: None
-        """Called if a call is still in flight when the drain timeout runs out."""
-        self.on_closed: Callable[[], None] = lambda: None
-        self.close_error: Exception | None = None
-        self._service, self._options, self._provenance = service, options, provenance
+        self._service, self._provenance = service, provenance
         self._edition = choose_edition(None, options.workflow_edition)
-        self._guests: set[Guest] = set()
-        self._watchman = Watchman(self._guests)
-        self._first_to_stop = threading.Lock()
-        self._idle = Alarm(self._idled)
         handlers = {"Handshake": self._handshake, "Join": self._join, "Shutdown": self._shutdown}
         methods: dict[str, Handler] = {
             f"/{service.name}/{name}": run for name, run in handlers.items()
@@ -78,22 +64,7 @@ class Endpoint:
             self._capabilities.append(SAME_HOST)
             limit = options.max_message_bytes
             methods[same_host.METHOD] = lambda tether: same_host.offer(tether, limit, self._join)
-        self._listener = Listener(address, options, methods)
-        self.address = self._listener.address
-
-    def start(self) -> None:
-        self._listener.start()
-        self._touch()
-
-    def _ailment(self) -> bool:
-        return self.stopping.is_set() or self._watchman.finds_stuck_call()
-
-    def _touch(self) -> None:
-        self._idle.set(time.monotonic() + (self._options.idle_timeout_seconds or math.inf))
-
-    def _idled(self) -> None:
-        if not self._guests:
-            self.stop()
+        super().__init__(service.close, options, Listener(address, options, methods))
 
     def _handshake(self, stream: ServerStream) -> None:
         self._touch()
@@ -116,14 +87,7 @@ class Endpoint:
         stream.send(response.SerializeToString())
 
     def _join(self, stream: Incoming) -> None:
-        guest = self._service.admit(stream, self.stopping)
-        self._guests.add(guest)
-        self._watchman.wake()
-        try:
-            guest.run()
-        finally:
-            self._touch()
-            self._guests.discard(guest)
+        self._entertain(self._service.admit(stream, self.stopping))
 
     def _shutdown(self, stream: ServerStream) -> None:
         messages = self._service.messages
@@ -135,30 +99,3 @@ class Endpoint:
         if accepted:
             stream.finish(Status.ok, "")  # so that stopping cannot cut the answer off
             self.stop()
-
-    def stop(self) -> None:
-        """Begin to drain and close, and return at once. `stopped` is set at the end."""
-        if self._first_to_stop.acquire(blocking=False):
-            self.stopping.set()
-            threading.Thread(target=self._wind_down, name="rlmesh-stop", daemon=True).start()
-
-    def _wind_down(self) -> None:
-        try:
-            self._idle.close()
-            self._watchman.alarm.close()
-            self._listener.stop_accepting()
-            deadline = time.monotonic() + (self._options.drain_timeout_seconds or DEFAULT_GRACE)
-            while any(guest.in_flight or guest.stream.sending for guest in self._guests.copy()):
-                if time.monotonic() > deadline:
-                    _log.warning("%s is stopping with a call still in flight", self.address)
-                    self.on_overdue()
-                    break
-                time.sleep(0.005)
-            self._listener.cancel_calls()
-            self._service.close(self._options.close_timeout_seconds or DEFAULT_GRACE)
-            self._listener.close(0.5)
-        except Exception as error:
-            self.close_error = error
-        finally:
-            self.on_closed()
-            self.stopped.set()

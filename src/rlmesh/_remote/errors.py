@@ -17,15 +17,21 @@ class Declined(Exception):
         self.code = code
 
 
-def report_of(error: BaseException, messages: Any, prefix: str) -> dict[str, Any]:
-    """The fields of an EnvError or a ModelError. `prefix` begins the names of its codes."""
-    code, message, trace = "INTERNAL", f"{type(error).__name__}: {error}", ""
-    if isinstance(error, Declined):
-        code, message = error.code, str(error)
-    else:
+def describe_failure(error: BaseException) -> tuple[str, str]:
+    """Its message and, if the hosted code is at fault, its traceback, which is also logged."""
+    message, trace = str(error), ""
+    if not isinstance(error, Declined):
         _log.error("a request failed", exc_info=error)
+        message = f"{type(error).__name__}: {error}"
         trace = "".join(traceback.format_exception(error))
     message, trace = (text.encode(errors="backslashreplace").decode() for text in (message, trace))
+    return message, trace
+
+
+def report_of(error: BaseException, messages: Any, prefix: str) -> dict[str, Any]:
+    """The fields of an EnvError or a ModelError. `prefix` begins the names of its codes."""
+    code = error.code if isinstance(error, Declined) else "INTERNAL"
+    message, trace = describe_failure(error)
     number = getattr(messages, f"{prefix}_ERROR_CODE_{code}")
     return {"code": number, "message": message, "is_recoverable": True, "debug_info": trace}
 

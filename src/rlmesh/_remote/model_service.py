@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 from google.protobuf.message import DecodeError
 
@@ -46,6 +46,11 @@ _REQUESTS, _RESPONSES = table("rlmesh.model.v1.JoinRequest"), table("rlmesh.mode
 _MOST_IN_FLIGHT = _MOST_ROUTES = 4096  # for each stream
 
 
+class Lodger(Protocol):
+    async def leave(self) -> None:
+        """End its episodes."""
+
+
 class ModelService:
     name, component, messages = "rlmesh.model.v1.ModelService", "rlmesh-model", model_pb
     capabilities: Iterable[str] = (EXACT_VALUES, MODEL_SESSION, VIEW, HISTORY, CONCURRENT_PREDICT)
@@ -61,7 +66,7 @@ class ModelService:
     ) -> None:
         self.pair, self.load, self.limit = pair, [0] * replicas, max_message_bytes
         self.poller = Poller() if same_host.is_enabled() else None
-        self.scheduler, self.guests = Scheduler(self.poller), set[ModelGuest]()
+        self.scheduler, self.guests = Scheduler(self.poller), set[Lodger]()
         self._close_model, self._driver, self._worker = close_model, driver, worker
         self._stop = Pending[None]()
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rlmesh._contract import choose_edition
-from rlmesh._run.options import DEFAULT_REQUEST_TIMEOUT, check_seconds, whole_number
+from rlmesh._run.options import DEFAULT_REQUEST_TIMEOUT, SessionOptions, check_seconds, whole_number
 
 DEFAULT_MESSAGE_BYTES = 1 << 30
 DEFAULT_CONNECT_TIMEOUT = 10.0
@@ -101,3 +101,9 @@ class DialOptions:
         self.token = self.token or os.environ.get("RLMESH_TOKEN", "").strip() or None
         self.tls_ca = self.tls_ca or os.environ.get("RLMESH_TLS_CA") or None
         _check_link(self.token, self.max_message_bytes)
+
+    def within(self, session: SessionOptions) -> DialOptions:
+        """A session's timeout overrides a handle's, unless it is merely the default."""
+        seconds = session.request_timeout_seconds
+        own = seconds == DEFAULT_REQUEST_TIMEOUT
+        return self if own else replace(self, request_timeout_seconds=seconds)

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
-from rlmesh._remote.endpoint import Endpoint
+from rlmesh._remote.lifecycle import Lifecycle
 from rlmesh._run.pending import Interruption
 from rlmesh._run.worker import Worker
 
@@ -30,7 +30,7 @@ os.register_at_fork(after_in_child=_restore)
 
 
 @contextlib.contextmanager
-def stop_on_signals(endpoint: Endpoint, worker: Worker) -> Iterator[None]:
+def stop_on_signals(endpoint: Lifecycle, worker: Worker) -> Iterator[None]:
     """After SIGINT the block ends in KeyboardInterrupt; after SIGTERM it just ends."""
     if threading.current_thread() is not threading.main_thread():
         yield

@@ -12,7 +12,6 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Protocol
 
-from rlmesh._remote.streams import Incoming
 from rlmesh._run.alarm import Alarm
 
 SLOW_SECONDS = 30.0
@@ -21,10 +20,19 @@ _PACKAGE = str(Path(__file__).parents[1])
 _log = logging.getLogger("rlmesh")
 
 
-class Guest(Protocol):
-    """One Join stream."""
+class Line(Protocol):
+    @property
+    def sending(self) -> bool: ...
 
-    stream: Incoming
+    def has_ended(self) -> bool: ...
+
+
+class Guest(Protocol):
+    """One client's stream."""
+
+    @property
+    def stream(self) -> Line: ...
+
     in_flight: set[Any]
     """Requests, each with its `kind` and when it was `received`, by `perf_counter_ns`."""
 

@@ -245,3 +245,4 @@ class RunOptions(PlayOptions, SessionOptions):
         self.launcher = Ray() if self.launcher == "ray" else self.launcher
         if not (self.launcher == "local" or isinstance(self.launcher, Ray)):
             raise ValueError(f'launcher must be "local", "ray" or a Ray(), got {self.launcher!r}')
+        self.uses_workers = self.workers != 1 or self.launcher != "local"

@@ -7,9 +7,10 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from rlmesh._contract import SUCCESS_RULE_KEY, EnvContract
+from rlmesh._contract import EXTRAS_KEY, SUCCESS_RULE_KEY, EnvContract
 from rlmesh._core.tally import Tally
 from rlmesh._env import Transition
+from rlmesh._metadata import sanitize_metadata
 from rlmesh._provenance import Provenance
 from rlmesh._run.early_stop import EarlyStop
 from rlmesh._run.options import PlayOptions, SuccessRule, check_success_rule
@@ -115,6 +116,7 @@ class Scorecard:
             first_success_step=tally.first_success_step,
             start_digest=start,
             attempts=attempt,
+            extras=sanitize_metadata(info[EXTRAS_KEY]) if info and EXTRAS_KEY in info else None,
         )
         if callable(self._rule):
             verdict = self._rule(info, result)

@@ -22,6 +22,12 @@ def _spare_loop(pid: int) -> asyncio.AbstractEventLoop:
     return loop
 
 
+async def on_spare_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    if (loop := _spare_loop(os.getpid())) is asyncio.get_running_loop():
+        return await coroutine
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, loop))
+
+
 async def _outcome(coroutine: Coroutine[Any, Any, T]) -> tuple[T | None, BaseException | None]:
     try:
         return await coroutine, None

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from rlmesh._rlmesh import ProtocolException
+
 _LONGEST = 100
 
 
@@ -25,3 +27,12 @@ def differences(
 def brief(value: object) -> str:
     text = repr(value)
     return text if len(text) <= _LONGEST else f"{text[: _LONGEST - 3]}..."
+
+
+def refuse_another(server: object, before: Any, now: Any) -> None:
+    """Given a server's identity as it was, and as it is after dialling again."""
+    for name, old, new in differences(before, now):
+        raise ProtocolException(
+            f"{server} now serves something else: its {name} was {brief(old)} and is now "
+            f"{brief(new)}"
+        )

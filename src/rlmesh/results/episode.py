@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,3 +36,5 @@ class EpisodeResult:
     """More than one if `retries` has had it played again."""
     error: str | None = None
     """What ended it, under `on_error="record"`. It then has no verdict, and is not scored."""
+    extras: dict[str, Any] | None = field(default=None, hash=False)
+    """A benchmark protocol's own columns."""

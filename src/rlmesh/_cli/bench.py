@@ -1,0 +1,95 @@
+"""`rlmesh bench`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rlmesh._api.lookup import member
+from rlmesh._cli.flags import playing_flags, run_keywords
+from rlmesh._cli.playing import prepare_to_play, saving
+from rlmesh._cli.targets import json_object
+from rlmesh.results.text import percent_range, printable
+
+_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+
+
+def _policy(word: str, keywords: dict[str, Any]) -> Any:
+    place, _, name = word.rpartition(":")
+    if not (place and name):
+        raise click.UsageError(f"--policy is module:factory, such as my_policy:make, not {word!r}")
+    if not callable(factory := member(word)):
+        raise click.UsageError(f"{word} must be a function or a class that makes the policy")
+    return getattr(factory, "from_config", factory)(**keywords)
+
+
+@click.group(invoke_without_command=True, subcommand_metavar="| verify FILE")
+@click.option("--protocol", help="bigym2, metaworld-mt10, an installed one, or module:name.")
+@click.option("--task", help="One of the protocol's tasks.")
+@click.option("--method", help="The policy's name on the leaderboard.")
+@click.option("--policy", metavar="MODULE:FACTORY", help="factory() returns the policy.")
+@click.option(
+    "--overrides", metavar="JSON", callback=json_object, help="Fields of the env's config."
+)
+@click.option("--checkpoint", default="n/a", help="A label for the policy's weights.")
+@click.option(
+    "--episodes", type=click.IntRange(1), help="Any but the official number is a smoke run."
+)
+@click.option("--out", type=_FILE, help="Write the summary here as JSON, and its rows beside it.")
+@click.option("--run-dir", type=click.Path(path_type=Path), help="Where to save or resume the run.")
+@playing_flags
+@click.pass_context
+def bench(
+    context: click.Context,
+    /,
+    policy: str,
+    out: Path | None,
+    run_dir: Path | None,
+    model_kwargs: dict[str, Any],
+    **flags: Any,
+) -> None:
+    """Play a benchmark's protocol on one task. Only a full, clean, official run gets a record.
+
+    \b
+      rlmesh bench --protocol metaworld-mt10 --task reach-v3 --method mine \\
+          --policy my_policy:make --out record.json
+      rlmesh bench verify record.json
+    """
+    if context.invoked_subcommand:
+        return
+    from rlmesh.bench import evaluate, get_protocol, save
+
+    for name in ("protocol", "task", "method", "policy"):
+        if not context.params[name]:
+            raise click.UsageError(f"--{name} is needed; see rlmesh bench --help")
+    if out is not None and not os.access((out := out.absolute()).parent, os.W_OK):
+        raise click.UsageError(f"--out cannot be written: {out.parent} is missing or read-only")
+    own = {name: flags.pop(name) for name in ("method", "overrides", "checkpoint", "episodes")}
+    protocol, task = get_protocol(flags.pop("protocol")), flags.pop("task")
+    protocol.check_task(task)
+    keywords = own | run_keywords(flags)
+    prepare_to_play()
+    made = _policy(policy, model_kwargs)
+    with saving((own["method"], task), run_dir, flag="--run-dir") as folder:
+        summary = evaluate(made, protocol=protocol, task_name=task, out=folder, **keywords)
+        if out is not None:
+            save(summary, out)
+
+
+@bench.command("verify")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False))
+def verify_record(file: str) -> None:
+    """Recompute the record in FILE from its rows, and from the CSV if that is beside it."""
+    from rlmesh.bench import verify
+
+    record = verify(file)
+    click.echo(
+        printable(
+            f"Accepted: {record.get('method')} on {record['protocol']} {record['task']}, "
+            f"{record['success_rate']:.1%} of {record['episodes']} episodes, 95% interval "
+            f"{percent_range(record['success_interval'])}"
+        )
+    )

@@ -1,0 +1,1 @@
+"""openpi's policy protocol: msgpack over a websocket."""

@@ -1,0 +1,159 @@
+"""Connections to a policy that is served over openpi's protocol.
+
+The protocol has no reset, so each episode has a connection of its own. All live on one background
+loop, since a session's calls may come from any loop or from none.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import ssl
+import time
+from collections.abc import Coroutine, Mapping
+from typing import Any, TypeVar
+
+from rlmesh._provenance import Provenance, plain
+from rlmesh._remote.address import WebAddress
+from rlmesh._remote.openpi.codec import PROVENANCE_KEY, SEED_HEADER, pack, unpack, websockets
+from rlmesh._remote.options import DialOptions, too_large
+from rlmesh._rlmesh import LostConnectionError, ProtocolException, RequestTimeoutError
+from rlmesh._run.tasks import on_spare_loop
+from rlmesh.results.differences import refuse_another
+
+T = TypeVar("T")
+_log = logging.getLogger("rlmesh")
+_SLOW_SECONDS = 30
+
+
+class OpenpiClient:
+    def __init__(self, address: WebAddress, options: DialOptions) -> None:
+        self.provenance: Provenance | None = None
+        self.pinned = False
+        """Whether a server that comes back with other metadata is refused."""
+        self._address, self._options = address, options
+        self._connections: dict[str, Any] = {}
+        self._settings: dict[str, Any] = {
+            "compression": None,
+            "max_size": options.max_message_bytes,
+            "ping_interval": None,  # a server that is busy with an inference does not answer
+            "open_timeout": None,
+            "close_timeout": 0.2,
+            "proxy": None if address.place.is_local else True,
+        }
+        if address.place.tls:
+            self._settings["ssl"] = ssl.create_default_context(cafile=options.tls_ca)
+
+    async def _in_time(self, work: Coroutine[Any, Any, T], what: str) -> T:
+        seconds = self._options.request_timeout_seconds
+        message = "still waiting for %s from %s after %d s"
+        slow = asyncio.get_running_loop().call_later(
+            _SLOW_SECONDS, _log.warning, message, what, self._address, _SLOW_SECONDS
+        )
+        try:
+            return await asyncio.wait_for(work, seconds)
+        except asyncio.TimeoutError:
+            raise RequestTimeoutError(
+                f"{self._address} did not send {what} within {seconds:g} s; to wait longer, raise "
+                "request_timeout_seconds"
+            ) from None
+        except websockets.ConnectionClosed as error:
+            if error.sent and error.sent.code == websockets.CloseCode.MESSAGE_TOO_BIG:
+                raise ValueError(
+                    f"{self._address} sent too much; raise max_message_bytes"
+                ) from None
+            raise LostConnectionError(f"lost the connection to {self._address}: {error}") from None
+        finally:
+            slow.cancel()
+
+    async def _dial(self, seed: int | None) -> Any:
+        options, headers = self._options, {} if seed is None else {SEED_HEADER: str(seed)}
+        if options.token:
+            headers["Authorization"] = f"Api-Key {options.token}"
+        deadline = time.monotonic() + (options.connect_timeout_seconds or float("inf"))
+        while True:
+            try:
+                return await websockets.connect(
+                    str(self._address), additional_headers=headers, **self._settings
+                )
+            except (websockets.InvalidStatus, ssl.SSLError) as error:
+                raise LostConnectionError(
+                    f"{self._address} refused the connection: {error}"
+                ) from None
+            except (OSError, websockets.InvalidHandshake) as error:
+                if time.monotonic() > deadline:
+                    raise LostConnectionError(
+                        f"could not connect to {self._address} within "
+                        f"{options.connect_timeout_seconds:g} s; is an openpi server running "
+                        f"there? ({error})"
+                    ) from None
+                await asyncio.sleep(0.1)
+
+    async def _receive(self, connection: Any) -> Mapping[Any, Any]:
+        if isinstance(data := await connection.recv(), str):
+            *trace, cause = data.strip().splitlines() or [""]
+            shown = f"\n\nOn the server:\n{data.strip()}" if trace else ""
+            raise RuntimeError(f"model error: {cause} ({self._address}){shown}")
+        try:
+            if not isinstance(message := unpack(data), Mapping):
+                raise ValueError("it is not a map")
+        except ValueError as error:
+            raise ProtocolException(f"{self._address} sent a bad reply: {error}") from None
+        return message
+
+    async def _join(self, episode: str, seed: int | None) -> None:
+        self._connections[episode] = connection = await self._dial(seed)
+        metadata = await self._receive(connection)
+        told = metadata.get(PROVENANCE_KEY)
+        found = Provenance({"name": "openpi", "metadata": plain(metadata, stamps=False)}, {})
+        with contextlib.suppress(TypeError, KeyError, ValueError):
+            found = Provenance(dict(told["identity"]), dict(told["fingerprint"]))  # type: ignore[index]
+        if self.pinned and self.provenance is not None:
+            refuse_another(self._address, self.provenance.identity, found.identity)
+        self.provenance = found
+
+    async def _infer(self, episode: str, seed: int | None, request: bytes) -> Any:
+        try:
+            if episode not in self._connections:
+                await self._in_time(self._join(episode, seed), "its metadata")
+            connection = self._connections[episode]
+
+            async def exchange() -> Mapping[Any, Any]:
+                await connection.send(request)
+                return await self._receive(connection)
+
+            result = await self._in_time(exchange(), "actions")
+        except BaseException:
+            self._drop(episode)  # so that a late reply never answers a later request
+            raise
+        if "actions" not in result:
+            raise ProtocolException(f"{self._address} sent no `actions`, only {list(result)[:20]}")
+        return result["actions"]
+
+    def _drop(self, episode: str) -> None:
+        if connection := self._connections.pop(episode, None):
+            connection.transport.abort()
+
+    async def _leave(self, episode: str) -> None:
+        if connection := self._connections.pop(episode, None):
+            await connection.close()
+
+    async def _greet(self) -> None:
+        name = f"greeting {id(asyncio.current_task())}"
+        try:
+            await self._in_time(self._join(name, None), "its metadata")
+        finally:
+            await self._leave(name)
+
+    def infer(self, episode: str, seed: int | None, observation: Any) -> Coroutine[Any, Any, Any]:
+        if len(request := pack(observation)) > (limit := self._options.max_message_bytes):
+            raise too_large("the observation", len(request), limit)
+        return on_spare_loop(self._infer(episode, seed, request))
+
+    async def end(self, episode: str) -> None:
+        await on_spare_loop(self._leave(episode))
+
+    async def greet(self) -> None:
+        """Make sure that the server is there, and learn what it is."""
+        await on_spare_loop(self._greet())

@@ -1,0 +1,61 @@
+"""Values as openpi packs them. Nothing that is decoded can run code."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rlmesh._rlmesh import needs_extra
+
+with needs_extra("openpi", "openpi's protocol"):
+    import msgpack
+    import websockets as websockets
+
+SEED_HEADER = "X-Episode-Seed"
+PROVENANCE_KEY = "x.provenance.v1"
+
+
+def _allowed(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if dtype.kind not in "biufSUmM":
+        raise ValueError(f"openpi's protocol does not carry the dtype {dtype}")
+    return dtype
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        dtype, flat = _allowed(value.dtype), np.ascontiguousarray(value).reshape(-1)
+        data = flat.view(np.uint8).data
+        return {b"__ndarray__": True, b"data": data, b"dtype": dtype.str, b"shape": value.shape}
+    if isinstance(value, np.generic):
+        return {b"__npgeneric__": True, b"data": value.item(), b"dtype": _allowed(value.dtype).str}
+    raise ValueError(f"openpi's protocol does not carry a {type(value).__name__}")
+
+
+def _array(fields: dict[Any, Any]) -> Any:
+    is_array = b"__ndarray__" in fields
+    if not (is_array or b"__npgeneric__" in fields):
+        return fields
+    if not isinstance(name := fields[b"dtype"], str) or len(name) > 32:
+        raise ValueError("a dtype must be a short string, such as <f4")
+    dtype, data = _allowed(np.dtype(name)), fields[b"data"]
+    if not is_array:
+        if not isinstance(data, str | bytes if dtype.kind in "SU" else int | float):
+            raise ValueError(f"a scalar of {dtype} cannot be a {type(data).__name__}")
+        return dtype.type(data)
+    if any(type(size) is not int or size < 0 for size in fields[b"shape"]):
+        raise ValueError("a shape must be a list of sizes")
+    # Copied, so that it is writable, aligned and in this machine's byte order.
+    return np.frombuffer(data, dtype).reshape(fields[b"shape"]).astype(dtype.newbyteorder("="))
+
+
+def pack(value: Any) -> bytes:
+    packed: bytes = msgpack.packb(value, default=_plain)
+    return packed
+
+
+def unpack(data: bytes) -> Any:
+    try:
+        return msgpack.unpackb(data, object_hook=_array)
+    except (ValueError, TypeError, KeyError, OverflowError, SyntaxError) as error:
+        raise ValueError(f"a malformed message: {error!r}") from None

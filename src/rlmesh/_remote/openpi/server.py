@@ -1,0 +1,208 @@
+"""Serves a model to openpi's clients. A connection is one episode, and all share batches."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hmac
+import logging
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from http import HTTPStatus
+from typing import Any
+
+from rlmesh._provenance import Reporter
+from rlmesh._remote.address import Address, WebAddress
+from rlmesh._remote.errors import Declined, describe_failure
+from rlmesh._remote.lifecycle import Lifecycle
+from rlmesh._remote.model_service import ModelService
+from rlmesh._remote.openpi.codec import PROVENANCE_KEY, SEED_HEADER, pack, unpack, websockets
+from rlmesh._remote.options import ServeOptions
+from rlmesh._run.local_model import LocalModel
+from rlmesh._run.pairing import Pairing
+from rlmesh._run.pending import is_failure
+from rlmesh._run.ports import Episode
+from rlmesh._run.rows import stack_rows
+
+_log = logging.getLogger("rlmesh")
+_quiet = logging.getLogger("rlmesh.websockets")
+_quiet.setLevel(logging.CRITICAL)  # it logs a traceback for each probe of the port
+_MOST_CONNECTIONS = 4096
+
+
+@dataclasses.dataclass(eq=False)
+class _Request:
+    received: int
+    kind: str = "predict"
+
+
+class _Guest:
+    sending = False
+
+    def __init__(self, connection: Any, service: ModelService, pairing: Pairing, greeting: bytes):
+        self.stream, self.in_flight = self, set[Any]()
+        self._connection, self._service, self._pairing = connection, service, pairing
+        self._greeting = greeting
+        self._port: LocalModel | None = None
+        self._answer: Future[Any] = Future()
+
+    def has_ended(self) -> bool:
+        return self._connection.state is not websockets.State.OPEN
+
+    def run(self) -> None:
+        self._service.guests.add(self)
+        try:
+            with contextlib.suppress(websockets.ConnectionClosed):
+                self._connection.send(self._greeting)
+                while self._respond(self._connection.recv()):
+                    pass
+        finally:
+            self._service.scheduler.spawn(self.leave())
+
+    def _respond(self, data: str | bytes) -> bool:
+        self.in_flight.add(request := _Request(time.perf_counter_ns()))
+        try:
+            self._connection.send(self._reply_to(data, request))
+            return True
+        except websockets.ConnectionClosed:
+            raise
+        except BaseException as error:  # a model may fail with SystemExit too
+            message, trace = describe_failure(error)
+            self._connection.send(trace or message)
+            self._connection.close(websockets.CloseCode.INTERNAL_ERROR, "see the frame before")
+            return False
+        finally:
+            self.in_flight.discard(request)
+
+    def _reply_to(self, data: str | bytes, request: _Request) -> bytes:
+        try:
+            if isinstance(data, str):
+                raise ValueError("an observation must be a binary frame")
+            observation = unpack(data)
+        except ValueError as error:
+            raise Declined("INVALID_REQUEST", error) from None
+        self._answer = Future()
+        self._service.scheduler.spawn(self._infer(observation, self._answer))
+        actions = stack_rows(self._answer.result())
+        timing = {"infer_ms": (time.perf_counter_ns() - request.received) / 1e6}
+        return pack({"actions": actions, "server_timing": timing})
+
+    async def _infer(self, observation: Any, answer: Future[Any]) -> None:
+        try:
+            if self._port is None:
+                load, seed = self._service.load, self._connection.request.headers.get(SEED_HEADER)
+                self._replica = load.index(min(load))
+                port = self._pairing.port(self._replica)
+                load[self._replica] += 1
+                try:
+                    await port.begin(Episode(None if seed is None else int(seed)))
+                except BaseException:
+                    load[self._replica] -= 1
+                    raise
+                self._port = port
+            answer.set_result(await self._port.infer(observation))
+        except BaseException as error:
+            answer.set_exception(error)
+            if not is_failure(error):
+                raise
+
+    async def leave(self) -> None:
+        self._service.guests.discard(self)
+        if (port := self._port) is not None and self._answer.done():
+            self._port = None
+            self._service.load[self._replica] -= 1
+            try:
+                await port.end()
+            except Exception:
+                _log.exception("ending an episode failed")
+
+
+class _Listener:
+    def __init__(
+        self, address: Address, options: ServeOptions, join: Callable[[Any], None]
+    ) -> None:
+        from websockets.sync.server import serve
+
+        self._token, self._join, self._connections = options.token, join, set[Any]()
+        tls = None
+        if options.tls_cert is not None:
+            tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            tls.load_cert_chain(options.tls_cert, options.tls_key)
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        try:
+            self._door = socket.create_server((address.host, address.port), family=family)
+        except OSError as error:
+            raise RuntimeError(f"server error: cannot listen on {address}: {error}") from None
+        port = self._door.getsockname()[1]
+        self.address = WebAddress(Address(address.host, port, tls=tls is not None))
+        self._server = serve(
+            self._handle,
+            sock=self._door,
+            ssl=tls,
+            origins=[None],  # a web page may not use a model that is open to its machine
+            process_request=self._screen,
+            compression=None,
+            max_size=options.max_message_bytes,
+            ping_interval=None,
+            close_timeout=0.5,
+            logger=_quiet,
+        )
+
+    def _screen(self, connection: Any, request: Any) -> Any:
+        if request.path == "/healthz":
+            return connection.respond(HTTPStatus.OK, "OK\n")
+        shown = ",".join(request.headers.get_all("Authorization")).encode(errors="replace")
+        if self._token and not hmac.compare_digest(shown, f"Api-Key {self._token}".encode()):
+            return connection.respond(HTTPStatus.UNAUTHORIZED, "this server needs its token\n")
+        if len(self._connections) >= _MOST_CONNECTIONS:
+            return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, "too many connections\n")
+        return None
+
+    def _handle(self, connection: Any) -> None:
+        connection.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self._connections.add(connection)
+        try:
+            self._join(connection)
+        finally:
+            self._connections.discard(connection)
+
+    def start(self) -> None:
+        threading.Thread(target=self._server.serve_forever, name="rlmesh-ws", daemon=True).start()
+
+    def stop_accepting(self) -> None:
+        with contextlib.suppress(OSError):
+            self._door.shutdown(socket.SHUT_RDWR)
+
+    def cancel_calls(self) -> None:
+        for connection in self._connections.copy():
+            with contextlib.suppress(OSError):
+                connection.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self, seconds: float) -> None:
+        # Its shutdown may wait for handlers, one of which may be stuck in the model.
+        closing = threading.Thread(target=self._server.shutdown, daemon=True)
+        closing.start()
+        closing.join(seconds)
+
+
+class OpenpiEndpoint(Lifecycle):
+    def __init__(
+        self,
+        service: ModelService,
+        pairing: Pairing,
+        address: Address,
+        options: ServeOptions,
+        provenance: Reporter,
+    ) -> None:
+        if address.path is not None:
+            raise ValueError("openpi's clients need a host and a port, not a Unix socket")
+        greeting = pack({PROVENANCE_KEY: dataclasses.asdict(provenance())})
+
+        def join(connection: Any) -> None:
+            self._entertain(_Guest(connection, service, pairing, greeting))
+
+        super().__init__(service.close, options, _Listener(address, options, join))

@@ -1,0 +1,64 @@
+"""What a benchmark's author states, once."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from types import MappingProxyType
+from typing import Any
+
+from rlmesh._rlmesh import TargetError, unknown_name
+from rlmesh._run.options import as_seed, check_success_rule, whole_number
+
+COLUMNS = ("episode", "seed", "success", "length", "reward", "termination")
+
+
+@dataclass(frozen=True, slots=True)
+class Protocol:
+    """Episode i of the official block has seed `seed_base + i`, and is trial i."""
+
+    name: str
+    version: int | str
+    episodes: int
+    seed_base: int
+    _: KW_ONLY
+    make_env: Callable[..., Any] | None = None
+    """`make_env(task, config, **overrides)`, where `config` is None for the official one."""
+    tasks: Sequence[str] = ()
+    """By default those of `official_config`. With none, `make_env` says which exist."""
+    official_config: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """For each task. Without it, the env's own `official_config` counts."""
+    exempt: Sequence[str] = ()
+    """Dotted names of the fields, or groups of them, that do not affect the result."""
+    success: str | Callable[[Any], object] = "final"
+    """"final" or "any" of the env's success flags, or a function of the env as an episode ends."""
+    stop_on_success: bool = False
+    columns: Mapping[str, Callable[[Any], object]] = field(default_factory=dict, hash=False)
+    """More to note of each episode, each a function of the env as the episode ends."""
+    backend_field: str | None = None
+    """Which field of the env's `substrate_fingerprint()` is a record's `backend`."""
+
+    def __post_init__(self) -> None:
+        whole_number("episodes", self.episodes, 1)
+        as_seed(whole_number("seed_base", self.seed_base, 0) + self.episodes - 1)
+        check_success_rule(self.success or "")
+        if isinstance(self.tasks, str) or isinstance(self.exempt, str):
+            raise TypeError("tasks and exempt must each be a list of names, not one string")
+        if taken := [name for name in self.columns if name in COLUMNS]:
+            raise ValueError(f"every protocol has the column {taken[0]!r} already")
+        frozen = {
+            "tasks": tuple(self.tasks or self.official_config),
+            "exempt": tuple(self.exempt),
+            "official_config": MappingProxyType(copy.deepcopy(dict(self.official_config))),
+            "columns": MappingProxyType(dict(self.columns)),
+        }
+        for name, value in frozen.items():
+            object.__setattr__(self, name, value)
+
+    def check_task(self, task: str) -> None:
+        if self.tasks and task not in self.tasks:
+            raise TargetError(unknown_name(f"task of {self.name}", task, self.tasks))
+
+    def exempts(self, dotted: str) -> bool:
+        return any(f"{dotted}.".startswith(f"{name}.") for name in self.exempt)

@@ -1,0 +1,2 @@
+def is_success(env):
+    return env.pushed > 0
