@@ -2,11 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUF ?= npx --yes @bufbuild/buf@1.76.0
-QUICK := $(addprefix --ignore tests/,sims frameworks peers ray soak) --numprocesses 3 --dist worksteal
+QUICK := $(addprefix --ignore tests/,sims frameworks peers ray screens soak) --numprocesses 3 --dist worksteal
 LINKLESS := $(addprefix --ignore tests/,adapters test_saving.py test_statistics.py)
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix src/rlmesh/_core/*.,pyx pxd h))
 
-.PHONY: demo test test-sims test-frameworks test-peers test-ray test-versions soak fuzz lint format proto bench
+.PHONY: demo test test-sims test-frameworks test-peers test-ray test-screens test-versions soak fuzz lint format proto bench
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/demo.py
@@ -30,6 +30,10 @@ test-peers: $(VENV)/.test $(VENV)/.openpi
 # A cluster of two nodes in a network namespace: needs `unshare`, `ip` and `ss`.
 test-ray: $(VENV)/.test $(VENV)/.ray
 	$(BIN)/pytest tests/ray
+
+# The viewer and the report, in Chromium and tmux, which must be on the PATH.
+test-screens: $(VENV)/.test $(VENV)/.screens
+	$(BIN)/pytest tests/screens
 
 # 1,000 schedules of faults, a call that holds the GIL for a minute, and leaks over each link.
 soak: $(VENV)/.test
@@ -65,8 +69,8 @@ proto: $(VENV)/.test
 	$(BIN)/python -m grpc_tools.protoc -Iproto --include_imports -osrc/rlmesh/_remote/schema.binpb \
 		$(sort $(patsubst proto/%,%,$(shell find proto -name '*.proto')))
 
-bench: $(VENV)/.sims
-	set -e; for name in steps sizes network sessions scale; do $(BIN)/python benchmarks/$$name.py; done
+bench: $(VENV)/.sims $(VENV)/.test $(VENV)/.screens
+	set -e; for name in steps sizes network sessions scale watching; do $(BIN)/python benchmarks/$$name.py; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -81,6 +85,6 @@ $(VENV)/.openpi: | $(VENV)/.test
 	$(BIN)/pip install --quiet --no-deps openpi-client
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.sims $(VENV)/.frameworks $(VENV)/.ray: $(VENV)/.%: pyproject.toml | $(VENV)/.built
+$(VENV)/.test $(VENV)/.lint $(VENV)/.sims $(VENV)/.frameworks $(VENV)/.ray $(VENV)/.screens: $(VENV)/.%: pyproject.toml | $(VENV)/.built
 	$(BIN)/pip install --quiet --group $*
 	touch $@

@@ -25,10 +25,20 @@ from rlmesh._run.cancel import CancelToken
 from rlmesh._run.hooks import FrameSources, RunContext, RunHooks, StepEvent
 from rlmesh._run.methods import predict_seed
 from rlmesh._run.options import Ray
+from rlmesh._run.view import View
 from rlmesh._version import __version__
+from rlmesh._watch.recorder import Recorder
 from rlmesh.adapters import AdapterResolutionError, ObservationRoles, Reader
 from rlmesh.params import Param, ParamSpec, Variant, Vector
-from rlmesh.results import Comparison, EpisodeResult, RunResult, SuiteResult, TelemetryRow, compare
+from rlmesh.results import (
+    Comparison,
+    EpisodeResult,
+    RunResult,
+    SuiteResult,
+    TelemetryRow,
+    compare,
+    write_report,
+)
 
 __all__ = [
     "DESCRIBE_SCHEMA_VERSION",
@@ -54,6 +64,7 @@ __all__ = [
     "RLMeshException",
     "Ray",
     "Reader",
+    "Recorder",
     "RemoteEnv",
     "RemoteModel",
     "RemoteVectorEnv",
@@ -68,6 +79,7 @@ __all__ = [
     "TelemetryRow",
     "Variant",
     "Vector",
+    "View",
     "__version__",
     "adapters",
     "compare",
@@ -85,4 +97,5 @@ __all__ = [
     "session",
     "spaces",
     "trial_index",
+    "write_report",
 ]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from films import frames_of
 from rigs import Watcher, fingerprint
 
 import rlmesh
@@ -161,3 +162,23 @@ def test_a_factorys_run_does_not_blind_an_env_that_the_caller_holds(fetch, picke
 async def test_black_frames_from_the_wrong_thread_are_an_error(picker, built):
     with pytest.raises(RuntimeError, match="frames are black"):
         await asyncio.to_thread(rlmesh.run, picker, built)
+
+
+@pytest.mark.parametrize("way", ["local", "served", "workers"])
+def test_a_recorded_mujoco_video_has_no_black_frame(way, run, spawn, tmp_path):
+    env = spawn(FETCH / "env.py").address if way == "served" else str(FETCH / "env.py")
+    model, workers = runpy.run_path(str(FETCH / "policy.py"))["Picker"], 1 + (way == "workers")
+
+    run(
+        model,
+        env,
+        seeds=[0, 1],
+        max_episode_steps=8,
+        workers=workers,
+        video="all",
+        out=tmp_path / "out",
+    )
+
+    videos = [frames_of(path) for path in tmp_path.glob("out/videos/*/*.mp4")]
+    assert [len(video) for video in videos] == [8] * 4
+    assert min(frame.mean() for video in videos for frame in video) > 50

@@ -9,14 +9,13 @@ from rlmesh._api.env_targets import EnvTarget, env_target, recipe_for_workers
 from rlmesh._api.model_core import is_local_model
 from rlmesh._api.model_targets import ModelTarget, model_target
 from rlmesh._api.pair import connect
+from rlmesh._api.stage import Stage
 from rlmesh._rlmesh import add_note
-from rlmesh._run.crowd import Crowd
 from rlmesh._run.driver import Cleanup, Driver
 from rlmesh._run.evaluation import Evaluation
 from rlmesh._run.options import Ray, RunOptions
 from rlmesh._run.poller import cores
 from rlmesh._run.shift import conduct, play_on
-from rlmesh._watch.progress import progress_hooks
 
 if TYPE_CHECKING:
     from rlmesh._api.placement import Launcher
@@ -30,13 +29,13 @@ class Campaign:
     ) -> None:
         """Each task has its env and its own options. That of a plain run is named None."""
         self.driver = driver = Driver(options.cancel)
-        self._crowd = Crowd(survives_errors=options.on_error == "record")
+        self._stage = stage = Stage(options, driver)
         self._model: ModelTarget
         self._releases: list[Cleanup] = []
-        progress = progress_hooks(options.progress, [own.count for _, own in tasks.values()])
+        hooks = stage.hooks_for([own for _, own in tasks.values()])
         self.evaluations = [
-            Evaluation(own, [*own.all_hooks, *progress], driver, name=name)
-            for name, (_, own) in tasks.items()
+            Evaluation(own, heard, driver, name=name)
+            for (name, (_, own)), heard in zip(tasks.items(), hooks, strict=True)
         ]
         envs = dict(zip(self.evaluations, tasks.values(), strict=True))
         if not options.uses_workers:
@@ -58,7 +57,7 @@ class Campaign:
             self._model = PlacedModels(model, launcher, options, self.driver)
         else:
             self._model = model_target(model, options.replicas, self.driver)
-        self._pool = Pool(launcher, self._model, options, self._crowd, self.driver)
+        self._pool = Pool(launcher, self._model, options, self._stage)
         self._play = self._play_on_workers
         self._releases = [self._model.close, self._pool.close, self._close_launcher]
 
@@ -75,7 +74,8 @@ class Campaign:
         for evaluation in unchecked if len(self.evaluations) > 1 else ():
             await self._visit(evaluation, plays=False)
         for evaluation in self.evaluations:
-            if not evaluation.finished:
+            viewer = self._stage.viewer
+            if not (evaluation.finished or (viewer and viewer.quitting)):
                 await self._visit(evaluation, plays=True)
 
     async def _visit(self, evaluation: Evaluation, *, plays: bool) -> None:
@@ -84,7 +84,7 @@ class Campaign:
         assert isinstance(options, RunOptions)
         try:
             if (pair := evaluation.pair) is None:
-                pair = await connect(env, self._model, options, self._crowd, self.driver)
+                pair = await connect(env, self._model, options, self._stage, evaluation.name)
                 evaluation.releases += pair.fitted.releases
             await evaluation.meet(pair, pair.lanes[0])
         except Exception as error:
@@ -108,7 +108,10 @@ class Campaign:
                 await opening()
             for evaluation in self.evaluations:
                 await evaluation.open()
-            await self._play()
+            try:
+                await self._play()
+            finally:
+                await self._stage.close_viewer()  # first, so that hooks can print their summaries
 
         return await conduct(self.evaluations, play, self._releases, outcome, self.driver)
 

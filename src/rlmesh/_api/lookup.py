@@ -178,7 +178,7 @@ def named_env(env: Any, keywords: Mapping[str, Any]) -> Any:
         if keywords:
             raise TargetError("keywords cannot reach a served env; give them to its server")
         return env
-    if isinstance(env, Recipe) and not keywords:
-        return env
+    if isinstance(env, Recipe):
+        return Recipe(env.factory, {**env.keywords, **keywords}) if keywords else env
     env = as_env(find(env, "env")[0] if isinstance(env, str) else env, word, keywords)
     return env if is_env(env) else Recipe(env, keywords)

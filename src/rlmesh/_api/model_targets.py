@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -19,6 +19,8 @@ from rlmesh._run.driver import Cleanup, Driver
 from rlmesh._run.options import SessionOptions
 from rlmesh._run.ports import ModelPort, Surroundings
 from rlmesh._run.random_model import RandomModel
+from rlmesh.adapters import Image
+from rlmesh.adapters._view import read_images
 
 if TYPE_CHECKING:
     from rlmesh._remote.dialer import Relocate
@@ -35,6 +37,8 @@ class Fitted:
     chunked: bool = False
     """Whether more than one action is played for each prediction."""
     describe_adapter: Callable[[], str] = str
+    images: Callable[[], Mapping[str, Image]] = dict
+    """Its image inputs, by name."""
     releases: Sequence[Cleanup] = ()
     """For when this env is done with before the model is."""
 
@@ -105,6 +109,7 @@ class _Local:
             provenance=lambda: self._driver.aside(lambda: self._replicas.reporter()()),
             chunked=pairing.chunked,
             describe_adapter=pairing.adapter.describe if pairing.adapter else str,
+            images=lambda: pairing.images,
         )
 
     async def close(self) -> None:
@@ -148,6 +153,7 @@ class ServedModels:
             provenance=provenance,
             chunked=client.pairing.chunked if client.ours else horizon > 1,
             describe_adapter=lambda: str(client.pairing.description),
+            images=lambda: read_images(client.pairing.images),
             releases=[one.close for one in clients],
         )
 

@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from rlmesh._api.env_targets import EnvTarget
 from rlmesh._api.model_targets import Fitted, ModelTarget
+from rlmesh._api.stage import Stage
 from rlmesh._contract import EnvContract
 from rlmesh._frameworks import Framework, to_numpy
 from rlmesh._provenance import Provenance
-from rlmesh._run.crowd import Crowd
 from rlmesh._run.driver import Driver
-from rlmesh._run.hooks import FrameSources
+from rlmesh._run.hooks import FrameSources, Render
 from rlmesh._run.lane import Lane
 from rlmesh._run.options import RunOptions, SessionOptions
-from rlmesh._run.ports import Surroundings
+from rlmesh._run.ports import EnvPort, ModelPort, Surroundings
 from rlmesh._version import __version__
 from rlmesh.adapters import (
     EnvTags,
+    Image,
     ObservationRoles,
     Reader,
     ReadItem,
     resolve_reader,
 )
+
+if TYPE_CHECKING:
+    from rlmesh._watch.viewer import Viewer
 
 
 class _BridgedReader(Reader):
@@ -56,8 +60,22 @@ class Pair:
         )
         self.num_envs, self.chunked = contract.num_envs, fitted.chunked
         self.lanes: list[Lane] = []
+        self.viewer: Viewer | None = None
         self._options, self._env_provenance = options, env_provenance
         self._readers: dict[ReadItem, Reader] = {}
+
+    def add_lane(self, env: EnvPort, model: ModelPort, driver: Driver, task: str | None) -> Lane:
+        self.lanes.append(lane := Lane(env, model, driver, self.around.telemetry))
+        if self.viewer is not None:
+            lane.onlooker = self.viewer.onlooker(self, lane, task)
+        return lane
+
+    @property
+    def quitting(self) -> bool:
+        return self.viewer is not None and self.viewer.quitting
+
+    def model_images(self) -> Mapping[str, Image]:
+        return self.fitted.images()
 
     async def provenance(self) -> Provenance:
         env, model = await self._env_provenance(), await self.fitted.provenance()
@@ -101,15 +119,18 @@ class Pair:
         roles, env = self.observation_roles().images, self.lanes[0].env
         if "rgb" not in (self.contract.render_mode or ""):
             return FrameSources(roles)
-        # On a driver of its own, because hooks call this while the session's is busy.
         label = "render()" if "render" in roles else "render"
-        return FrameSources(roles, label, lambda: Driver().run(env.render()))
+        return FrameSources(roles, label, Render(env))
 
 
 async def connect(
-    env: EnvTarget, model: ModelTarget, options: SessionOptions, crowd: Crowd, driver: Driver
+    env: EnvTarget,
+    model: ModelTarget,
+    options: SessionOptions,
+    stage: Stage,
+    task: str | None = None,
 ) -> Pair:
-    around = Surroundings(crowd=crowd)
+    around = Surroundings(crowd=stage.crowd)
     ports = await env.open(around)
     if len(ports) > 1 and not isinstance(options, RunOptions):
         raise ValueError(
@@ -120,6 +141,7 @@ async def connect(
     if contract.num_envs != len(ports):
         contract = dataclasses.replace(contract, num_envs=len(ports))
     pair = Pair(contract, fitted, options, around, env.framework, env.provenance)
+    pair.viewer = stage.viewer
     for sides in zip(ports, fitted.ports, strict=False):
-        pair.lanes.append(Lane(*sides, driver, around.telemetry))
+        pair.add_lane(*sides, stage.driver, task)
     return pair

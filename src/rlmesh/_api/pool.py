@@ -13,18 +13,17 @@ from rlmesh._api.model_targets import Fitted, ModelTarget, ServedModels
 from rlmesh._api.pair import Pair
 from rlmesh._api.placement import Launcher, Placement, end_all, orders_for
 from rlmesh._api.recipe import Recipe
+from rlmesh._api.stage import Stage
 from rlmesh._contract import SUCCESS_RULE_KEY, EnvContract
 from rlmesh._frameworks import Framework
 from rlmesh._provenance import Provenance
 from rlmesh._remote.env_client import EnvClient
 from rlmesh._remote.env_ports import ServedLane
 from rlmesh._rlmesh import LostConnectionError, add_note
-from rlmesh._run.crowd import Crowd
 from rlmesh._run.driver import Driver
 from rlmesh._run.evaluation import Evaluation
 from rlmesh._run.growth import MOST_AUTO, grow
 from rlmesh._run.joint import Joint
-from rlmesh._run.lane import Lane
 from rlmesh._run.options import RunOptions, SessionOptions
 from rlmesh._run.ports import Surroundings
 from rlmesh._run.scheduler import together
@@ -65,6 +64,7 @@ class _Task:
 
         self._contract = contract
         self.pair = Pair(shown, fitted, options, self.around, lambda: framework, provenance)
+        self.pair.viewer = pool.viewer
 
 
 class _WorkerLane(ServedLane):
@@ -102,8 +102,7 @@ class _Worker(Station):
                 return False
             client.dialer.relocate = placement.relocate
             env, model = _WorkerLane(client, placement), pair.fitted.ports[self._number]
-            self.lane, self._pair = Lane(env, model, pool.driver, task.around.telemetry), pair
-            pair.lanes.append(self.lane)
+            self.lane, self._pair = pair.add_lane(env, model, pool.driver, evaluation.name), pair
             await evaluation.meet(pair, self.lane)
         return await super().prepare(evaluation)
 
@@ -124,15 +123,10 @@ class _Worker(Station):
 
 class Pool:
     def __init__(
-        self,
-        launcher: Launcher,
-        model: ModelTarget,
-        options: RunOptions,
-        crowd: Crowd,
-        driver: Driver,
+        self, launcher: Launcher, model: ModelTarget, options: RunOptions, stage: Stage
     ) -> None:
         self.launcher, self.model, self.options = launcher, model, options
-        self.crowd, self.driver = crowd, driver
+        self.crowd, self.driver, self.viewer = stage.crowd, stage.driver, stage.viewer
         self.size = MOST_AUTO if options.workers == "auto" else int(options.workers)
         self.tasks: dict[Evaluation, _Task] = {}
         self._workers: list[_Worker] = []

@@ -12,16 +12,15 @@ from rlmesh._api.env_targets import env_target
 from rlmesh._api.keywords import after_one
 from rlmesh._api.model_targets import model_target
 from rlmesh._api.pair import Pair, connect
+from rlmesh._api.stage import Stage
 from rlmesh._contract import EnvContract
 from rlmesh._run.cancel import CancelToken
-from rlmesh._run.crowd import Crowd
 from rlmesh._run.driver import Driver
 from rlmesh._run.evaluation import Evaluation
 from rlmesh._run.hooks import FrameSources, RunContext
 from rlmesh._run.lane import Rules
 from rlmesh._run.options import PlayOptions, SessionOptions, as_seed, whole_number
 from rlmesh._run.shift import conduct, play_on
-from rlmesh._watch.progress import progress_hooks
 from rlmesh.adapters import ObservationRoles, Reader, ReadItem
 from rlmesh.results import RunResult
 
@@ -48,7 +47,7 @@ class Session:
         self._model = model_target(model, 1, self._driver)
         self._env = env_target(env, options, self._driver)
         self._pair: Pair | None = None
-        self._options = options
+        self._options, self._stage = options, Stage(options, self._driver)
         self._closed = False
 
     def reset(self, seed: int | None = None, trial_index: int | None = None) -> tuple[Any, Any]:
@@ -202,7 +201,7 @@ class Session:
         if self._pair is None:
             if self._driver.stopped:
                 self._driver.raise_stop()
-            self._pair = await connect(self._env, self._model, self._options, Crowd(), self._driver)
+            self._pair = await connect(self._env, self._model, self._options, self._stage)
         return self._pair
 
     async def _by_hand(self, call: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
@@ -219,7 +218,9 @@ class Session:
     async def _evaluate(self, options: PlayOptions) -> RunResult:
         if self._closed:
             raise _closed_error()
-        hooks = [*options.all_hooks, *progress_hooks(options.progress, [options.count])]
+        (hooks,) = self._stage.hooks_for([options])
+        if self._stage.viewer is not None:
+            self._stage.viewer.quitting = False
         evaluation = Evaluation(options, hooks, self._driver, session=self)
 
         async def play() -> None:
@@ -239,7 +240,7 @@ class Session:
         pair, self._pair, self._closed = self._pair, None, True
         steps = [self._model.close, self._env.close]
         if error := await self._driver.tidy(
-            [*(lane.end for lane in (pair.lanes if pair else ())), *steps]
+            [self._stage.close_viewer, *(lane.end for lane in (pair.lanes if pair else ())), *steps]
         ):
             raise error
 
@@ -253,6 +254,8 @@ async def _reset(pair: Pair, seed: int | None, trial: int | None) -> tuple[Any, 
                 "reset_options",
                 stacklevel=5,
             )
+    if pair.viewer is not None:
+        pair.viewer.quitting = False  # the loop is the caller's, so its key ends only an episode
     observation, info = await pair.lanes[0].reset(as_seed(seed), trial, Rules())
     return pair.shown(observation), info
 

@@ -15,6 +15,8 @@ from rlmesh._cli.bench import bench
 from rlmesh._cli.check import check
 from rlmesh._cli.compare import compare
 from rlmesh._cli.describe import describe
+from rlmesh._cli.replay import replay
+from rlmesh._cli.report import report
 from rlmesh._cli.run import run
 from rlmesh._cli.serve import serve
 from rlmesh._cli.suite import suite
@@ -39,6 +41,8 @@ cli.add_command(serve)
 cli.add_command(run)
 cli.add_command(suite)
 cli.add_command(compare)
+cli.add_command(report)
+cli.add_command(replay)
 cli.add_command(bench)
 cli.add_command(check)
 cli.add_command(describe)

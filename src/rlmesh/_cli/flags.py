@@ -75,6 +75,8 @@ playing_flags = _all_of(
     _flag("--execution-horizon", type=int, text="How many actions of each chunk to play."),
     _flag("--prefetch-lead", type=int, text="Ask for the next chunk this many steps early."),
     _flag("--workers", callback=_parsed_by(_workers), metavar="N|auto", text="Env processes."),
+    _flag("--view", metavar="WHERE", text="Watch live: terminal, http, http:PORT or both."),
+    _flag("--video", type=click.Choice(["failures", "all"]), text="Keep videos of these episodes."),
     _flag("--replicas", type=int, text="Instances of the model, for the envs to share."),
     _flag("--retries", type=int, text="Times to replay an episode whose worker or server is lost."),
     _flag("--on-error", type=click.Choice(["raise", "record"]), text="Stop, or note it and go on."),

@@ -16,6 +16,7 @@ from typing import Any
 
 import click
 
+from rlmesh._cli.recall import Reminder
 from rlmesh._cli.stdout import stdout_aside
 from rlmesh._cli.targets import load_model
 from rlmesh.results.text import file_name, printable, strict_json
@@ -71,9 +72,8 @@ def saving(words: tuple[str, str], chosen: Path | None, *, flag: str = "--out") 
 
 def play_and_show(
     play: Callable[..., Any],
-    words: tuple[str, str],
+    words: dict[str, Any],
     load_target: Callable[[], tuple[Any, dict[str, Any]]],
-    model_keywords: dict[str, Any],
     *,
     as_json: bool,
 ) -> None:
@@ -87,12 +87,14 @@ def play_and_show(
     with quiet():
         target, keywords = load_target()
         placed = getattr(keywords.get("launcher"), "model_resources", None) is not None
-        model = load_model(words[0], model_keywords, lazily=placed)
+        model = load_model(words["model"], words["model_kwargs"], lazily=placed)
     try:
-        with saving(words, keywords.get("out")) as folder:
+        names = words["model"], words.get("env") or words["suite"]
+        with saving(names, keywords.get("out")) as folder:
+            keywords |= {"out": folder, "hooks": Reminder(folder, words)}
             try:
                 with quiet():
-                    result = play(model, target, **keywords | {"out": folder})
+                    result = play(model, target, **keywords)
             except BaseException as error:
                 if (partial := getattr(error, "partial_result", None)) and partial.num_episodes:
                     count = partial.num_episodes

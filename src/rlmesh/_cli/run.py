@@ -46,4 +46,5 @@ def run(
         target = load_env(env, env_kwargs)
         return target, keywords | {"close_env": is_env(target)}
 
-    play_and_show(entry.run, (model, env), load, model_kwargs, as_json=as_json)
+    words = {"model": model, "model_kwargs": model_kwargs, "env": env, "env_kwargs": env_kwargs}
+    play_and_show(entry.run, words, load, as_json=as_json)

@@ -13,6 +13,15 @@ from rlmesh._cli.flags import episode_flags, playing_flags, run_keywords
 from rlmesh._cli.playing import play_and_show
 
 
+def load_tasks(word: str) -> tuple[Any, dict[str, Any]]:
+    """The tasks, and the keywords for them all."""
+    from rlmesh._cli.suite_file import read_suite
+
+    if word.lower().endswith(".toml") or (Path(word).is_file() and not word.endswith(".py")):
+        return read_suite(Path(word).expanduser())
+    return find(word, "env")[0], {}
+
+
 @click.command()
 @click.argument("model")
 @click.argument("tasks", metavar="SUITE")
@@ -34,12 +43,8 @@ def suite(
     """
 
     def load() -> tuple[Any, dict[str, Any]]:
-        from rlmesh._cli.suite_file import read_suite
-
-        if tasks.lower().endswith(".toml") or (Path(tasks).is_file() and not tasks.endswith(".py")):
-            found, defaults = read_suite(Path(tasks).expanduser())
-        else:
-            found, defaults = find(tasks, "env")[0], {}
+        found, defaults = load_tasks(tasks)
         return found, run_keywords(flags, defaults)
 
-    play_and_show(run_suite, (model, tasks), load, model_kwargs, as_json=as_json)
+    words = {"model": model, "model_kwargs": model_kwargs, "suite": tasks}
+    play_and_show(run_suite, words, load, as_json=as_json)

@@ -36,6 +36,7 @@ from rlmesh._run.poller import Poller
 from rlmesh._run.predictor import MAX_HORIZON
 from rlmesh._run.scheduler import Scheduler, together
 from rlmesh._run.worker import Worker
+from rlmesh.adapters._view import write_images
 
 Fields = dict[str, Any]
 Pair = Callable[[EnvContract, int, str | None], Pairing]
@@ -219,6 +220,7 @@ class ModelGuest:
             "wants_info": pairing.takes_context and MODEL_SESSION in route.extensions,
             "max_episodes": 0 if most == math.inf else most,
             "description": pairing.adapter.describe() if pairing.adapter else "",
+            "images": write_images(pairing.images) if MODEL_SESSION in route.extensions else "",
         }
 
     async def _predict(self, request: Any, times: list[int]) -> Fields:

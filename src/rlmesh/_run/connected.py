@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from rlmesh._provenance import Provenance
 from rlmesh._run.hooks import RunContext
 from rlmesh._run.lane import Lane
 from rlmesh._run.ports import Surroundings
+from rlmesh.adapters import Image
 
 
 class Connected(RunContext, Protocol):
     lanes: list[Lane]
     chunked: bool
     around: Surroundings
+
+    @property
+    def quitting(self) -> bool:
+        """Whether somebody has asked, from the viewer, for the run to end."""
+
+    def model_images(self) -> Mapping[str, Image]:
+        """The model's image inputs, by name."""
 
     def shown(self, value: Any) -> Any:
         """In the env's own framework."""

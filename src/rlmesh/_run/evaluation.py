@@ -15,7 +15,7 @@ from rlmesh._provenance import Provenance
 from rlmesh._rlmesh import Cancelled, Outage, add_note
 from rlmesh._run.connected import Connected
 from rlmesh._run.driver import Cleanup, Driver
-from rlmesh._run.hooks import Listeners, RunContext, StepEvent
+from rlmesh._run.hooks import Listeners, Render, RunContext, StepEvent
 from rlmesh._run.joint import Joint
 from rlmesh._run.lane import Lane
 from rlmesh._run.options import PlayOptions
@@ -60,7 +60,12 @@ class Evaluation:
     @property
     def unplayed(self) -> int:
         """How many episodes are waiting for a lane."""
-        return 0 if self.card.stopped_at else self._fresh_left + len(self._again)
+        stopped = self.card.stopped_at or self.quitting
+        return 0 if stopped else self._fresh_left + len(self._again)
+
+    @property
+    def quitting(self) -> bool:
+        return self.pair is not None and self.pair.quitting
 
     @property
     def unchecked(self) -> bool:
@@ -100,7 +105,9 @@ class Evaluation:
 
     async def _meet(self, pair: Connected, lane: Lane) -> None:
         options, card, keeper = self.options, self.card, self._keeper
-        unwatched = not self._listeners.methods["on_step"]
+        self._by_step = bool(self._listeners.methods["on_step"])
+        self._renders = self._by_step and "rgb" in (pair.contract.render_mode or "")
+        unwatched = not self._by_step and lane.onlooker is None
         self._rules = dataclasses.replace(options.rules(chunked=pair.chunked), unwatched=unwatched)
         if not pair.contract.resets_lanes:
             options.refuse_if_resets_are_needed()
@@ -130,7 +137,7 @@ class Evaluation:
                 tally = lane.tally
                 self.card.started(seed, start)
                 await fire("on_episode_start", episode=index, seed=seed)
-                if self._rules.unwatched and not (self._keeper and self._keeper.wants_first_action):
+                if not (self._by_step or (self._keeper and self._keeper.wants_first_action)):
                     rest = lane.finish(observation)
                 else:
                     rest = self._finish_slowly(lane, index, start, observation, alone=alone)
@@ -150,7 +157,7 @@ class Evaluation:
                 else:
                     await self._record(self.card.failed(index, attempt, start, tally, error))
                 return await self._end(lane) and not lost
-            await self._record(self.card.finished(index, attempt, start, tally, last))
+            await self._record(self.card.finished(index, attempt, start, lane, last))
             return await self._end(lane)
         except BaseException as error:
             moment = "at its reset" if tally is None else f"at step {tally.steps}"
@@ -198,7 +205,7 @@ class Evaluation:
         self, lane: Lane, index: int, start: str | None, observation: Any, *, alone: bool
     ) -> Any:
         """As `lane.finish`, while hooks want each step or the keeper a first action."""
-        watched, keeper = not self._rules.unwatched, self._keeper
+        watched, keeper = self._by_step, self._keeper
         while True:
             # Copied first: a policy may change its observation, and an env its action.
             seen = snapshot(observation) if watched else None
@@ -230,6 +237,7 @@ class Evaluation:
             snapshot(info),
             *lane.tally.last_ms,
             functools.partial(pair.read, seen),
+            Render(lane.env) if self._renders else None,
         )
 
     def endings(self) -> Iterator[Cleanup]:

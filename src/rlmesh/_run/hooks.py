@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rlmesh._contract import EnvContract
+from rlmesh._rlmesh import Outage
 from rlmesh._run.driver import Driver
 from rlmesh._run.pending import InTask
+from rlmesh._run.ports import EnvPort
 from rlmesh.results import EpisodeResult, RunResult
 
 
@@ -41,6 +44,16 @@ class RunContext(Protocol):
     def frame_sources(self) -> FrameSources: ...
 
 
+class Render:
+    """Called, gives one lane's frame."""
+
+    def __init__(self, env: EnvPort) -> None:
+        self.later = env.render
+
+    def __call__(self) -> Any:
+        return Driver().run(self.later())  # one of its own, as hooks call while the run's is busy
+
+
 @dataclass(frozen=True, slots=True)
 class StepEvent:
     """One step. Its values are copies, so they may be kept."""
@@ -60,6 +73,18 @@ class StepEvent:
     step_ms: float
     read: Callable[[Any], Any] = field(repr=False, compare=False)
     """Reads a role, or an input leaf, from `observation`."""
+    render: Callable[[], Any] | None = field(default=None, repr=False, compare=False)
+    """During `on_step`, gives the frame of this episode's own env after the step, if it renders."""
+
+
+def native(coroutine: Callable[..., Coroutine[Any, Any, None]]) -> Any:
+    """For our own hooks, which wait as a lane does. Called directly, they block."""
+
+    def hook(*arguments: Any, **keywords: Any) -> None:
+        Driver().run(coroutine(*arguments, **keywords))
+
+    vars(hook)["native"] = coroutine
+    return hook
 
 
 class RunHooks:
@@ -96,6 +121,10 @@ def as_hooks(hooks: Any) -> tuple[Any, ...]:
     return listed
 
 
+class _Native(functools.partial[Any]):
+    pass
+
+
 class Listeners:
     """For each event, the hook methods that do something."""
 
@@ -108,7 +137,8 @@ class Listeners:
             for event, methods in self.methods.items():
                 method = getattr(hook, event, None)
                 if method and getattr(method, "__func__", None) is not getattr(RunHooks, event):
-                    methods.append(method)
+                    own = getattr(getattr(method, "__func__", None), "native", None)
+                    methods.append(method if own is None else _Native(own, hook))
 
     async def fire(self, event: str, *arguments: Any, **keywords: Any) -> None:
         for method in self.methods[event]:
@@ -117,8 +147,11 @@ class Listeners:
     async def call(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
         try:
             result = method(*arguments, **keywords)
-            if result is not None and inspect.iscoroutine(result):
+            if type(method) is _Native:
+                await result
+            elif result is not None and inspect.iscoroutine(result):
                 await (self._driver.launch(result) if self._driver.blocking else InTask(result))
         except Exception as error:
-            self.failure = error
+            # Ours may find that the env is lost, which is no fault of theirs.
+            self.failure = None if type(method) is _Native and isinstance(error, Outage) else error
             raise

@@ -12,6 +12,7 @@ from rlmesh._provenance import Facts, Provenance
 from rlmesh._run.lane import Lane
 from rlmesh._run.options import PlayOptions
 from rlmesh._run.probe import numbers_of, probe
+from rlmesh._run.scorecard import CUT_SHORT
 from rlmesh.results import EpisodeResult, RunResult
 from rlmesh.results.advisories import Advisories
 from rlmesh.results.differences import brief, differences
@@ -37,7 +38,8 @@ class Keeper:
         self.saved, self.wants_first_action, self._begun = journal.saved, False, False
         self._first_actions: dict[int, FirstAction] = {}
         for severity, message in journal.header.advisories if journal.header else ():
-            advisories.add(message, severity=severity)
+            if message != CUT_SHORT:  # those are about to be played again
+                advisories.add(message, severity=severity)
 
     async def begin(self, provenance: Provenance, rule_declared: bool, spare: Lane) -> None:
         """`spare` is a lane that nobody watches. Nothing is written before all checks pass."""

@@ -14,7 +14,7 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,7 +45,9 @@ class Lane:
     ) -> None:
         self.env = env
         self.episode: Episode | None = None
-        self.done = False
+        self.done = self.cut_short = False
+        self.onlooker: Callable[[Any, bool], Awaitable[bool]] | None = None
+        """Given each observation and whether it is the last, says whether to end the episode."""
         self._model, self._driver = model, driver
         self._reset_series = telemetry.series("env.reset")
         self._series = [
@@ -83,7 +85,9 @@ class Lane:
         )
         self._reset_series.add(time.perf_counter_ns() - began)
         await self._begin(episode, rules)
-        self._steppable = True
+        self._steppable, self.cut_short = True, False
+        if self.onlooker is not None:
+            await self.onlooker(observation, False)
         return observation, episode.info
 
     async def _agree_on_view(self) -> bool:
@@ -161,6 +165,10 @@ class Lane:
         observation, reward, terminated, truncated, info = await self.env.step(action)
         at_limit = tally.stepped(reward, info)
         episode.info = info
+        if self.onlooker is not None:
+            ended = bool(terminated or truncated or at_limit)
+            self.cut_short = await self.onlooker(observation, ended) and not ended
+            at_limit |= self.cut_short
         if not (terminated or truncated or at_limit):
             return observation, tally.last_reward, False, False, info
         self.done = True

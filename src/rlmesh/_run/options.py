@@ -16,6 +16,7 @@ from rlmesh._run.hooks import RunHooks, as_hooks
 from rlmesh._run.lane import Rules
 from rlmesh._run.methods import predict_seed
 from rlmesh._run.predictor import MAX_HORIZON
+from rlmesh._run.view import View, as_view
 from rlmesh._values import digest
 from rlmesh.results import EpisodeResult, intervals
 
@@ -61,7 +62,8 @@ class SessionOptions:
     """Import the code that the spec names. None leaves it to the Model."""
     execution_horizon: int = 1
     """How many actions of a chunk are played before the model is asked again."""
-    view: Any = None
+    view: View | str | bool | None = None
+    """Watch live: True or "terminal", "http", "http:PORT", "both", or a View."""
     workflow_edition: str | None = None
     request_timeout_seconds: float | None = DEFAULT_REQUEST_TIMEOUT
     """For each call to a server. None waits for ever."""
@@ -78,8 +80,7 @@ class SessionOptions:
         for name, kind in (("instruction", str), ("cancel", CancelToken)):
             if not isinstance(value := getattr(self, name), kind | None):
                 raise TypeError(f"{name} must be a {kind.__name__} or None, got {value!r}")
-        if self.view not in (None, False):
-            raise ValueError(f"view={self.view!r}: this version has no viewer")
+        self.live_view = as_view(self.view)
 
 
 @dataclass(kw_only=True)
@@ -104,6 +105,8 @@ class PlayOptions:
     """None shows a progress bar in a terminal or a notebook."""
     out: str | os.PathLike[str] | None = None
     """A folder to save each episode in as it ends. The same call on it resumes."""
+    video: Literal["all", "failures"] | None = None
+    """Which episodes to keep videos of, in `out`."""
     checkpoint: str | None = None
     """A label for the model's weights, which a resumed run must share."""
     fingerprint: bool = False
@@ -153,6 +156,9 @@ class PlayOptions:
             )
         if self.out is not None and not (isinstance(self.out, str | os.PathLike) and self.out):
             raise ValueError(f"out must be the path of a folder, or None, got {self.out!r}")
+
+        if self.video not in (None, "all", "failures"):
+            raise ValueError(f'video must be "all", "failures" or None, got {self.video!r}')
 
     def identity(self) -> dict[str, Any]:
         """The settings on which results depend, but for the success rule, which an env may set."""

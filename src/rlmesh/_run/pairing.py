@@ -10,7 +10,8 @@ from rlmesh._run.engine import Engine
 from rlmesh._run.local_model import Fitting, LocalModel
 from rlmesh._run.predictor import Predictor
 from rlmesh._run.turns import advice
-from rlmesh.adapters._view import View
+from rlmesh.adapters import Image
+from rlmesh.adapters._view import View, images_in
 
 
 class Pairing:
@@ -42,6 +43,10 @@ class Pairing:
     @property
     def view(self) -> View | None:
         return self._fitting.view
+
+    @property
+    def images(self) -> dict[str, Image]:
+        return images_in(self._engines[0].parts.inputs) if self.adapter else {}
 
     def warn(self, message: str) -> None:
         self.notes.append(("warning", message))

@@ -13,10 +13,12 @@ from rlmesh._env import Transition
 from rlmesh._metadata import sanitize_metadata
 from rlmesh._provenance import Provenance
 from rlmesh._run.early_stop import EarlyStop
+from rlmesh._run.lane import Lane
 from rlmesh._run.options import PlayOptions, SuccessRule, check_success_rule
 from rlmesh.results import EpisodeResult, RunResult, TelemetryRow
 from rlmesh.results.advisories import Advisories
 
+CUT_SHORT = "episodes were cut short from the viewer, and count as they ended"
 _LONGEST_ERROR = 2000
 
 
@@ -95,9 +97,11 @@ class Scorecard:
         )
 
     def finished(
-        self, index: int, attempt: int, start: str | None, tally: Tally, last: Transition
+        self, index: int, attempt: int, start: str | None, lane: Lane, last: Transition
     ) -> EpisodeResult:
-        _, _, terminated, truncated, info = last
+        tally, (_, _, terminated, truncated, info) = lane.tally, last
+        if lane.cut_short:
+            self.advisories.add(CUT_SHORT)
         predict_ms, step_ms = tally.mean_ms
         result = EpisodeResult(
             index=index,
@@ -116,6 +120,7 @@ class Scorecard:
             first_success_step=tally.first_success_step,
             start_digest=start,
             attempts=attempt,
+            cut_short=lane.cut_short,
             extras=sanitize_metadata(info[EXTRAS_KEY]) if info and EXTRAS_KEY in info else None,
         )
         if callable(self._rule):

@@ -163,7 +163,7 @@ class Shift:
 
     async def _wrap_up(self, evaluation: Evaluation) -> None:
         self._open.remove(evaluation)
-        if not self._open:
+        if not self._open or (evaluation.quitting and not any(one.playing for one in self._open)):
             raise _AllPlayed
         evaluation.card.conclude()
         for step in evaluation.endings():

@@ -158,3 +158,18 @@ def split(adapter: Adapter, spec: ModelSpec, contract: Contract) -> tuple[View, 
     if _bytes_in(view.space) + _WORTH_SAVING > _bytes_in(contract.observation_space):
         return None
     return view, Adapter(replace(adapter.plan, inputs=inputs))
+
+
+def images_in(inputs: Any) -> dict[str, Image]:
+    return {path_name(keys): leaf for keys, leaf in value_leaves(inputs) if isinstance(leaf, Image)}
+
+
+def write_images(images: dict[str, Image]) -> str:
+    return json.dumps([[name, _json.write_tree(leaf)] for name, leaf in images.items()])
+
+
+def read_images(text: str) -> dict[str, Image]:
+    found = {
+        str(name): _json.read_inputs(leaf) for name, leaf in json.loads(text or "[]")[:_MOST_IMAGES]
+    }
+    return {name: leaf for name, leaf in found.items() if isinstance(leaf, Image)}

@@ -147,6 +147,7 @@ class _Trial:
             != official,
             f"off protocol ({'; '.join(violations)})": violations,
             f"{result.num_errors} episodes ended in an error": result.num_errors,
+            "episodes were cut short": any(episode.cut_short for episode in result.episodes),
             "some episodes have no verdict": result.scored and result.success_rate is None,
         }
         return "; ".join(reason for reason, applies in reasons.items() if applies) or None

@@ -12,6 +12,7 @@ from rlmesh import spaces
 from rlmesh._contract import EXTRAS_KEY, SUCCESS_RULE_KEY
 from rlmesh._env import Env, Transition
 from rlmesh._foreign_envs import ending_of, five_tuple, seeded_reset, start_of
+from rlmesh.adapters import ENV_METADATA_KEY
 from rlmesh.bench._config import as_data, refuse_unknown_fields, shown_by, violations
 from rlmesh.bench._protocol import Protocol
 
@@ -87,6 +88,7 @@ class Referee:
         )
         if brief.raw:
             self.observation_space = self.action_space = spaces.Opaque("as the env has it")
+            self.metadata.pop(ENV_METADATA_KEY, None)  # they are tags of the spaces it had
             self._reset = seeded_reset(env)
 
     def _handed_on(self, timestep: Any, place: str) -> Any:

@@ -1,9 +1,28 @@
 """What an evaluation returns."""
 
-from rlmesh.results.comparison import Comparison, compare
+import os
+from collections.abc import Sequence
+
+from rlmesh.results.comparison import Comparable, Comparison, compare
 from rlmesh.results.episode import EpisodeResult
 from rlmesh.results.run import RunResult
 from rlmesh.results.suite import SuiteResult
 from rlmesh.results.telemetry import TelemetryRow
 
-__all__ = ["Comparison", "EpisodeResult", "RunResult", "SuiteResult", "TelemetryRow", "compare"]
+
+def write_report(runs: Comparable | Sequence[Comparable], path: str | os.PathLike[str]) -> None:
+    """Write one self-contained HTML file about results or saved runs. Two are also compared."""
+    from rlmesh.results import report
+
+    report.write_report(runs, path)
+
+
+__all__ = [
+    "Comparison",
+    "EpisodeResult",
+    "RunResult",
+    "SuiteResult",
+    "TelemetryRow",
+    "compare",
+    "write_report",
+]

@@ -38,3 +38,5 @@ class EpisodeResult:
     """What ended it, under `on_error="record"`. It then has no verdict, and is not scored."""
     extras: dict[str, Any] | None = field(default=None, hash=False)
     """A benchmark protocol's own columns."""
+    cut_short: bool = False
+    """Somebody ended it from the viewer."""

@@ -22,7 +22,7 @@ from rlmesh.results.differences import brief, differences
 from rlmesh.results.episode import EpisodeResult
 from rlmesh.results.store import Header, SuiteHeader, SuiteTask
 from rlmesh.results.suite import SuiteResult
-from rlmesh.results.text import file_name, write_whole
+from rlmesh.results.text import distinct_names, write_whole
 
 _TABLES = {"table.md": SuiteResult.to_markdown, "table.tex": SuiteResult.to_latex}
 
@@ -74,7 +74,7 @@ class Journal:
         self.header: Header | None = None
         """The saved one, if it has episodes to resume from; after `begin`, this run's."""
         self.saved: dict[int, EpisodeResult] = {}
-        """Without those that have an error, which are to be played again."""
+        """Without those that have an error or were cut short, which are to be played again."""
         self._path, self._size, self._fd = self.folder / store.JOURNAL, 0, -1
         self._lock = _Lock(self.folder, store.SUITE) if lock else None
         try:
@@ -94,7 +94,7 @@ class Journal:
             return
         header = store.read_document(self.folder / store.HEADER, Header)
         episodes, size = store.read_journal(self._path) if written else ({}, 0)
-        self.saved = {index: one for index, one in episodes.items() if one.error is None}
+        self.saved = {i: one for i, one in episodes.items() if not (one.error or one.cut_short)}
         if self.saved:  # else there is nothing to lose, and the user may well have mended a bug
             self.header, self._size = header, size
 
@@ -167,14 +167,15 @@ class SuiteFolder:
                 if name not in episodes or episodes[name] != count:
                     saved, now = {"episodes": count}, {"episodes": episodes.get(name, 0)}
                     _refuse_changes(self._folder, {name: saved}, {name: now})
-        taken = {
-            name.casefold() for name in (*folders.values(), store.SUITE, store.HEADER, *_TABLES)
-        }
-        for name in (name for name in episodes if name not in folders):
-            folders[name], number = file_name(name), 1
-            while folders[name].casefold() in taken:
-                folders[name] = f"{file_name(name)[:70]}-{(number := number + 1)}"
-            taken.add(folders[name].casefold())
+        taken = (
+            *folders.values(),
+            store.SUITE,
+            store.HEADER,
+            *_TABLES,
+            "report.html",
+            "command.json",
+        )
+        folders |= distinct_names((name for name in episodes if name not in folders), taken)
         tasks = {name: SuiteTask(folders[name], count) for name, count in episodes.items()}
         SuiteHeader(tasks=tasks).write(path)
 

@@ -1,0 +1,70 @@
+"""One camera's video of one episode. Its methods run in order on an encoder's thread."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlmesh._rlmesh import needs_extra
+from rlmesh._watch.pictures import Picture
+
+with needs_extra("video", "recording video"):
+    import av
+
+
+class Clip:
+    def __init__(self, camera: str, path: Path, fps: int, quality: int) -> None:
+        self.camera, self.path, self.frames, self.width, self.height = camera, path, 0, 0, 0
+        self.failure: Exception | None = None
+        self._draft, self._fps, self._quality = path.with_suffix(".part"), fps, quality
+        self._file: Any = None
+
+    def _open(self, picture: Picture) -> None:
+        self.height, self.width = picture.shape[:2]
+        self._draft.parent.mkdir(parents=True, exist_ok=True)
+        self._file = av.open(f"file:{self._draft}", "w", "mp4", options={"movflags": "faststart"})
+        # No lookahead, as each lane's encoder would hold dozens of frames for it.
+        settings = {
+            "preset": "veryfast",
+            "tune": "zerolatency",
+            "crf": f"{51 - self._quality * 0.45}",
+        }
+        self._stream = stream = self._file.add_stream("libx264", self._fps, options=settings)
+        stream.height, stream.width, stream.pix_fmt = self.height, self.width, "yuv420p"
+        stream.codec_context.thread_count = 1
+        stream.codec_context.colorspace = 6  # BT.601, by which the frames are converted
+
+    def add(self, picture: Picture) -> None:
+        if self.failure is not None:
+            return
+        try:
+            if any(odd := [size % 2 for size in picture.shape[:2]]):  # browsers need even sizes
+                picture = np.pad(picture, [(0, odd[0]), (0, odd[1]), (0, 0)], mode="edge")
+            if self._file is None:
+                self._open(picture)
+            self._file.mux(self._stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
+            self.frames += 1
+        except Exception as error:
+            self.failure = error
+
+    def finish(self, keep: bool) -> bool:
+        """Returns whether there is a video now."""
+        file, self._file, kept = self._file, None, False
+        try:
+            if file is not None:
+                with file:
+                    if keep and self.failure is None:
+                        file.mux(self._stream.encode())
+                if keep and self.failure is None:
+                    self._draft.replace(self.path)
+                    kept = True
+        except Exception as error:
+            self.failure = self.failure or error
+        self._stream = None
+        with contextlib.suppress(OSError):
+            self._draft.unlink(missing_ok=True)
+            self._draft.parent.rmdir()  # unless another camera has used it
+        return kept

@@ -1,0 +1,211 @@
+"""Recorder: results and videos of any number of runs, as one bundle."""
+
+from __future__ import annotations
+
+import bisect
+import datetime
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from rlmesh._metadata import sanitize_metadata
+from rlmesh._run.hooks import RunContext, RunHooks, StepEvent, native
+from rlmesh._run.options import whole_number
+from rlmesh._run.ports import uuid7
+from rlmesh._watch import bundle
+from rlmesh._watch.filming import Filming
+from rlmesh._watch.workloads import Media, RecordedEpisode, Workload
+from rlmesh.results import EpisodeResult, RunResult
+from rlmesh.results.text import distinct_names, file_name, strict_json
+
+if TYPE_CHECKING:
+    from rlmesh._watch.clip import Clip
+
+_ARCHIVES = {"zip": True, "folder": False, "dir": False}
+
+
+class Recorder:
+    def __init__(
+        self, *, result_set_id: str | None = None, fps: int = 30, quality: int = 60
+    ) -> None:
+        """`quality` is from 1 to 100, and higher gives larger files."""
+        self.fps, self.quality = whole_number("fps", fps, 1), whole_number("quality", quality, 1)
+        if quality > 100:
+            raise ValueError(f"quality must be at most 100, got {quality}")
+        self.result_set_id = result_set_id or uuid7()
+        self.workloads: list[Workload] = []
+        self._staging: tempfile.TemporaryDirectory[str] | None = None
+        self._closed = False
+
+    def _workload(self, model: str, env: str, task: str | None, config: Any) -> Workload:
+        task, config = str(env if task is None else task), sanitize_metadata(config or {})
+        self.workloads.append(Workload(model=str(model), env=str(env), task=task, config=config))
+        return self.workloads[-1]
+
+    def add(
+        self,
+        result: RunResult,
+        *,
+        model: str,
+        env: str,
+        task: str | None = None,
+        config: Mapping[str, Any] | None = None,
+        included_in_metrics: bool = True,
+    ) -> Workload:
+        """A finished run, without videos."""
+        episodes = [RecordedEpisode.of(e, e.index, included_in_metrics) for e in result.episodes]
+        workload = self._workload(model, env, task, config)
+        workload.episodes += episodes
+        return workload
+
+    def capture(
+        self,
+        *,
+        model: str,
+        env: str,
+        task: str | None = None,
+        config: Mapping[str, Any] | None = None,
+        included_in_metrics: bool = True,
+        cameras: Sequence[str] | None = None,
+        keep: Literal["all", "failures"] = "all",
+        session: RunContext | None = None,
+        video_info_keys: Sequence[str] = ("video_artifact_path", "video_url"),
+    ) -> RunHooks:
+        """Hooks that record each episode, with a video from each of `cameras`: all, by default.
+
+        `session` is for calling the hooks by hand, without `on_run_start`.
+        """
+        hooks = _Capture(self, cameras, keep, included_in_metrics, video_info_keys)
+        hooks.context, hooks.workload = session, self._workload(model, env, task, config)
+        names = (
+            f"w{len(self.workloads) - 1:03d}-{file_name(str(model))}",
+            file_name(hooks.workload.task),
+        )
+        hooks.place = Path("media", *names)
+        return hooks
+
+    def _stage(self) -> Path:
+        if self._closed:
+            raise RuntimeError("the recorder is closed, and its videos are deleted")
+        self._staging = self._staging or tempfile.TemporaryDirectory(prefix="rlmesh-media-")
+        return Path(self._staging.name)
+
+    def to_dict(self, *, recorded_at: str | datetime.datetime | None = None) -> dict[str, Any]:
+        moment = recorded_at or datetime.datetime.now(datetime.timezone.utc)
+        return {
+            "schema": bundle.SCHEMA,
+            "resultSetId": self.result_set_id,
+            "recordedAt": moment if isinstance(moment, str) else moment.isoformat(),
+            "workloads": [workload.to_dict() for workload in self.workloads],
+        }
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        archive: bool | str | None = None,
+        recorded_at: str | datetime.datetime | None = None,
+    ) -> Path:
+        """Write result.json and the videos: as a zip if `path` ends so, and else as a folder."""
+        if not (isinstance(archive, bool | None) or archive in _ARCHIVES):
+            raise ValueError(f'archive must be a bool, "zip", "folder" or "dir", got {archive!r}')
+        target = Path(path).expanduser()
+        zipped = _ARCHIVES[archive] if isinstance(archive, str) else archive
+        zipped = target.suffix.lower() == ".zip" if zipped is None else zipped
+        episodes = (episode for workload in self.workloads for episode in workload.episodes)
+        media = {one.path: self._stage() / one.path for e in episodes for one in e.media}
+        document = strict_json(self.to_dict(recorded_at=recorded_at), indent=2) + "\n"
+        (bundle.write_zip if zipped else bundle.write_folder)(target, document, media)
+        return target
+
+    def close(self) -> None:
+        """Delete the videos that are staged here, so export first."""
+        self._closed = True
+        if self._staging is not None:
+            self._staging.cleanup()
+
+    def __enter__(self) -> Recorder:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class _Capture(Filming):
+    workload: Workload
+    place: Path
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        cameras: Sequence[str] | None,
+        keep: str,
+        included: bool,
+        info_keys: Sequence[str],
+    ) -> None:
+        super().__init__(cameras, keep, recorder.fps, recorder.quality)
+        self._recorder, self._included, self._info_keys = recorder, included, tuple(info_keys)
+        self._first, self._running = 0, False
+        self._named: dict[int, dict[str, Any]] = {}  # the videos that infos have named
+
+    def on_run_start(self, context: RunContext) -> None:
+        if self._running:
+            raise ValueError("a capture follows one run at a time; give each Task its own hooks")
+        self._first = self.workload.episodes[-1].index + 1 if self.workload.episodes else 0
+        self._running = True
+        super().on_run_start(context)
+
+    def _place_of(self, episode: int) -> Path:
+        return self.place / f"ep{self._first + episode:05d}"
+
+    def folder_of(self, episode: int) -> Path:
+        return self._recorder._stage() / self._place_of(episode)
+
+    @native
+    async def on_step(self, event: StepEvent) -> None:
+        if named := {key: event.info[key] for key in self._info_keys if event.info.get(key)}:
+            self._named.setdefault(event.episode, {}).update(named)
+        await self.film(event)
+
+    def _copied(self, key: str, named: Any, episode: int, taken: list[Media]) -> Media | None:
+        try:  # an env on another machine must not be able to name any file on this one
+            source = Path(named).resolve(strict=True)
+            if not (source.is_file() and source.is_relative_to(Path.cwd().resolve())):
+                raise OSError("it is not a regular file under the working directory")
+            stem = distinct_names([key], [Path(one.path).stem for one in taken])[key]
+            kind = file_name(source.suffix[1:].lower() or "mp4")
+            (folder := self.folder_of(episode)).mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, folder / f"{stem}.{kind}")
+        except (OSError, TypeError, ValueError, RuntimeError) as error:
+            message = f"info[{key!r}] is not a readable local file, so is left out: {error}"
+            warnings.warn(message, stacklevel=2)
+            return None
+        return Media(camera=key, path=f"{self._place_of(episode)}/{stem}.{kind}", format=kind)
+
+    def filmed(self, result: EpisodeResult, clips: list[Clip], *, kept: bool) -> None:
+        place, fps = self._place_of(result.index), self._recorder.fps
+        media = [
+            Media(
+                camera=clip.camera,
+                path=f"{place}/{clip.path.name}",
+                frame_count=clip.frames,
+                width=clip.width,
+                height=clip.height,
+                fps=fps,
+            )
+            for clip in clips
+        ]
+        for key, named in self._named.pop(result.index, {}).items():
+            if kept and (copy := self._copied(key, named, result.index, media)):
+                media.append(copy)
+        episode = RecordedEpisode.of(result, self._first + result.index, self._included, (*media,))
+        bisect.insort(self.workload.episodes, episode, key=lambda one: one.index)
+
+    @native
+    async def on_run_end(self, result: RunResult) -> None:
+        self._running, self._named = False, {}
+        await self.wrap()

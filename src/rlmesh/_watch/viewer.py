@@ -1,0 +1,173 @@
+"""The live viewer: which moments it takes from a run, and what its keys do.
+
+The run only copies an observation, at most `fps` times a second. Displays do the rest on their own
+threads, and whatever fails in them only turns them off.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from rlmesh._rlmesh import Outage
+from rlmesh._run.alarm import Delay
+from rlmesh._run.connected import Connected
+from rlmesh._run.lane import Lane
+from rlmesh._run.view import View
+from rlmesh._values import snapshot
+from rlmesh._watch.pictures import NO_FRAMES, Picture
+from rlmesh._watch.scene import Scene, Studio
+
+_UNWATCHED_SECONDS = 1.0
+
+
+class Display(Protocol):
+    @property
+    def watched(self) -> bool: ...
+
+    def close(self) -> None: ...
+
+
+class Viewer:
+    def __init__(self, view: View) -> None:
+        self.view, self.source, self.with_model = view, view.source, True
+        self.scene: Scene | None = None
+        self.version = 0
+        """Counts changes to what should be shown. `changed` is notified of each."""
+        self.changed = threading.Condition()
+        self.off = self.quitting = False
+        self._displays: list[Display] | None = None
+        self._failures: list[str] = []
+        self._followed: Lane | None = None
+        self._skipping, self._due = False, 0.0
+
+    def onlooker(self, pair: Connected, lane: Lane, task: str | None) -> Callable[..., Any]:
+        """For that lane to call with each observation. It returns whether to end the episode."""
+        studio: list[Studio] = []
+
+        async def look(observation: Any, ended: bool) -> bool:
+            if self._followed in (None, lane) and not self.off:
+                self._followed = lane
+                if time.monotonic() >= self._due:
+                    await self._guarded(self._take(pair, lane, task, studio, observation))
+                cut = self._skipping and bool(lane.tally.steps)
+                if cut or ended:
+                    self._followed, self._skipping = None, False
+                if cut:
+                    return True
+            elif self._followed is not None and self._followed.episode is None:
+                self._followed = None  # its episode has failed, or met a cap
+            if self._failures:
+                self._report()
+            return self.quitting
+
+        return look
+
+    async def _guarded(self, work: Any) -> None:
+        try:
+            await work
+        except Outage:
+            raise  # the env is lost, which is no fault of the viewer's
+        except Exception as error:
+            self.fail("the viewer", error)
+            self.close()
+
+    async def _take(
+        self, pair: Connected, lane: Lane, task: str | None, studio: list[Studio], observation: Any
+    ) -> None:
+        if not studio:
+            sources = pair.frame_sources()
+            if not sources.labels:
+                raise ValueError(NO_FRAMES)
+            studio.append(
+                Studio(pair.contract, sources.labels, sources.render_label, pair.model_images())
+            )
+        if self._displays is None:
+            await self._open(studio[0])
+        began, tally, episode = time.monotonic(), lane.tally, lane.episode
+        renders = self.source_in(studio[0]) == studio[0].render_label
+        seed = "" if episode is None or episode.seed is None else f"seed {episode.seed}"
+        self.scene = Scene(
+            studio=studio[0],
+            observation=snapshot(observation),
+            render=snapshot(await lane.env.render()) if renders else None,
+            title=", ".join(filter(None, [task or pair.contract.id, seed])),
+            step=tally.steps,
+            reward=tally.reward,
+            success=tally.success_final,
+        )
+        self._tell()
+        watched = any(display.watched for display in self._displays or ())
+        pause = 1 / self.view.fps if watched else _UNWATCHED_SECONDS
+        self._due = began + max(pause, 2 * (time.monotonic() - began))  # a slow render gets half
+
+    async def _open(self, studio: Studio) -> None:
+        from rlmesh._watch.terminal import Terminal
+        from rlmesh._watch.web import Web
+
+        if self.source not in (None, *studio.labels):
+            self._failures.append(f"there is no source {self.source!r} among {studio.labels}")
+        self._displays = []
+        for name, kind in (("http", Web), ("terminal", Terminal)):
+            if self.view.backend in (name, "both"):
+                try:
+                    self._displays.append(display := kind(self))
+                except Exception as error:
+                    self.fail(f"the {name} viewer", error)
+                    continue
+                while self.view.wait and not display.watched:
+                    await Delay(0.05)
+        self.off = not self._displays
+
+    def source_in(self, studio: Studio) -> str:
+        return self.source if self.source in studio.labels else studio.labels[0]
+
+    def pictures(self, scene: Scene) -> list[tuple[str, Picture]]:
+        return scene.pictures(self.source_in(scene.studio), with_model=self.with_model)
+
+    def _tell(self) -> None:
+        with self.changed:
+            self.version += 1
+            self.changed.notify_all()
+
+    def wake(self) -> None:
+        """Somebody has begun to watch."""
+        self._due = 0.0
+
+    def press(self, key: str) -> None:
+        """From any thread."""
+        labels = self.scene.studio.labels if self.scene else ()
+        self._skipping |= key == "n"
+        self.quitting |= key in ("q", "Escape")
+        self.with_model ^= key == "m"
+        if self.scene and key in ("Tab", "ArrowRight", "ArrowLeft"):
+            place = labels.index(self.source_in(self.scene.studio))
+            self.source = labels[(place + (-1 if key == "ArrowLeft" else 1)) % len(labels)]
+        elif key.isdecimal() and 1 <= int(key) <= len(labels):
+            self.source = labels[int(key) - 1]
+        self.wake()
+        self._tell()
+
+    def fail(self, what: str, error: BaseException) -> None:
+        """From any thread. The warning is left to the run's."""
+        self._failures.append(f"{what} is off: {error}")
+
+    def _report(self) -> None:
+        while self._failures:
+            try:
+                warnings.warn(self._failures.pop(0), stacklevel=2)
+            except Warning as raised:  # even where warnings are errors, the run must go on
+                warnings.showwarning(raised, type(raised), __file__, 0)
+
+    def close(self) -> None:
+        displays, self._displays, self.off = self._displays or [], [], True
+        self._tell()
+        for display in displays:
+            try:
+                display.close()
+            except Exception as error:
+                self.fail("the viewer", error)
+        self._report()
