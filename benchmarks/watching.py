@@ -21,24 +21,25 @@ import rlmesh
 PORT = 8123
 OFFLINE = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
 WATCHER = f"""
-import json, time, urllib.request
-version, direct = "", urllib.request.build_opener(urllib.request.ProxyHandler({{}}))
+import http.client, json, time
+version, page = "", http.client.HTTPConnection("127.0.0.1", {PORT})
 while True:
     try:
-        reply = direct.open(f"http://127.0.0.1:{PORT}/state?after={{version}}")
-        version = json.load(reply)["version"]
+        page.request("GET", f"/state?after={{version}}")
+        version = json.load(page.getresponse())["version"]
     except Exception:
+        page.close()
         time.sleep(0.02)
 """
 
 
 class Computing(rigs.Arm):
-    """Each step holds the GIL for about 5 ms, which is the worst case for a viewer's threads."""
-
-    rounds = 0
+    """Each step takes 5 ms of its thread's own time, with the GIL: the worst case for a viewer."""
 
     def step(self, action):
-        sum(range(self.rounds))
+        until = time.thread_time() + 0.005
+        while time.thread_time() < until:
+            sum(range(1000))
         return super().step(action)
 
 
@@ -61,9 +62,6 @@ def watchers():
 
 
 def costs():
-    began = time.perf_counter()
-    sum(range(10**7))
-    Computing.rounds = int(10**7 * 0.005 / (time.perf_counter() - began))
     envs = {"waits": rigs.Arm("2x256", step_seconds=0.005), "computes": Computing("2x256")}
     ways = {
         "page": {"view": f"http:{PORT}"},

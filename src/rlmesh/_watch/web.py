@@ -69,6 +69,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         path, _, after = self.path.partition("?after=")
         foreign = self.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin")
+        self.close_connection |= self.server.viewer.off  # the next run's viewer may have the port
         if not self._is_ours() or (foreign and path != "/"):
             self.send_error(HTTPStatus.FORBIDDEN)
         elif path in _FILES:

@@ -86,8 +86,8 @@ def spreads(runs: Runs) -> str:
                 if any(map(len, samples))
                 else (0, 1)
             )
-            margin = 0.5 if column == "steps" or low == high else 0
-            bins = int(min(high - low + 1, 40)) if column == "steps" else 40
+            margin = 0.5 + 10 * (low == high) if column == "steps" or low == high else 0
+            bins = int(min(high - low + 2 * margin, 40)) if column == "steps" else 40
             margin = max(margin, 1e-9 * max(abs(low), abs(high)))
             edges = np.linspace(low - margin, high + margin, bins + 1)
             for place, sample in enumerate(samples):
