@@ -6,7 +6,7 @@ QUICK := $(addprefix --ignore tests/,sims frameworks peers ray screens soak) --n
 LINKLESS := $(addprefix --ignore tests/,adapters test_saving.py test_statistics.py)
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix src/rlmesh/_core/*.,pyx pxd h))
 
-.PHONY: demo test test-sims test-frameworks test-peers test-ray test-screens test-versions soak fuzz lint format proto bench
+.PHONY: demo test test-sims test-frameworks test-peers test-ray test-screens test-versions test-oldest test-newest soak fuzz lint format proto bench
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/demo.py
@@ -44,12 +44,17 @@ soak: $(VENV)/.test
 fuzz: $(VENV)/.test
 	PYTHON=$(abspath $(BIN)/python) tests/fuzz/run
 
+# Both ends of the ranges, and then an env at one end with a model at the other.
 OLDEST_PYTHON ?= python3.10
-test-versions:
-	$(OLDEST_PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet 'pip>=25.1'
-	.venv-oldest/bin/pip install --quiet --constraint tests/oldest.txt --group test .
-	.venv-oldest/bin/pytest $(QUICK)
+NEWEST_PYTHON ?= python3.14
+test-versions: test-oldest test-newest
+	.venv-newest/bin/python tests/versions.py .venv-oldest/bin/python
+
+test-oldest test-newest: test-%:
+	$(if $(filter oldest,$*),$(OLDEST_PYTHON),$(NEWEST_PYTHON)) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet 'pip>=25.1'
+	.venv-$*/bin/pip install --quiet $(if $(filter oldest,$*),--constraint tests/oldest.txt) --group test .
+	.venv-$*/bin/pytest $(QUICK)
 
 # buf comes through Node.js.
 lint: $(VENV)/.lint
@@ -70,7 +75,7 @@ proto: $(VENV)/.test
 		$(sort $(patsubst proto/%,%,$(shell find proto -name '*.proto')))
 
 bench: $(VENV)/.sims $(VENV)/.test $(VENV)/.screens
-	set -e; for name in steps sizes network sessions scale watching; do $(BIN)/python benchmarks/$$name.py; done
+	set -e; for name in steps features sizes network sessions scale watching; do $(BIN)/python benchmarks/$$name.py; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

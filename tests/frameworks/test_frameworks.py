@@ -7,6 +7,7 @@ import pytest
 import stable_baselines3 as sb3
 import torch
 from rigs import Camera, Clock, Watcher, outcomes, spec_of
+from test_docs import ROOT, examples_in
 
 import rlmesh
 import rlmesh.adapters as adapt
@@ -144,3 +145,12 @@ def test_stable_baselines3_trains_on_a_remote_env_and_is_evaluated(spawn, serve)
 def test_an_argmax_does_as_a_discrete_action(module):
     model = module.Model(lambda observation: MAKE[module]([0, 1]).argmax())
     assert model.run(gym.make("FrozenLake-v1"), seeds=[0]).total_steps > 0
+
+
+def test_the_manuals_example_runs():
+    (source,) = examples_in(ROOT / "docs" / "frameworks.md")
+    exec(source, names := {})
+
+    actions = names["Policy"]().predict({"image": torch.zeros(3, 96, 96)})
+
+    assert actions.shape == (2,)

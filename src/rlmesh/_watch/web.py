@@ -47,6 +47,7 @@ _OUR_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:[0-9]+)?")  # on any port, fo
 class _Handler(BaseHTTPRequestHandler):
     server: Web
     protocol_version, timeout, disable_nagle_algorithm = "HTTP/1.1", 5, True
+    wbufsize = 1 << 20  # one write for a reply, as each costs the run a turn of the GIL
 
     def log_message(self, *arguments: Any) -> None:
         pass

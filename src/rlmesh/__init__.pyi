@@ -1,0 +1,94 @@
+from . import adapters, bench, numpy, params, spaces
+from ._api.describe import DESCRIBE_SCHEMA_VERSION, describe, describe_json
+from ._api.entry import run, run_async, session
+from ._api.env_factory import EnvFactory
+from ._api.env_server import EnvServer
+from ._api.model import Model, RemoteModel
+from ._api.model_core import NO_ADAPTER, RANDOM_SAMPLE
+from ._api.model_server import ModelServer
+from ._api.remote_env import RemoteEnv, RemoteVectorEnv
+from ._api.session import Session
+from ._api.suite import Task, run_suite, run_suite_async
+from ._contract import ENV_RESET_OPTIONS_KEY, EnvContract, current_workflow_edition, trial_index
+from ._metadata import sanitize_metadata
+from ._remote.options import ServeOptions
+from ._rlmesh import Cancelled, EnvironmentException, ProtocolException, RLMeshException
+from ._run.cancel import CancelToken
+from ._run.hooks import FrameSources, RunContext, RunHooks, StepEvent
+from ._run.methods import predict_seed
+from ._run.options import Ray
+from ._run.view import View
+from ._version import __version__
+from ._watch.recorder import Recorder
+from .adapters import AdapterResolutionError, ObservationRoles, Reader
+from .params import Param, ParamSpec, Variant, Vector
+from .results import (
+    Comparison,
+    EpisodeResult,
+    RunResult,
+    SuiteResult,
+    TelemetryRow,
+    compare,
+    write_report,
+)
+
+__all__ = [
+    "DESCRIBE_SCHEMA_VERSION",
+    "ENV_RESET_OPTIONS_KEY",
+    "NO_ADAPTER",
+    "RANDOM_SAMPLE",
+    "AdapterResolutionError",
+    "CancelToken",
+    "Cancelled",
+    "Comparison",
+    "EnvContract",
+    "EnvFactory",
+    "EnvServer",
+    "EnvironmentException",
+    "EpisodeResult",
+    "FrameSources",
+    "Model",
+    "ModelServer",
+    "ObservationRoles",
+    "Param",
+    "ParamSpec",
+    "ProtocolException",
+    "RLMeshException",
+    "Ray",
+    "Reader",
+    "Recorder",
+    "RemoteEnv",
+    "RemoteModel",
+    "RemoteVectorEnv",
+    "RunContext",
+    "RunHooks",
+    "RunResult",
+    "ServeOptions",
+    "Session",
+    "StepEvent",
+    "SuiteResult",
+    "Task",
+    "TelemetryRow",
+    "Variant",
+    "Vector",
+    "View",
+    "__version__",
+    "adapters",
+    "bench",
+    "compare",
+    "current_workflow_edition",
+    "describe",
+    "describe_json",
+    "numpy",
+    "params",
+    "predict_seed",
+    "run",
+    "run_async",
+    "run_suite",
+    "run_suite_async",
+    "sanitize_metadata",
+    "session",
+    "spaces",
+    "trial_index",
+    "write_report",
+]
