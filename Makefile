@@ -46,7 +46,7 @@ fuzz: $(VENV)/.test
 
 # Both ends of the ranges, and then an env at one end with a model at the other.
 OLDEST_PYTHON ?= python3.10
-NEWEST_PYTHON ?= python3.14
+NEWEST_PYTHON ?= python3.15
 test-versions: test-oldest test-newest
 	.venv-newest/bin/python tests/versions.py .venv-oldest/bin/python
 

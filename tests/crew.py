@@ -53,7 +53,7 @@ def fail_if_told(seed):
         if lines[0] == "hang":
             misbehave(HANG_IN_C)
         os.kill(os.getpid(), getattr(signal, lines[0]))
-        time.sleep(5)
+        time.sleep(0.5)
 
 
 class Walks(rlmesh.EnvFactory):

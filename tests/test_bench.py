@@ -5,14 +5,17 @@ import csv
 import dataclasses
 import json
 import os
+from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 from crew import Stepper, StopAfter, Walk
 
 import rlmesh
 import rlmesh.bench
 from rlmesh.bench import Protocol, evaluate
+from rlmesh.bench._config import as_data
 
 FAKES = Path(__file__).parent / "fakes"
 BIGYM = {"protocol": "bigym2", "task_name": "move_plate", "method": "mine", "verbose": False}
@@ -272,3 +275,60 @@ def test_a_mistake_is_one_line_before_any_episode(flags, status, said, cli):
 
     assert (done.stdout, done.stderr.count("\n")) == ("", 1)
     assert said in done.stderr
+
+
+def test_a_wrapper_hides_neither_the_task_nor_itself_and_resuming_does_not_either(tmp_path):
+    keywords = {"protocol": WALKS, "task_name": "level", "method": "m", "verbose": False}
+    (other := Configured()).task_name = "easier"
+    capped = gym.wrappers.TimeLimit(Configured(), 1)
+    wrong = gym.wrappers.RecordEpisodeStatistics(other)
+
+    assert evaluate(Stepper, env=capped, **keywords)["protocol_violations"] == [
+        "wrappers: official none, actual TimeLimit"
+    ]
+    assert (
+        "actual 'easier'"
+        in evaluate(Stepper, env=wrong, out=tmp_path, **keywords)["no_record_reason"]
+    )
+    with pytest.raises(ValueError, match="violations"):
+        evaluate(Stepper, env=Configured(), out=tmp_path, **keywords)
+
+
+def test_an_altered_protocol_gets_no_record_under_the_official_name():
+    lenient = dataclasses.replace(rlmesh.bench.BIGYM2, success=lambda env: True)
+
+    assert (
+        "not the installed one"
+        in evaluate(half, **BIGYM | {"protocol": lenient})["no_record_reason"]
+    )
+
+
+def test_objects_in_a_config_are_told_apart_by_class_and_state():
+    def kind(name, gain):
+        return type(
+            name,
+            (),
+            {"__slots__": ("_gain",), "__init__": lambda self: setattr(self, "_gain", gain)},
+        )()
+
+    unlike = [
+        kind("PID", 1),
+        kind("PID", 2),
+        kind("Oracle", 1),
+        partial(max, 1),
+        partial(max, 9),
+        lambda: 1,
+        lambda: 2,
+    ]
+
+    assert len({str(as_data({"field": one})) for one in unlike}) == len(unlike)
+    assert as_data({"field": kind("PID", 1)}) == as_data({"field": kind("PID", 1)})
+
+
+def test_a_model_gets_the_fields_of_a_timestep_that_has_no_observation():
+    model = rlmesh.Model(lambda observation: float(observation["low_dim_obs"][0] < 50))
+
+    assert (
+        evaluate(model, success=rlmesh.bench.BIGYM2.success, **BIGYM)["record"]["success_rate"]
+        == 0.45
+    )

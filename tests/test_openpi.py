@@ -5,6 +5,7 @@ import threading
 import urllib.request
 import warnings
 
+import gymnasium as gym
 import hypothesis.extra.numpy as hnp
 import hypothesis.strategies as st
 import msgpack
@@ -50,7 +51,7 @@ def foreign():
 
     def start(reply):
         def handle(connection):
-            connection.send(pack({"robot": "aloha"}))
+            connection.send(pack({"robot": "aloha", "connection": str(connection.id)}))
             for _ in connection:
                 connection.send(reply)
 
@@ -242,3 +243,22 @@ def test_arrays_come_back_as_they_went_and_writable(array):
 
     assert same(back, array.T)
     assert back.flags.writeable
+
+
+def test_a_model_that_takes_turns_does_not_deadlock_a_vector_env(openpi):
+    with pytest.warns(UserWarning, match="no reset"):
+        model = rlmesh.RemoteModel(openpi(rlmesh.Model(Counter)))
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "episodes take turns")
+        assert rlmesh.run(model, gym.vector.SyncVectorEnv([Clock] * 2), episodes=3).total_steps == 9
+
+
+def test_tuples_are_refused_and_metadata_that_counts_is_no_other_model(foreign):
+    model = foreign(pack({"actions": np.zeros((1, 1))}))
+
+    with pytest.raises(ValueError, match="tuple"):
+        rlmesh.run(model, "Blackjack-v1")
+    assert rlmesh.run(model, Clock(), episodes=3, fingerprint=True).identity["model"][
+        "metadata"
+    ] == {"robot": "aloha"}

@@ -3,12 +3,13 @@
 import asyncio
 import json
 import shutil
+import time
 import zipfile
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from crew import Stepper, Walk, eventually, fail_if_told
+from crew import Stepper, StopAfter, Walk, eventually, fail_if_told
 from films import BLUE, RED, Flipped, Set, frames_of, looks, make_env
 from rigs import Clock, Gate, idle, outcomes
 
@@ -265,3 +266,23 @@ def test_replay_finds_a_suites_task_and_takes_targets_for_a_run_from_python(cli,
     assert "success False" in cli("replay", "suite", "--task", "far", "--episode", 0).stdout
     assert "success True" in cli("replay", "suite/near", "--episode", 0).stdout
     cli("replay", "run", "--episode", 0, "--model", "crew:Stepper", "--env", "crew:Walks")
+
+
+def test_the_metrics_are_those_of_the_whole_run_when_it_is_resumed(recorder, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        rlmesh.run(Flipped, Set(), seeds=range(5), out=tmp_path, hooks=StopAfter(3))
+
+    result = rlmesh.run(
+        Flipped, Set(), seeds=range(5), out=tmp_path, hooks=recorder.capture(**NAMES)
+    )
+
+    assert [len(episode.media) for episode in recorder.workloads[0].episodes] == [0, 0, 0, 3, 3]
+    assert recorder.workloads[0].success_rate == result.success_rate
+
+
+def test_watching_and_filming_do_not_use_up_an_episodes_time(recorder):
+    env = Set()
+    env.render = lambda: time.sleep(0.3) or np.zeros((8, 8, 3), "u1")
+    keywords = {"hooks": recorder.capture(**NAMES), "view": "http:0", "max_episode_seconds": 0.5}
+
+    assert rlmesh.run(Flipped, env, **keywords).total_steps == 5

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import hypothesis.strategies as st
@@ -21,6 +22,7 @@ from hypothesis import given
 from rigs import RLMESH, Clock, idle
 
 import rlmesh
+from rlmesh._api.recipe import Recipe
 from rlmesh._values import digest
 from rlmesh.results import store
 
@@ -317,3 +319,52 @@ def test_format_version_1_opens_and_resumes(tmp_path):
         resumed = play(tmp_path / "v1", failing=False)
     assert resumed["ramp"].episodes[0] == run.episodes[0]
     assert (resumed.num_episodes, resumed.num_errors) == (4, 0)
+
+
+def with_goal(settings):
+    return Walk(settings.goal)
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        (lambda n: {"env": Walk(goal=n)}, "parameters.goal"),
+        (lambda n: {"env": gym.wrappers.TimeLimit(Walk(), 50 + n)}, "max_episode_steps"),
+        (
+            lambda n: {
+                "env": Recipe(
+                    SimpleNamespace(make=with_goal), {"settings": SimpleNamespace(goal=n)}
+                )
+            },
+            "settings.goal",
+        ),
+        (lambda n: {"success": lambda info, result: result.steps > n}, "success_rule_digest"),
+    ],
+)
+def test_what_no_name_tells_apart_is_refused_too(change, field, out):
+    begin(out, **change(0))
+
+    with pytest.raises(ValueError, match=field):
+        rlmesh.run(**{"model": Stepper, "env": Walks, "seeds": SEEDS, "out": out} | change(1))
+
+
+def test_a_checkpoint_counts_as_it_was_when_it_was_loaded(out, write):
+    kind = type("Policy", (Stepper,), {"checkpoint": write("old", "weights")})
+    loaded = kind()
+    kind.checkpoint.write_text("newer")
+    begin(out, loaded)
+
+    with pytest.raises(ValueError, match=r"checkpoint\.size was 3"):
+        rlmesh.run(kind, Walks, seeds=SEEDS, out=out)
+
+
+def test_an_early_stop_may_be_tightened(out):
+    rlmesh.run(Stepper, Walks, base_seed=0, until_width=0.5, out=out)
+
+    tighter = rlmesh.run(Stepper, Walks, base_seed=0, until_width=0.3, out=out)
+
+    assert (
+        facts(tighter)
+        == facts(rlmesh.RunResult.load(out))
+        == alone(None, base_seed=0, until_width=0.3)
+    )

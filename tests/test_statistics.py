@@ -196,3 +196,21 @@ def test_the_rewards_interval_covers_and_is_seeded():
     assert coverage(trial, 200) >= 0.92
     result = result_of([0] * 5, [1, 2, 3, 5, 8])
     assert result.reward_interval() == result.reward_interval()
+
+
+def test_a_suites_reward_interval_covers_where_one_task_dwarfs_the_rest():
+    def trial(random):
+        runs = {
+            str(i): result_of([0] * 4, random.normal(0, scale, 4))
+            for i, scale in enumerate([100, 1, 1])
+        }
+        return holds(rlmesh.SuiteResult(runs).reward_interval(), 0)
+
+    assert coverage(trial, 150) >= 0.9
+
+
+def test_rewards_may_be_compared_although_there_are_flags():
+    a, b = (result_of([0] * 9, np.arange(9) * scale) for scale in (2, 1))
+
+    assert rlmesh.compare(a, b).verdict == "undecided"
+    assert rlmesh.compare(a, b, metric="reward").verdict == "better"

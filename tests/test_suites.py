@@ -102,7 +102,7 @@ def test_a_suite_resumes_and_checks_finished_tasks_before_it_plays_others(worker
     with pytest.raises(ValueError, match="first action"):
         rlmesh.run_suite(model, Walks, hooks=seen, workers=workers, **keywords)
     assert not seen.started
-    with pytest.raises(ValueError, match=r"near\.episodes was 8 and is now 0"):
+    with pytest.raises(ValueError, match="has the task 'near' too"):
         rlmesh.run_suite(model, {"far": Walks}, **keywords)
 
     suite = rlmesh.run_suite(Stepper, Walks, hooks=seen, workers=workers, **keywords)
@@ -211,3 +211,57 @@ def test_a_file_as_people_save_it_reads_the_same(saved, tmp_path):
 def test_a_mistake_in_the_file_is_named(typed, said, write):
     with pytest.raises(click.UsageError, match=said):
         read_suite(write(typed, "suite.toml"))
+
+
+def test_a_refused_resume_leaves_the_suite_as_it_was(tmp_path):
+    rlmesh.run_suite(Stepper, {"a": Walks}, seeds=SEEDS, out=tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+
+    with pytest.raises(ValueError, match="gain"):
+        rlmesh.run_suite(
+            Stepper.from_config(gain=1), {"a": Walks, "b": Walks}, seeds=SEEDS, out=tmp_path
+        )
+
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+
+
+def test_tasks_on_one_server_resume(serve, faults, tmp_path):
+    (faults / "2").write_text("raise raise")
+    tasks, keywords = (
+        dict.fromkeys("ab", serve(Walk()).address),
+        {"seeds": SEEDS, "out": tmp_path / "out"},
+    )
+    assert rlmesh.run_suite(Stepper, tasks, on_error="record", **keywords).num_errors == 2
+
+    assert by_task(rlmesh.run_suite(Stepper, tasks, **keywords)) == each_alone(a=0, b=0)
+
+
+def test_a_task_that_only_ever_failed_is_not_quietly_left_out_of_a_comparison(faults):
+    (faults / "1").write_text("raise")
+    a, b = (rlmesh.run_suite(Stepper, Walks, seeds=[1], on_error="record") for _ in range(2))
+
+    with pytest.raises(ValueError, match="every episode of 'near' has an error in A"):
+        rlmesh.compare(a, b)
+    assert (a["near"].to_dict()["mean_reward"], a["near"].success_rate_if_errors_failed) == (
+        None,
+        0,
+    )
+
+
+def test_async_hooks_are_waited_for_on_workers():
+    class Slow(rlmesh.RunHooks):
+        async def on_run_start(self, context):
+            await asyncio.sleep(0.3)
+            log.append("start")
+
+        def on_episode_end(self, result):
+            assert "start" in log
+
+        async def on_run_end(self, result):
+            await asyncio.sleep(0.3)
+            log.append("end")
+
+    log = []
+    rlmesh.run_suite(Stepper, Walks, seeds=SEEDS, workers=3, hooks=Slow())
+
+    assert sorted(log) == ["end", "end", "start", "start"]

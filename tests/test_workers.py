@@ -291,3 +291,28 @@ def test_workers_and_their_children_end_with_their_run(number, write):
 
     assert len(pids) == 4
     eventually(lambda: not any(map(is_running, pids)))
+
+
+def test_workers_get_a_factory_and_an_id_as_the_script_has_changed_them(python, write):
+    write(
+        "from crew import Walk\nGOAL = -99\nclass Factory:\n    def make(s): return Walk(GOAL)",
+        "mine.py",
+    )
+
+    done = python("""
+        import gymnasium as gym, mine, rlmesh
+        from crew import Stepper
+        mine.GOAL, gym.spec("CartPole-v1").max_episode_steps = 99, 3
+        print(rlmesh.run(Stepper, mine.Factory, episodes=2, workers=2).success_rate)
+        print(rlmesh.run(rlmesh.RANDOM_SAMPLE, "CartPole-v1", episodes=2, workers=2).total_steps)
+    """)
+
+    assert done.stdout.split() == ["0.0", "6"]
+
+
+@pytest.mark.parametrize("number", ["SIGKILL", "SIGTERM"])
+def test_a_retry_goes_to_a_spare_server(number, spawn, faults):
+    expected, servers = alone([5]), [spawn("crew:Walks").address for _ in range(2)]
+    (faults / "5").write_text(number)
+
+    assert facts(rlmesh.run(Stepper, servers, seeds=[5], retries=1)) == expected

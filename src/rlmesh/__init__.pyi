@@ -29,6 +29,7 @@ from .results import (
     SuiteResult,
     TelemetryRow,
     compare,
+    partial_result,
     write_report,
 )
 
@@ -81,6 +82,7 @@ __all__ = [
     "describe_json",
     "numpy",
     "params",
+    "partial_result",
     "predict_seed",
     "run",
     "run_async",

@@ -65,6 +65,10 @@ class EnvContract:
         return digest(described)
 
     @property
+    def renders_rgb(self) -> bool:
+        return "rgb" in (self.render_mode or "")
+
+    @property
     def wants_trial_index(self) -> bool:
         return TRIAL_INDEX in (self.metadata.get(ENV_RESET_OPTIONS_KEY) or ())
 

@@ -87,13 +87,22 @@ def _seeder(env: Any) -> Callable[[int], object] | None:
     return lambda seed: state.seed(seed if seed < 2**32 else divmod(seed, 2**32))
 
 
-def seeded_reset(env: Any) -> Callable[[int | None, dict[str, Any] | None], Any]:
-    """`reset(seed, options)` for any style of env, returning whatever the env does."""
+def _takes_seed(env: Any) -> bool:
     # An old Gym wrapper passes any keyword on, so the env inside must take it too.
     core = getattr(env, "unwrapped", env)
     takes_seed = _takes(env.reset, "seed") and _takes(getattr(core, "reset", env.reset), "seed")
     if "seed" not in inspect.signature(getattr(core, "reset", env.reset)).parameters:
         takes_seed = takes_seed and not _seeder(env)  # its **kwargs may well be ignored
+    return takes_seed
+
+
+def can_be_seeded(env: Any) -> bool:
+    return _takes_seed(env) or _seeder(env) is not None
+
+
+def seeded_reset(env: Any) -> Callable[[int | None, dict[str, Any] | None], Any]:
+    """`reset(seed, options)` for any style of env, returning whatever the env does."""
+    takes_seed = _takes_seed(env)
 
     def reset(seed: int | None, options: dict[str, Any] | None) -> Any:
         keywords: dict[str, Any] = {} if options is None else {"options": options}
@@ -117,10 +126,23 @@ def seeded_reset(env: Any) -> Callable[[int | None, dict[str, Any] | None], Any]
     return reset
 
 
+def fields_of(timestep: Any) -> dict[str, Any]:
+    return dict(timestep._asdict() if hasattr(timestep, "_asdict") else vars(timestep))
+
+
+def _observation_in(timestep: Any) -> Any:
+    """Some timesteps have the parts of an observation as fields of their own."""
+    if hasattr(timestep, "observation"):
+        return timestep.observation
+    return {
+        k: v for k, v in fields_of(timestep).items() if k not in ("step_type", "reward", "discount")
+    }
+
+
 def start_of(result: Any, space: Any) -> tuple[Any, dict[str, Any]]:
     """The observation and the info in what a reset returned."""
-    if hasattr(result, "last") and hasattr(result, "observation"):
-        return result.observation, {}
+    if callable(getattr(result, "last", None)) and hasattr(result, "reward"):
+        return _observation_in(result), {}
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         return result, {}
     # A bare observation may itself be a pair that ends in a dict.
@@ -146,7 +168,7 @@ def ending_of(timestep: Any) -> tuple[Any, bool, bool]:
 def five_tuple(result: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
     """Gymnasium's form of a step that came back as a timestep or as old Gym's four items."""
     if hasattr(result, "last"):
-        return result.observation, *ending_of(result), {}
+        return _observation_in(result), *ending_of(result), {}
     if isinstance(result, tuple | list) and len(result) == 5:
         return tuple(result)
     if not isinstance(result, tuple | list) or len(result) != 4:

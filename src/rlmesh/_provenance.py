@@ -27,7 +27,9 @@ from rlmesh._values import digest
 from rlmesh._version import runtime_versions
 
 Facts = dict[str, Any]
-_SECRET = re.compile(r"(^|_)(token|secret|password|api_?key)$", re.IGNORECASE)
+_SECRET = re.compile(
+    r"^token$|(^|_)((api|access|auth|hf)_token|secret|password|api_?key)$", re.IGNORECASE
+)
 _WEIGHTS = {".bin", ".ckpt", ".msgpack", ".npz", ".onnx", ".pkl", ".pt", ".pth", ".safetensors"}
 _DEEPEST, _LONGEST = 6, 200
 
@@ -42,7 +44,8 @@ def definition_of(thing: Any) -> Any:
 def qualified_name(thing: Any) -> str:
     defined = definition_of(thing)
     module = re.sub(r"^_rlmesh_\d+_", "", str(getattr(defined, "__module__", "")))
-    return f"{module}:{getattr(defined, '__qualname__', '')}"
+    name = getattr(defined, "__qualname__", "").rpartition("<locals>.")[2]  # which pickling drops
+    return f"{module}:{name}"
 
 
 def source_file(thing: Any) -> str | None:
@@ -101,6 +104,8 @@ def plain(value: Any, depth: int = 0, *, stamps: bool = True) -> Any:
         value = {
             field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)
         }
+    elif type(value).__name__.endswith("Namespace"):  # argparse's, or a SimpleNamespace
+        value = vars(value)
     is_container = isinstance(value, Mapping | list | tuple) and depth < _DEEPEST
     if isinstance(value, np.ndarray) or (is_container and len(value) > _LONGEST):
         return f"digest {digest(value)}"
@@ -120,10 +125,32 @@ def arguments_of(thing: Any) -> Facts:
     """What an object was built with, as far as it keeps that under its parameters' own names."""
     if isinstance(thing, functools.partial):
         return {str(place): value for place, value in enumerate(thing.args)} | thing.keywords
-    code = getattr(type(thing).__init__, "__code__", None)
-    names = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount] if code else ()
-    kept = getattr(thing, "__dict__", {})
-    return {name: kept[name] for name in names if name in kept}
+    build = type(thing).__init__
+    if getattr(build, "__module__", "").startswith("rlmesh.") or not hasattr(build, "__code__"):
+        return {}
+    code, kept = build.__code__, getattr(thing, "__dict__", {})
+    names = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+    found = {name: kept[key] for name in names for key in (f"_{name}", name) if key in kept}
+    return {name: x for name, x in found.items() if not isinstance(x, list)}  # it may be a log
+
+
+def function_digest(function: Any) -> str:
+    """Of what it does and closes over, since names such as `<lambda>` tell nothing apart."""
+
+    def parts(code: Any) -> Any:
+        return (
+            (code.co_code, code.co_names, [*map(parts, code.co_consts)])
+            if inspect.iscode(code)
+            else code
+        )
+
+    defined = definition_of(function)
+    defined = defined.__call__ if inspect.isclass(defined) else defined
+    cells = (cell.cell_contents for cell in getattr(defined, "__closure__", None) or ())
+    held = [x for x in cells if not isinstance(x, list)], getattr(defined, "__defaults__", None)
+    return digest(
+        [parts(getattr(defined, "__code__", None)), plain([held, arguments_of(function)])]
+    )
 
 
 def defaults_of(function: Callable[..., Any]) -> Facts:

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import warnings
 from collections.abc import Iterable, Iterator
 
 
@@ -37,6 +38,10 @@ class NoRoomError(RequestTimeoutError):
     """A cluster has found no place for a worker."""
 
 
+class LostEpisodeError(LostConnectionError, EnvironmentException):
+    """A server is stopping, or has ended every lane's episode over one lane's timeout."""
+
+
 class TargetError(ValueError):
     """A name that should lead to an env or a model does not."""
 
@@ -57,6 +62,14 @@ def needs_extra(extra: str, feature: str) -> Iterator[None]:
             f'{feature} needs {error.name}; in rlmesh\'s clone, run: pip install ".[{extra}]"',
             name=error.name,
         ) from None
+
+
+def warn_softly(message: str) -> None:
+    """For what merely watches a run, and so must not end it even where warnings are errors."""
+    try:
+        warnings.warn(message, stacklevel=3)
+    except Warning as raised:
+        warnings.showwarning(raised, type(raised), __file__, 0)
 
 
 def add_note(error: BaseException, note: str) -> None:

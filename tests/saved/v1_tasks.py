@@ -9,8 +9,10 @@ import rlmesh
 class Ramp(gym.Env):
     observation_space = action_space = gym.spaces.Box(0, 9, (1,))
 
-    def __init__(self, reward, failing):
-        self.reward, self.failing = reward, failing
+    failing = False
+
+    def __init__(self, reward):
+        self.reward = reward
 
     def reset(self, *, seed=None, options=None):
         if self.failing and seed in (7, 8):
@@ -28,8 +30,9 @@ def policy(observation):
 
 
 def play(out, *, failing):
+    Ramp.failing = failing
     tasks = {
-        "odd: one": rlmesh.Task(Ramp(np.nan, failing), seeds=[1]),
-        "ramp": rlmesh.Task(Ramp(0.5, failing), seeds=[2**64 - 1, 7, 8]),
+        "odd: one": rlmesh.Task(Ramp(np.nan), seeds=[1]),
+        "ramp": rlmesh.Task(Ramp(0.5), seeds=[2**64 - 1, 7, 8]),
     }
     return rlmesh.run_suite(rlmesh.Model(policy), tasks, out=out, success="any", on_error="record")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rlmesh._api.env_targets import EnvTarget, env_target, recipe_for_workers
+from rlmesh._api.lookup import is_address
 from rlmesh._api.model_core import is_local_model
 from rlmesh._api.model_targets import ModelTarget, model_target
 from rlmesh._api.pair import connect
@@ -13,8 +14,8 @@ from rlmesh._api.stage import Stage
 from rlmesh._rlmesh import add_note
 from rlmesh._run.driver import Cleanup, Driver
 from rlmesh._run.evaluation import Evaluation
+from rlmesh._run.machine import cores
 from rlmesh._run.options import Ray, RunOptions
-from rlmesh._run.poller import cores
 from rlmesh._run.shift import conduct, play_on
 
 if TYPE_CHECKING:
@@ -41,14 +42,15 @@ class Campaign:
         if not options.uses_workers:
             self._model = model_target(model, options.replicas, driver)
             self._envs = {one: env_target(env, own, driver) for one, (env, own) in envs.items()}
-            self._play = self._play_here
+            self._play, self._given = self._play_here, {one: env for one, (env, _) in envs.items()}
             self._releases = [self._model.close, *(env.close for env in self._envs.values())]
         else:
             self._use_workers(model, options)
             self._recipes = {one: recipe_for_workers(env) for one, (env, _) in envs.items()}
 
     def _use_workers(self, model: Any, options: RunOptions) -> None:
-        from rlmesh._api.pool import PlacedModels, Pool  # a local run never imports grpc
+        from rlmesh._api.placed_models import PlacedModels
+        from rlmesh._api.pool import Pool  # a local run never imports grpc
 
         self._launcher = launcher = _launcher_for(options)
         if isinstance(options.launcher, Ray) and options.launcher.model_resources is not None:
@@ -93,12 +95,19 @@ class Campaign:
             raise
         if plays:
             await play_on(evaluation, pair, self.driver)
-        if evaluation.finished and evaluation is not self.evaluations[-1]:
+        if evaluation.finished and not (plays and evaluation is self.evaluations[-1]):
             evaluation.card.conclude()
             for step in evaluation.endings():
                 await step()
             self._releases.remove(env.close)
             await env.close()
+        elif not (plays or options.close_env) and is_address(address := self._given[evaluation]):
+            await env.close()  # the next task may be on the same server, which takes one client
+            self._envs[evaluation], evaluation.pair = (
+                env_target(address, options, self.driver),
+                None,
+            )
+            self._releases[self._releases.index(env.close)] = self._envs[evaluation].close
 
     async def run(self, outcome: Callable[[], R], opening: Cleanup | None = None) -> R:
         async def play() -> None:

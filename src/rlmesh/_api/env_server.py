@@ -9,7 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from rlmesh._api.recipe import Recipe, env_reporter, is_factory
+from rlmesh._api.env_identity import env_reporter
+from rlmesh._api.recipe import Recipe, is_factory
 from rlmesh._api.server import Server
 from rlmesh._contract import EnvContract
 from rlmesh._env import Env, core_of, is_env

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
+from rlmesh._api.env_identity import env_reporter
 from rlmesh._api.handle import EnvHandle
 from rlmesh._api.lookup import is_address, named_env
-from rlmesh._api.recipe import Recipe, env_reporter, is_factory
+from rlmesh._api.recipe import Recipe, is_factory
 from rlmesh._api.server import Server
+from rlmesh._contract import choose_edition
 from rlmesh._env import Env, core_of, is_env
 from rlmesh._frameworks import Framework
 from rlmesh._opengl import has_current_context
@@ -57,7 +60,9 @@ def env_target(env: Any, options: SessionOptions, driver: Driver) -> EnvTarget:
     if is_env(env):
         return _Borrowed(env, options, driver)
     if is_factory(env):
-        return _Made(Recipe.of(env), driver)
+        recipe = Recipe.of(env)
+        choose_edition(options.workflow_edition, getattr(recipe.factory, "workflow_edition", None))
+        return _Made(recipe, driver)
     if isinstance(getattr(env, "address", None), str):
         return _Dialled(env.address, options, driver, env)
     raise TypeError(
@@ -258,7 +263,12 @@ class _Several:
         return [lane for lanes in served for lane in lanes]
 
     async def provenance(self) -> Provenance:
-        return self._found[0]
+        """If they differ, a resumed run needs the same mixture."""
+        kinds = {json.dumps(found.identity, sort_keys=True) for found in self._found}
+        mixture = Provenance(
+            {"servers": [*map(json.loads, sorted(kinds))]}, self._found[0].fingerprint
+        )
+        return self._found[0] if len(kinds) == 1 else mixture
 
     async def close(self) -> None:
         if error := await self._driver.tidy(target.close for target in self._targets):

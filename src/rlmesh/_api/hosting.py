@@ -34,7 +34,7 @@ class Order:
     """It comes from the run that started this process, never from a client."""
 
     thing: bytes
-    """A pickled Recipe, or a model."""
+    """A Recipe or a model, pickled along with attributes to set."""
     registrations: list[bytes]
     """Gymnasium's, which a script makes by imports that its factory does not mention."""
     argv: list[str]
@@ -69,7 +69,9 @@ def open_server(order: Order, host: str, *, here: bool) -> tuple[Server | None, 
     """`here`: the calling thread is about to serve it."""
     try:
         sys.argv = order.argv
-        thing, options = pickle.loads(order.thing), ServeOptions(token=order.token)
+        (thing, settings), options = pickle.loads(order.thing), ServeOptions(token=order.token)
+        for owner, name, value in settings:
+            setattr(owner, name, value)
         address = str(Address(host))
         if not isinstance(thing, Recipe):
             server: Server = ModelServer(thing, address, options=options)
@@ -77,7 +79,7 @@ def open_server(order: Order, host: str, *, here: bool) -> tuple[Server | None, 
         for registration in order.registrations:
             with contextlib.suppress(Exception):  # most are of no use to this env
                 spec = pickle.loads(registration)
-                gymnasium.registry.setdefault(spec.id, spec)
+                gymnasium.registry[spec.id] = spec
         recipe = _PlacedRecipe(thing.factory, thing.keywords, served_here=here)
         recipe.home = thing.home
         server = EnvServer(recipe, address, options=options)

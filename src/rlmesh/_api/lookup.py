@@ -163,7 +163,8 @@ def as_env(found: Any, word: str, keywords: Mapping[str, Any]) -> Any:
     factory = found if is_factory(found) else SimpleNamespace(make=found)
     if getattr(factory, "params", None) is None:
         signature = inspect.signature(factory.make)
-        unbound = [None] * (next(iter(signature.parameters), "") == "self")
+        is_method = inspect.isfunction(inspect.getattr_static(factory, "make", None))
+        unbound = [None] * (isinstance(factory, type) and is_method)
         try:
             signature.bind(*unbound, **keywords)
         except TypeError as error:

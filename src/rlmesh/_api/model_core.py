@@ -69,6 +69,8 @@ class ModelState:
     """Makes another instance like this one, if that is possible."""
     parameters: dict[str, Any] = field(default_factory=dict)
     """As they stood when it was loaded, since a file of weights may be replaced afterwards."""
+    checkpoints: dict[Any, Any] = field(default_factory=dict)
+    """Likewise for each label that it has had."""
     loaded: bool = False
     closed: bool = False
     close_announced: bool = False
@@ -215,15 +217,20 @@ def code_digest(model: Any) -> str | None:
     return source_digest([source, *filter(None, (overridden(source, name) for name in NAMES))])
 
 
+def _checkpoint_of(model: ModelCore) -> Any:
+    state = state_of(model)
+    labels = (getattr(owner, "checkpoint", None) for owner in (model, _source_of(model)))
+    label = next((one for one in labels if isinstance(one, str | int | os.PathLike)), None)
+    return state.checkpoints.setdefault(label, plain(label))
+
+
 def identity_of(model: ModelCore) -> Facts:
     state = state_of(model)
-    labels = (getattr(owner, "checkpoint", None) for owner in (model, state.policy))
-    label = next((one for one in labels if isinstance(one, str | int | os.PathLike)), None)
     return {
         "name": qualified_name(_source_of(model)),
         "source_digest": code_digest(model),
         "parameters": state.parameters,
-        "checkpoint": plain(label),
+        "checkpoint": _checkpoint_of(model),
         "chunk_start": int(model.chunk_start),
         "ensemble_decay": plain(model.ensemble_decay),
     }
@@ -233,10 +240,9 @@ def load_once(model: ModelCore) -> None:
     if not (state := state_of(model)).loaded:
         state.loaded = True
         config = validate(model.params, model.load, {}) if state.config is None else state.config
-        source = _source_of(model)
-        given = {} if type(source).__init__ is ModelCore.__init__ else arguments_of(source)
-        state.parameters = plain(given | defaults_of(model.load) | config)
+        state.parameters = plain(arguments_of(_source_of(model)) | defaults_of(model.load) | config)
         model.load(**config)
+        _checkpoint_of(model)
         check_attributes(model)
 
 

@@ -17,6 +17,7 @@ from rlmesh._remote.openpi.client import OpenpiClient
 from rlmesh._run.driver import Driver
 from rlmesh._run.options import SessionOptions
 from rlmesh._run.ports import Surroundings
+from rlmesh._values import space_leaves, value_leaves
 from rlmesh.adapters import ModelSpec
 
 
@@ -46,6 +47,15 @@ class OpenpiModel:
     ) -> Fitted:
         client = OpenpiClient(self._address, self._handle._dialling.within(options))
         spec, shape = self._handle.spec, getattr(contract.action_space, "shape", None)
+        if isinstance(spec, ModelSpec):
+            paths = [path for path, _ in value_leaves(spec.input)]
+        else:
+            sides = contract.observation_space, contract.action_space
+            paths = [path for space in sides for path, _ in space_leaves(space)]
+        if any(isinstance(key, int) for path in paths for key in path):
+            raise ValueError(
+                "openpi's protocol cannot tell a tuple from an array; use dicts, or a spec"
+            )
         axes = 1 if isinstance(spec, ModelSpec) else None if shape is None else len(shape)
         target = model_target(ModelCore(_Policy(client, axes), spec=spec), 1, self._driver)
         self._targets.append(target)
@@ -55,6 +65,8 @@ class OpenpiModel:
             await self._driver.launch(client.greet())
 
         async def provenance() -> Provenance:
+            if not client.pinned:
+                await revive()
             client.pinned = True
             assert client.provenance is not None
             return client.provenance
@@ -62,7 +74,9 @@ class OpenpiModel:
         await revive()
         for port in fitted.ports:
             vars(port)["revive"] = revive
-        return dataclasses.replace(fitted, provenance=provenance)
+        # A lane that waited for its turn would stop the lane that holds it.
+        ports = fitted.ports[: 1 if client.takes_turns and around.crowd.in_lockstep else None]
+        return dataclasses.replace(fitted, provenance=provenance, ports=ports)
 
     async def close(self) -> None:
         if error := await self._driver.tidy(target.close for target in self._targets):

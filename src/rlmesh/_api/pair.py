@@ -117,7 +117,7 @@ class Pair:
 
     def frame_sources(self) -> FrameSources:
         roles, env = self.observation_roles().images, self.lanes[0].env
-        if "rgb" not in (self.contract.render_mode or ""):
+        if not self.contract.renders_rgb:
             return FrameSources(roles)
         label = "render()" if "render" in roles else "render"
         return FrameSources(roles, label, Render(env))

@@ -2,20 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import secrets
-import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from importlib.machinery import PathFinder
-from types import ModuleType
-from typing import Any, Protocol
-
-import cloudpickle
-import gymnasium
+from collections.abc import Sequence
+from typing import Protocol
 
 from rlmesh._api.hosting import Order, Receipt
-from rlmesh._provenance import is_installed
 from rlmesh._remote.address import Address
 from rlmesh._remote.dialer import Relocate
 from rlmesh._remote.options import DEFAULT_GRACE, DialOptions
@@ -55,49 +46,6 @@ class Launcher(Protocol):
         """For an "env" or a "model"."""
 
     def close(self) -> None: ...
-
-
-def _own_modules(*, importable_too: bool) -> Iterator[ModuleType]:
-    """The user's, whose code must travel by value: all, or those that no import would find."""
-    for name, module in sys.modules.copy().items():
-        file = getattr(module, "__dict__", {}).get("__file__")
-        top_level = "." not in name and name not in ("rlmesh", "__main__", "__mp_main__")
-        if top_level and isinstance(file, str) and file.endswith(".py") and not is_installed(file):
-            found = PathFinder.find_spec(name)
-            lone = not file.endswith("__init__.py")
-            if (found and importable_too) or (lone and not (found and found.origin == file)):
-                yield module
-
-
-@contextlib.contextmanager
-def _by_value(modules: Iterable[ModuleType]) -> Iterator[None]:
-    with contextlib.ExitStack() as undoing:
-        for module in modules:
-            if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
-                cloudpickle.register_pickle_by_value(module)
-                undoing.callback(cloudpickle.unregister_pickle_by_value, module)
-        yield
-
-
-def _registrations() -> Iterator[bytes]:
-    for spec in gymnasium.registry.copy().values():
-        with contextlib.suppress(Exception):  # it matters only if the factory asks for it
-            yield cloudpickle.dumps(spec)
-
-
-def orders_for(things: Sequence[Any], launcher: Launcher) -> list[Order]:
-    """All with one fresh token."""
-    with _by_value(_own_modules(importable_too=not launcher.shares_files)):
-        try:
-            pickles = [cloudpickle.dumps(thing) for thing in things]
-        except Exception as error:
-            raise TypeError(
-                f"a worker is sent its factory or model by pickling, which failed: {error}. Open "
-                "files, locks and simulators inside make() or load(), not outside"
-            ) from error
-        shared = list(_registrations())
-    token = secrets.token_urlsafe(32)
-    return [Order(thing=one, registrations=shared, argv=sys.argv, token=token) for one in pickles]
 
 
 class Placement:

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import pickle
 from collections.abc import Mapping
 from typing import Any
 
-from rlmesh._api.model_core import code_digest
-from rlmesh._api.model_targets import Fitted, ModelTarget, ServedModels
+from rlmesh._api.model_targets import ModelTarget
+from rlmesh._api.orders import orders_for
 from rlmesh._api.pair import Pair
-from rlmesh._api.placement import Launcher, Placement, end_all, orders_for
+from rlmesh._api.placement import Launcher, Placement, end_all
 from rlmesh._api.recipe import Recipe
 from rlmesh._api.stage import Stage
-from rlmesh._contract import SUCCESS_RULE_KEY, EnvContract
+from rlmesh._contract import SUCCESS_RULE_KEY
 from rlmesh._frameworks import Framework
 from rlmesh._provenance import Provenance
 from rlmesh._remote.env_client import EnvClient
 from rlmesh._remote.env_ports import ServedLane
 from rlmesh._rlmesh import LostConnectionError, add_note
-from rlmesh._run.driver import Driver
 from rlmesh._run.evaluation import Evaluation
 from rlmesh._run.growth import MOST_AUTO, grow
 from rlmesh._run.joint import Joint
-from rlmesh._run.options import RunOptions, SessionOptions
+from rlmesh._run.options import RunOptions
 from rlmesh._run.ports import Surroundings
 from rlmesh._run.scheduler import together
 from rlmesh._run.shift import Shift, Station
@@ -82,11 +82,13 @@ class _WorkerLane(ServedLane):
 
 
 class _Worker(Station):
-    def __init__(self, pool: Pool, number: int) -> None:
+    def __init__(self, pool: Pool) -> None:
         super().__init__()
         self.placement = Placement(pool.launcher, "env", pool.options)
         self.client: EnvClient | None = None
-        self._pool, self._number = pool, number
+        self._pool = pool
+        self.seat: int | None = None
+        """Which of the model's ports it has, on every task. There may be too few to go round."""
         self._pair: Pair | None = None
 
     async def prepare(self, evaluation: Evaluation) -> bool:
@@ -98,10 +100,12 @@ class _Worker(Station):
             await client.connect(wait=False)
             await client.attend(task.around)
             pair = await task.pair_with(client, placement.receipt.rule)
-            if self._number >= len(pair.fitted.ports):
+            if self.seat is None:
+                self.seat = pool.free_seat()
+            if self.seat >= len(pair.fitted.ports):
                 return False
             client.dialer.relocate = placement.relocate
-            env, model = _WorkerLane(client, placement), pair.fitted.ports[self._number]
+            env, model = _WorkerLane(client, placement), pair.fitted.ports[self.seat]
             self.lane, self._pair = pair.add_lane(env, model, pool.driver, evaluation.name), pair
             await evaluation.meet(pair, self.lane)
         return await super().prepare(evaluation)
@@ -117,6 +121,7 @@ class _Worker(Station):
             self.client = None
 
     async def leave(self) -> None:
+        self.seat = None
         await self.leave_task()
         self.placement.dismiss()
 
@@ -131,12 +136,18 @@ class Pool:
         self.tasks: dict[Evaluation, _Task] = {}
         self._workers: list[_Worker] = []
 
+    def free_seat(self) -> int:
+        taken = {worker.seat for worker in self._workers}
+        return next(seat for seat in itertools.count() if seat not in taken)
+
     def _hire(self) -> _Worker:
-        self._workers.append(_Worker(self, len(self._workers)))
+        self._workers.append(_Worker(self))
         return self._workers[-1]
 
     async def play(self, recipes: Mapping[Evaluation, Recipe]) -> None:
-        orders = await self.driver.aside(orders_for, list(recipes.values()), self.launcher)
+        orders = await self.driver.aside(
+            orders_for, list(recipes.values()), self.launcher.shares_files
+        )
         for (evaluation, recipe), order in zip(recipes.items(), orders, strict=True):
             self.tasks[evaluation] = _Task(self, evaluation, recipe, order)
         self.size = min(self.size, sum(max(one.unplayed, 1) for one in recipes))
@@ -157,42 +168,3 @@ class Pool:
                 if worker.client is not None:
                     worker.client.dialer.hang_up()
             await end_all([worker.placement for worker in self._workers], self.driver)
-
-
-class PlacedModels:
-    """Replicas of a model, each served by a worker of its own."""
-
-    def __init__(self, model: Any, launcher: Launcher, options: RunOptions, driver: Driver) -> None:
-        self._model, self._launcher, self._options, self._driver = model, launcher, options, driver
-        self._placements: list[Placement] = []
-        self._served: ServedModels | None = None
-        self._placing = Joint()
-
-    async def _place(self) -> None:
-        (order,) = await self._driver.aside(orders_for, [self._model], self._launcher)
-        while len(self._placements) < self._options.replicas:
-            self._placements.append(Placement(self._launcher, "model", self._options))
-        await together(placement.serve(order) for placement in self._placements)
-        self._served = ServedModels([one.way_in for one in self._placements], self._driver)
-
-    async def open(
-        self, contract: EnvContract, lanes: int, options: SessionOptions, around: Surroundings
-    ) -> Fitted:
-        if self._served is None:
-            await self._placing.do(self._place)
-        assert self._served is not None
-        fitted = await self._served.open(contract, lanes, options, around)
-
-        async def provenance() -> Provenance:
-            found = await fitted.provenance()  # of code that came by value, and has no file there
-            own = {"source_digest": code_digest(self._model)}
-            return Provenance(found.identity | own, found.fingerprint)
-
-        return dataclasses.replace(fitted, provenance=provenance)
-
-    async def close(self) -> None:
-        try:
-            if self._served is not None:
-                await self._served.close()
-        finally:
-            await end_all(self._placements, self._driver)

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 
 from rlmesh._api.hosting import Order, Receipt
 from rlmesh._rlmesh import LostConnectionError, RequestTimeoutError
-from rlmesh._run.poller import cores
+from rlmesh._run.machine import cores
 
 # Not multiprocessing's spawn, which runs the user's script again and so needs a main guard.
 _PROGRAM = (

@@ -10,16 +10,9 @@ from typing import Any, ClassVar
 
 import gymnasium
 
-from rlmesh._env import Env, core_of, is_env
+from rlmesh._env import Env, is_env
 from rlmesh._frameworks import Framework
 from rlmesh._provenance import (
-    Reporter,
-    arguments_of,
-    defaults_of,
-    definition_of,
-    plain,
-    qualified_name,
-    reporter,
     source_file,
 )
 from rlmesh._run.attached import Attached
@@ -28,7 +21,6 @@ from rlmesh.adapters import ENV_METADATA_KEY
 from rlmesh.params import ParamSpec, validate
 
 _prepared = Attached(lambda name: list[bool]())
-_UNSEEN_WRAPPERS = (gymnasium.wrappers.PassiveEnvChecker, gymnasium.wrappers.OrderEnforcing)
 
 
 def is_factory(candidate: object) -> bool:
@@ -107,29 +99,3 @@ class Recipe:
             if hasattr(env, "close"):
                 env.close()
             raise
-
-
-def env_reporter(env: Env, recipe: Recipe | None) -> Reporter:
-    source, wrappers = env.source, []
-    while isinstance(source, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
-        if not isinstance(source, _UNSEEN_WRAPPERS):
-            wrappers.append(type(source).__name__)
-        source = source.env
-    if isinstance(source, gymnasium.vector.SyncVectorEnv):
-        source = source.envs[0]
-    spec = getattr(env.source, "spec", None) or getattr(source, "spec", None)
-    parameters = dict(getattr(spec, "kwargs", None) or {})
-    if limit := getattr(spec, "max_episode_steps", None):
-        parameters["max_episode_steps"] = limit
-    identity = {
-        "id": env.contract.id,
-        "name": qualified_name(core_of(source)),
-        "wrappers": wrappers,
-    }
-    if recipe is not None and definition_of(recipe.maker) is not gymnasium.make:
-        identity["factory"] = qualified_name(recipe.maker)
-        parameters |= arguments_of(recipe.maker) | defaults_of(recipe.factory.make)
-        parameters |= recipe.keywords
-    home = recipe.home if recipe else source_file(core_of(source))
-    identity["parameters"] = plain(parameters)
-    return reporter(identity, home, pin_git=not (recipe and recipe.is_placed))

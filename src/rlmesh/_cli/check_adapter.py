@@ -35,7 +35,11 @@ def _tags(contract: EnvContract) -> Finding:
 
 
 def check_env_tags(contract: EnvContract, report: Report) -> None:
-    report.run("tags", partial(_tags, contract), "correct the tags or the spaces")
+    report.run(
+        "tags",
+        partial(_tags, contract),
+        "correct the tags or the spaces; where no role fits, make one up as x/NAME",
+    )
 
 
 def _adapter(description: str | None, notes: list[tuple[str, str]]) -> Finding:

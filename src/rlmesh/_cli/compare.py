@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -17,8 +18,11 @@ _LEVEL = click.FloatRange(0, 1, min_open=True, max_open=True)
 @click.argument("a", type=SAVED)
 @click.argument("b", type=SAVED)
 @click.option("--level", default=0.95, type=_LEVEL, show_default=True, help="Of the intervals.")
+@click.option(
+    "--metric", type=click.Choice(["success", "reward"]), help="Success, if there is any."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the comparison as JSON.")
-def compare(a: Path, b: Path, level: float, as_json: bool) -> None:
+def compare(a: Path, b: Path, level: float, metric: Any, as_json: bool) -> None:
     """Say whether the saved run or suite A did better than B.
 
     Episodes with the same seed, trial and first observation are compared in pairs.
@@ -26,5 +30,5 @@ def compare(a: Path, b: Path, level: float, as_json: bool) -> None:
     \b
       rlmesh compare runs/new runs/old
     """
-    comparison = results.compare(a, b, level=level)
+    comparison = results.compare(a, b, level=level, metric=metric)
     click.echo(strict_json(comparison.to_dict()) if as_json else str(comparison))

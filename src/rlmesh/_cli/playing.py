@@ -19,7 +19,8 @@ import click
 from rlmesh._cli.recall import Reminder
 from rlmesh._cli.stdout import stdout_aside
 from rlmesh._cli.targets import load_model
-from rlmesh.results.text import file_name, printable, strict_json
+from rlmesh.results.files import file_name
+from rlmesh.results.text import printable, strict_json
 
 
 def _interrupt(number: int, frame: object) -> None:
@@ -91,7 +92,7 @@ def play_and_show(
     try:
         names = words["model"], words.get("env") or words["suite"]
         with saving(names, keywords.get("out")) as folder:
-            keywords |= {"out": folder, "hooks": Reminder(folder, words)}
+            keywords |= {"out": folder, "hooks": (reminder := Reminder(folder, words))}
             try:
                 with quiet():
                     result = play(model, target, **keywords)
@@ -102,6 +103,12 @@ def play_and_show(
                     show(partial)
                 raise
             show(result)
+            if reminder.kept:
+                unfilmed = ", nor filmed" * ("video" in keywords)
+                click.echo(
+                    f"{reminder.kept} episodes were saved before, so not played again{unfilmed}.",
+                    err=True,
+                )
     finally:
         with quiet():
             getattr(model, "close", bool)()

@@ -8,11 +8,13 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from rlmesh._run.hooks import RunContext, RunHooks
-from rlmesh.results.text import write_whole
+from rlmesh.results import EpisodeResult
+from rlmesh.results.files import write_whole
 
 _FILE = "command.json"
 
@@ -23,10 +25,15 @@ def _stamp(folder: Path) -> list[int]:
 
 
 class Reminder(RunHooks):
-    """Writes them down once the run has been let into its folder."""
+    """Writes them down once the run has been let into its folder, and counts what was there."""
+
+    kept = 0
 
     def __init__(self, folder: Path, words: dict[str, Any]) -> None:
         self._folder, self._words = folder.absolute(), words | {"cwd": os.getcwd()}
+
+    def _on_resume(self, saved: Iterable[EpisodeResult]) -> None:
+        self.kept += sum(1 for _ in saved)
 
     def on_run_start(self, context: RunContext) -> None:
         write_whole(

@@ -33,6 +33,8 @@ _SETTINGS = (
     "instruction",
 )
 
+_ROUNDING = 1e-4  # a network rounds differently in a batch of another size
+
 
 class _Pace(RunHooks):
     def __init__(self, per_second: float) -> None:
@@ -70,7 +72,7 @@ def _departures(was: EpisodeResult, now: EpisodeResult, *, judged: bool) -> list
     changed = []
     for name, (old, new) in ((name, (getattr(was, name), getattr(now, name))) for name in names):
         close = name == "reward" and (
-            math.isclose(old, new, rel_tol=1e-9) or repr(old) == repr(new)
+            math.isclose(old, new, rel_tol=_ROUNDING) or repr(old) == repr(new)
         )
         same_kind = name == "error" and str(old).split(":")[0] == str(new).split(":")[0]
         if not (old == new or close or same_kind):
@@ -136,10 +138,10 @@ def replay(
                 loaded[side] = _env_of_task(words["suite"], task or "", keywords)
             else:
                 loaded[side] = load(given[side] or words[side], keywords)
-    if words:
+    if not (given["model"] and given["env"]):
         os.chdir(words["cwd"])
     settings = {name: run.identity[name] for name in _SETTINGS}
-    if run.identity["max_episode_seconds"] and was.truncated:  # the clock will not agree
+    if was.cut_short or (run.identity["max_episode_seconds"] and was.truncated):
         settings["max_episode_steps"] = was.steps
     if run.success_rule in ("final", "any"):
         settings["success"] = run.success_rule
@@ -162,11 +164,18 @@ def _conclude(run: RunResult, was: EpisodeResult, again: RunResult) -> None:
     (now,) = again.episodes
     if now.cut_short:
         raise click.ClickException("the episode was cut short, so there is no telling")
-    if not (changed := _departures(was, now, judged=run.success_rule == again.success_rule)):
-        outcome = now.error or f"{now.steps} steps, reward {now.reward:.6g}, success {was.success}"
+    judged = run.success_rule in ("final", "any") or all(
+        run.identity.get(name) == again.identity[name]
+        for name in ("success_rule", "success_rule_digest")
+    )
+    if changed := _departures(was, now, judged=judged):
+        click.echo(printable(f"Episode {was.index} did not reproduce: {'; '.join(changed)}"))
+    else:
+        verdict = (
+            f"success {was.success}" if judged else "success not checked, as its rule is a function"
+        )
+        outcome = now.error or f"{now.steps} steps, reward {now.reward:.6g}, {verdict}"
         click.echo(printable(f"Episode {was.index} reproduced: {outcome}"))
-        return
-    click.echo(printable(f"Episode {was.index} did not reproduce: {'; '.join(changed)}"))
     sides = ("model", "env", "adapter")
     before, after = (
         {side: one.identity.get(side) for side in sides} | {"fingerprint": one.fingerprint}
@@ -176,6 +185,6 @@ def _conclude(run: RunResult, was: EpisodeResult, again: RunResult) -> None:
         f"{name} was {brief(a)} and is now {brief(b)}"
         for name, a, b in differences(before, after, shared_only=True)
     ]
-    for cause in ["the run had no seeds"] * (was.seed is None) + causes:
+    for cause in ["the run had no seeds"] * bool(changed and was.seed is None) + causes:
         click.echo(printable(f"  {cause}"))
-    sys.exit(1)
+    sys.exit(bool(changed))

@@ -26,5 +26,6 @@ def report(runs: tuple[Path, ...], out: Path | None) -> None:
       rlmesh report runs/new runs/old --out new-against-old.html
     """
     out = out or (runs[0] if len(runs) == 1 else Path()) / "report.html"
+    out.parent.mkdir(parents=True, exist_ok=True)
     results.write_report(runs, out)
     click.echo(printable(f"Wrote {out}"))

@@ -147,6 +147,10 @@ cdef class Tally:
     def start(self):
         self.mark = now()
 
+    def excuse(self):
+        """The time since `start` was spent watching, so does not count towards the cap."""
+        self.max_ns += now() - self.mark
+
     def predicted(self, bint replayed):
         self.last_predict_ns = now() - self.mark
         self.predict_ns += self.last_predict_ns

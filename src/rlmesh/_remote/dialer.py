@@ -269,6 +269,13 @@ class Dialer:
         finally:
             self.hang_up()
 
+    def lose(self, why: str) -> None:
+        """The server still answers, but only to say that it is going."""
+        if self.conversation is not None:
+            self.conversation.fail(
+                LostConnectionError(f"lost the connection to {self.address}: {why}")
+            )
+
     def __del__(self) -> None:
         if getattr(self, "_channel", None) is not None and not sys.is_finalizing():
             self.hang_up()

@@ -22,7 +22,7 @@ from rlmesh._remote.value_codec import Codecs, meta_writer
 from rlmesh._rlmesh import (
     EnvironmentException,
     LostConnectionError,
-    Outage,
+    LostEpisodeError,
     ProtocolException,
     RequestTimeoutError,
 )
@@ -32,13 +32,10 @@ from rlmesh.adapters._view import View
 _OFFERS = frozenset({EXACT_VALUES, STEP_AHEAD, VIEW})
 _ERRORS: dict[int, type[Exception]] = {
     env_pb.ENV_ERROR_CODE_TIMEOUT: RequestTimeoutError,
+    env_pb.ENV_ERROR_CODE_CLOSED: LostEpisodeError,
     env_pb.ENV_ERROR_CODE_INVALID_ACTION: ValueError,
 }
 _CUT_OFF = object()  # in place of who reset a lane, once another lane has dialled again
-
-
-class _Unready(Outage, EnvironmentException):
-    """Another lane's call has timed out, which ended the stream for all."""
 
 
 class EnvClient:
@@ -143,6 +140,8 @@ class EnvClient:
             self._unready(lanes)
         if not error.is_recoverable:
             self.dialer.hang_up()
+        elif error.code == env_pb.ENV_ERROR_CODE_CLOSED:
+            self.dialer.lose(error.message)
         kind = _ERRORS.get(error.code, EnvironmentException)
         return kind(f"{op} failed on {self.dialer.address}: {error.message}{remote_trace(error)}")
 
@@ -226,7 +225,7 @@ class EnvClient:
         if isinstance(failure, ConnectionError):
             return LostConnectionError(f"{failure}; call reset() to dial again")
         why = f" ({failure})" if failure else ""
-        return (_Unready if self.dialer.lost else EnvironmentException)(
+        return (LostEpisodeError if self.dialer.lost else EnvironmentException)(
             f"no episode is in progress on {self.dialer.address}{why}; call reset() before step()"
         )
 

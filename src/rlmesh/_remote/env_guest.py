@@ -155,7 +155,8 @@ class EnvGuest:
             fields["user_ns"], fields["encode_ns"] = times[-1] - times[0], finished - times[-1]
         response = _RESPONSES.encode(fields)
         if len(response) > self._limit:
-            calls.ready.clear()
+            if arm != "render":
+                calls.ready.clear()
             raise Declined("INTERNAL", too_large(f"the {arm} reply", len(response), self._limit))
         return response
 

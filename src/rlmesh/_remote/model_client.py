@@ -14,7 +14,7 @@ from rlmesh._remote.options import DialOptions, switched_off
 from rlmesh._remote.schema import EXACT_VALUES, HISTORY, MODEL_SESSION, VIEW, model_pb
 from rlmesh._remote.space_codec import check_size, view_codecs, write_contract
 from rlmesh._remote.value_codec import Codecs, meta_writer
-from rlmesh._rlmesh import LostConnectionError, ProtocolException
+from rlmesh._rlmesh import LostConnectionError, LostEpisodeError, ProtocolException
 from rlmesh._run.ports import Episode, Surroundings
 from rlmesh._run.turns import advice
 from rlmesh.adapters import AdapterResolutionError
@@ -105,7 +105,11 @@ class ModelClient:
     def body_of(self, response: Any, op: str) -> Any:
         if response.kind != op:
             error = response.error
-            raise RuntimeError(_message(error, self.dialer.address) + remote_trace(error))
+            kind: type[RuntimeError] = RuntimeError
+            if error.code == model_pb.MODEL_ERROR_CODE_CLOSED:
+                kind = LostEpisodeError
+                self.dialer.lose(error.message)
+            raise kind(_message(error, self.dialer.address) + remote_trace(error))
         return getattr(response, op)
 
     async def close(self) -> None:

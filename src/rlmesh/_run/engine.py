@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import logging
+import random
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from rlmesh._run.batcher import Batcher
 from rlmesh._run.crowd import Crowd
@@ -48,15 +52,17 @@ def batch_payload(memories: list[Memory], observations: list[Any]) -> Any:
 
 def _saved(state: dict[str, Any]) -> dict[str, Any] | None:
     """A copy to go back to, if the state is plain data and small enough to copy for every call."""
-    size, unseen = 0, list[Any](state.values())
+    size, copier, unseen = 0, snapshot, list[Any](state.values())
     while unseen and size <= _MOST_SAVED:
         item = unseen.pop()
         size += 64 + getattr(item, "nbytes", 0)
         if type(item) in (dict, list, tuple, deque):
             unseen += item.values() if type(item) is dict else item
+        elif isinstance(item, np.random.Generator | np.random.RandomState | random.Random):
+            copier = copy.deepcopy  # type: ignore[assignment]
         elif not (isinstance(item, int | float | str | bytes | None) or hasattr(item, "nbytes")):
             return None
-    return snapshot(state) if size <= _MOST_SAVED else None
+    return copier(state) if size <= _MOST_SAVED else None
 
 
 class Engine:

@@ -106,7 +106,7 @@ class Evaluation:
     async def _meet(self, pair: Connected, lane: Lane) -> None:
         options, card, keeper = self.options, self.card, self._keeper
         self._by_step = bool(self._listeners.methods["on_step"])
-        self._renders = self._by_step and "rgb" in (pair.contract.render_mode or "")
+        self._renders = self._by_step and pair.contract.renders_rgb
         unwatched = not self._by_step and lane.onlooker is None
         self._rules = dataclasses.replace(options.rules(chunked=pair.chunked), unwatched=unwatched)
         if not pair.contract.resets_lanes:
@@ -114,14 +114,14 @@ class Evaluation:
         card.meet(pair.contract)
         if keeper or options.fingerprint or options.survives_errors:
             found = await pair.provenance()
-            own = options.identity() | {"success_rule": card.rule_name}
+            own = options.identity() | card.rule_identity()
             card.provenance = Provenance(found.identity | own, found.fingerprint)
         if keeper:
             await keeper.begin(card.provenance, card.rule_declared, lane.twin())
             card.resume([keeper.saved[i] for i in sorted(keeper.saved) if i < options.count])
             await self._listeners.fire("_on_resume", keeper.saved.values())
-        self.met = True
         await self._listeners.fire("on_run_start", self._session or pair)
+        self.met = True
 
     async def play(self, lane: Lane, index: int, attempt: int, *, alone: bool) -> bool:
         """Returns False if a connection was lost, so that the lane must be revived."""
@@ -215,7 +215,10 @@ class Evaluation:
             sent = snapshot(action)
             last = await lane.step(action)
             if watched:
-                await self._listeners.fire("on_step", self._event(lane, index, seen, sent, last))
+                hearing = self._listeners.fire(
+                    "on_step", self._event(lane, index, seen, sent, last)
+                )
+                await (lane.unclocked(hearing) if self._listeners.films else hearing)
             if lane.done:
                 return last
             observation = last[0]

@@ -2,26 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
-import re
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from rlmesh._run.alarm import Delay
+from rlmesh._run.machine import available_memory
 from rlmesh._run.shift import Shift, Station
 
 MOST_AUTO = 256
 _WORTHWHILE = 1.2
 _GLANCE, _LEAST_SECONDS, _LEAST_STEPS = 0.05, 0.75, 10
-
-
-def _available_memory() -> float:
-    with contextlib.suppress(OSError):
-        if found := re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text()):
-            return int(found[1])
-    return math.inf
 
 
 async def _steps_per_second(shift: Shift, steps: Callable[[], int]) -> float:
@@ -37,10 +27,10 @@ async def _steps_per_second(shift: Shift, steps: Callable[[], int]) -> float:
 async def grow(
     shift: Shift, hire: Callable[[], Station], steps: Callable[[], int], most: int
 ) -> None:
-    at_first, hired = _available_memory(), 1
+    at_first, hired = available_memory(), 1
     best = await _steps_per_second(shift, steps)
     # As many again would take at most what has been taken so far, and must leave as much free.
-    while hired < most and not _available_memory() < 2 * (at_first - _available_memory()):
+    while hired < most and not available_memory() < 2 * (at_first - available_memory()):
         newcomers = [hire() for _ in range(min(hired, most - hired))]
         for station in newcomers:
             shift.add(station)

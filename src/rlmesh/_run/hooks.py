@@ -139,6 +139,7 @@ class Listeners:
                 if method and getattr(method, "__func__", None) is not getattr(RunHooks, event):
                     own = getattr(getattr(method, "__func__", None), "native", None)
                     methods.append(method if own is None else _Native(own, hook))
+        self.films = any(type(method) is _Native for method in self.methods["on_step"])
 
     async def fire(self, event: str, *arguments: Any, **keywords: Any) -> None:
         for method in self.methods[event]:

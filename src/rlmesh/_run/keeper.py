@@ -50,12 +50,13 @@ class Keeper:
             identity=identity,
             fingerprint=provenance.fingerprint,
             success_rule_declared=rule_declared,
+            planned=self._options.count,
         )
         if self.saved:
             await self._recognise(header.first_action, spare)
             self._note_changes(header.fingerprint, provenance.fingerprint)
-        width = self._options.until_width
-        journal.begin(msgspec.structs.replace(header, until_width=width, stopped_at=None))
+        aims = {"planned": self._options.count, "until_width": self._options.until_width}
+        journal.begin(msgspec.structs.replace(header, **aims, stopped_at=None))
         self.wants_first_action, self._begun = header.first_action is None, True
 
     async def _recognise(self, kept: FirstAction | None, lane: Lane) -> None:

@@ -16,7 +16,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from rlmesh._contract import TRIAL_INDEX
 from rlmesh._core.tally import Tally
@@ -25,6 +25,8 @@ from rlmesh._run.driver import Driver
 from rlmesh._run.ports import DistantEnv, EnvPort, Episode, ModelPort, Served
 from rlmesh._values import snapshot
 from rlmesh.results.telemetry import Telemetry
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -87,7 +89,7 @@ class Lane:
         await self._begin(episode, rules)
         self._steppable, self.cut_short = True, False
         if self.onlooker is not None:
-            await self.onlooker(observation, False)
+            await self.unclocked(self.onlooker(observation, False))
         return observation, episode.info
 
     async def _agree_on_view(self) -> bool:
@@ -167,7 +169,7 @@ class Lane:
         episode.info = info
         if self.onlooker is not None:
             ended = bool(terminated or truncated or at_limit)
-            self.cut_short = await self.onlooker(observation, ended) and not ended
+            self.cut_short = await self.unclocked(self.onlooker(observation, ended)) and not ended
             at_limit |= self.cut_short
         if not (terminated or truncated or at_limit):
             return observation, tally.last_reward, False, False, info
@@ -208,6 +210,13 @@ class Lane:
                 await self._ahead
         self.episode = self._ahead = None
         await self._model.end()
+
+    async def unclocked(self, watching: Awaitable[T]) -> T:
+        """Being watched or filmed must not use up an episode's time."""
+        self.tally.start()
+        result = await watching
+        self.tally.excuse()
+        return result
 
     def twin(self) -> Lane:
         """On the same ports, for work that is to leave no trace in the telemetry."""

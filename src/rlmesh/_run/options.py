@@ -163,7 +163,7 @@ class PlayOptions:
     def identity(self) -> dict[str, Any]:
         """The settings on which results depend, but for the success rule, which an env may set."""
         return {
-            "episodes": self.count,
+            "episodes": self.count if self.episodes or self.seeds or not self.until_width else None,
             "seeds": self._seeds_in_short(),
             "trial_index_base": self.trial_index_base,
             "max_episode_steps": int(self.max_episode_steps or DEFAULT_MAX_STEPS),

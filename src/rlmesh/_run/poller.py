@@ -11,11 +11,8 @@ from functools import partial
 from typing import Any
 
 from rlmesh._core.link import Waiter
+from rlmesh._run.machine import cores
 from rlmesh._run.pending import Pending
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def new_waiter() -> Waiter:

@@ -6,12 +6,13 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from rlmesh._contract import EXTRAS_KEY, SUCCESS_RULE_KEY, EnvContract
 from rlmesh._core.tally import Tally
 from rlmesh._env import Transition
 from rlmesh._metadata import sanitize_metadata
-from rlmesh._provenance import Provenance
+from rlmesh._provenance import Provenance, function_digest
 from rlmesh._run.early_stop import EarlyStop
 from rlmesh._run.lane import Lane
 from rlmesh._run.options import PlayOptions, SuccessRule, check_success_rule
@@ -49,6 +50,10 @@ class Scorecard:
     def rule_name(self) -> str:
         rule = self._rule or "final"
         return rule if isinstance(rule, str) else getattr(rule, "__name__", "custom")
+
+    def rule_identity(self) -> dict[str, Any]:
+        code = function_digest(self._rule) if callable(self._rule) else None
+        return {"success_rule": self.rule_name, "success_rule_digest": code}
 
     @property
     def stopped_at(self) -> int | None:

@@ -47,7 +47,7 @@ class Station:
 
 
 class _AllPlayed(Exception):
-    """Interrupts the stations that are still waiting, for work or for their env."""
+    """Ends a shift, interrupting the stations that are still waiting."""
 
 
 class Shift:
@@ -56,7 +56,7 @@ class Shift:
         self._open, self._crowd, self._driver = list(evaluations), crowd, driver
         self._unchecked = [one for one in evaluations if one.unchecked]
         self._idle: list[Pending[None]] = []
-        self._alone = False
+        self._alone, self._wrapping = False, 0
 
     async def run(self, stations: Sequence[Station], manager: Job | None = None) -> None:
         """`manager` runs beside the stations, and may `add` more."""
@@ -65,6 +65,7 @@ class Shift:
         try:
             with contextlib.suppress(_AllPlayed):
                 await (jobs[0] if self._alone else self._run_together(jobs))
+                raise RuntimeError("every worker has been lost, with episodes left to play")
         finally:
             self._crowd.active = self._crowd.parked = 0
 
@@ -139,7 +140,7 @@ class Shift:
 
     async def _prepare(self, station: Station, evaluation: Evaluation) -> bool:
         station.evaluation, station.ready = evaluation, False
-        tries = max(evaluation.options.retries, 1)
+        tries = max(evaluation.options.retries + (station.lane is None), 1)
         while not station.ready:
             try:
                 if not await station.prepare(evaluation):
@@ -163,17 +164,24 @@ class Shift:
 
     async def _wrap_up(self, evaluation: Evaluation) -> None:
         self._open.remove(evaluation)
-        if not self._open or (evaluation.quitting and not any(one.playing for one in self._open)):
+        if self._open:  # the last is left to the run's own ending
+            self._wrapping += 1
+            evaluation.card.conclude()
+            for step in evaluation.endings():
+                await step()
+            self._wrapping -= 1
+        quitting = evaluation.quitting and not any(one.playing for one in self._open)
+        if not self._wrapping and (quitting or not self._open):
             raise _AllPlayed
-        evaluation.card.conclude()
-        for step in evaluation.endings():
-            await step()
 
 
 async def play_on(evaluation: Evaluation, pair: Connected, driver: Driver) -> None:
     """One task, on the lanes that it came with."""
     await evaluation.meet(pair, pair.lanes[0])
-    if stations := [Station(evaluation, lane) for lane in pair.lanes[: evaluation.unplayed]]:
+    spares = evaluation.options.retries and evaluation.unplayed and len(pair.lanes)
+    if stations := [
+        Station(evaluation, lane) for lane in pair.lanes[: spares or evaluation.unplayed]
+    ]:
         await Shift([evaluation], pair.around.crowd, driver).run(stations)
 
 

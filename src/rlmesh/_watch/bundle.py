@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from rlmesh.results.text import write_whole
+from rlmesh.results.files import write_whole
 
 SCHEMA, _DOCUMENT = "rlmesh.result.v1", "result.json"
 

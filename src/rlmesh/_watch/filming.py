@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import shutil
-import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlmesh._rlmesh import Outage
+from rlmesh._rlmesh import Outage, warn_softly
 from rlmesh._run.hooks import FrameSources, Render, RunContext, RunHooks, StepEvent, native
-from rlmesh._run.poller import cores
+from rlmesh._run.machine import cores
 from rlmesh._run.worker import Call, Worker
+from rlmesh._vector import SAME_STEP
 from rlmesh._watch.pictures import NO_FRAMES, Picture, as_picture
 from rlmesh.results import EpisodeResult, RunResult
-from rlmesh.results.text import distinct_names, videos_of
+from rlmesh.results.files import distinct_names, videos_of
 
 if TYPE_CHECKING:
     from rlmesh._watch.clip import Clip
@@ -56,7 +56,7 @@ class Filming(RunHooks):
         """The episode has ended, and its videos are whole."""
 
     def no_frames(self) -> None:
-        warnings.warn(f"no video is recorded, as {NO_FRAMES}", stacklevel=2)
+        warn_softly(f"no video is recorded, as {NO_FRAMES}")
 
     def on_run_start(self, context: RunContext) -> None:
         self.context, self._sources = context, None
@@ -77,7 +77,7 @@ class Filming(RunHooks):
     def _warn_once(self, camera: str, message: str) -> None:
         if camera not in self._warned:
             self._warned.add(camera)
-            warnings.warn(message, stacklevel=2)
+            warn_softly(message)
 
     def _begin(self, episode: int) -> _Take:
         from rlmesh._watch.clip import Clip
@@ -100,6 +100,9 @@ class Filming(RunHooks):
                 or camera in sources.roles
             ):
                 return as_picture(event.read(camera))
+            ended = event.terminated or event.truncated
+            if ended and self.context and self.context.contract.autoreset_mode == SAME_STEP:
+                return None  # the lane shows its next episode already
             return as_picture(await render.later() if isinstance(render, Render) else render())
         except Outage:
             raise
@@ -116,9 +119,7 @@ class Filming(RunHooks):
         for clip in take.clips:
             if clip.failure is not None and clip.camera in self._cameras:
                 del self._cameras[clip.camera]
-                warnings.warn(
-                    f"{clip.camera!r} is no longer recorded: {clip.failure}", stacklevel=2
-                )
+                warn_softly(f"{clip.camera!r} is no longer recorded: {clip.failure}")
         return clips
 
     @native
@@ -167,6 +168,8 @@ class RunVideos(Filming):
         self._out = out
 
     def on_run_start(self, context: RunContext) -> None:
+        if isinstance(fps := context.contract.metadata.get("render_fps"), int | float) and fps >= 1:
+            self._settings = round(min(fps, 120)), self._settings[1]
         self._folder = Path(self._out()).expanduser().absolute()
         super().on_run_start(context)
 

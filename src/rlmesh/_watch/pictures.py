@@ -17,7 +17,7 @@ NO_FRAMES = (
 
 
 def as_picture(frame: Any) -> Picture:
-    """Always a copy. Floats from 0 to 1 are levels; others, such as depths, are stretched."""
+    """Always a copy. Levels go up to 1, or 255 in colour; depths and the like are stretched."""
     if isinstance(frame, list) and frame and np.ndim(frame[-1]) == 3:  # as "rgb_array_list" gives
         frame = frame[-1]
     array = np.atleast_3d(to_numpy(frame))
@@ -27,8 +27,10 @@ def as_picture(frame: Any) -> Picture:
         raise ValueError(f"it is not a picture, but {np.shape(frame) or type(frame).__name__}")
     array = array[..., :3]
     if array.dtype != np.uint8:
+        whole = array.dtype.kind in "iu" and array.shape[2] == 3
         array = np.nan_to_num(array.astype(np.float32), posinf=0, neginf=0)
         low, high = float(array.min()), float(array.max())
-        low, high = (0, 1) if low >= 0 and high <= 1 else (low, high)
+        if low >= 0 and (high <= 1 or (high <= 255 and array.shape[2] == 3)):
+            low, high = 0, 1 if high <= 1 and not whole else 255
         array = (array - low) * (255 / (high - low or 1)) + 0.5
     return np.broadcast_to(array, (*array.shape[:2], 3)).astype(np.uint8, order="C")

@@ -7,12 +7,12 @@ import datetime
 import os
 import shutil
 import tempfile
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from rlmesh._metadata import sanitize_metadata
+from rlmesh._rlmesh import warn_softly
 from rlmesh._run.hooks import RunContext, RunHooks, StepEvent, native
 from rlmesh._run.options import whole_number
 from rlmesh._run.ports import uuid7
@@ -20,7 +20,8 @@ from rlmesh._watch import bundle
 from rlmesh._watch.filming import Filming
 from rlmesh._watch.workloads import Media, RecordedEpisode, Workload
 from rlmesh.results import EpisodeResult, RunResult
-from rlmesh.results.text import distinct_names, file_name, strict_json
+from rlmesh.results.files import distinct_names, file_name
+from rlmesh.results.text import strict_json
 
 if TYPE_CHECKING:
     from rlmesh._watch.clip import Clip
@@ -167,7 +168,10 @@ class _Capture(Filming):
 
     @native
     async def on_step(self, event: StepEvent) -> None:
-        if named := {key: event.info[key] for key in self._info_keys if event.info.get(key)}:
+        found = ((key, event.info.get(key)) for key in self._info_keys)
+        if named := {
+            key: name for key, name in found if isinstance(name, str | os.PathLike) and name
+        }:
             self._named.setdefault(event.episode, {}).update(named)
         await self.film(event)
 
@@ -182,7 +186,7 @@ class _Capture(Filming):
             shutil.copyfile(source, folder / f"{stem}.{kind}")
         except (OSError, TypeError, ValueError, RuntimeError) as error:
             message = f"info[{key!r}] is not a readable local file, so is left out: {error}"
-            warnings.warn(message, stacklevel=2)
+            warn_softly(message)
             return None
         return Media(camera=key, path=f"{self._place_of(episode)}/{stem}.{kind}", format=kind)
 
@@ -207,5 +211,15 @@ class _Capture(Filming):
 
     @native
     async def on_run_end(self, result: RunResult) -> None:
-        self._running, self._named = False, {}
+        self._running, self._named, first = False, {}, self._first
+        # The metrics are the run's: with episodes saved before, and without any past an early stop.
+        heard = {one.index: one for one in self.workload.episodes}
+        if result.until_width is not None:
+            last = first + result.num_episodes + result.num_missing
+            heard = {index: one for index, one in heard.items() if index < last}
+        for one in result.episodes:
+            heard.setdefault(
+                first + one.index, RecordedEpisode.of(one, first + one.index, self._included)
+            )
+        self.workload.episodes[:] = (heard[index] for index in sorted(heard))
         await self.wrap()

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from rlmesh._rlmesh import Outage
+from rlmesh._rlmesh import Outage, warn_softly
 from rlmesh._run.alarm import Delay
 from rlmesh._run.connected import Connected
 from rlmesh._run.lane import Lane
@@ -53,7 +52,7 @@ class Viewer:
                 self._followed = lane
                 if time.monotonic() >= self._due:
                     await self._guarded(self._take(pair, lane, task, studio, observation))
-                cut = self._skipping and bool(lane.tally.steps)
+                cut = self._skipping and lane.tally.steps and pair.contract.resets_lanes
                 if cut or ended:
                     self._followed, self._skipping = None, False
                 if cut:
@@ -157,10 +156,7 @@ class Viewer:
 
     def _report(self) -> None:
         while self._failures:
-            try:
-                warnings.warn(self._failures.pop(0), stacklevel=2)
-            except Warning as raised:  # even where warnings are errors, the run must go on
-                warnings.showwarning(raised, type(raised), __file__, 0)
+            warn_softly(self._failures.pop(0))
 
     def close(self) -> None:
         displays, self._displays, self.off = self._displays or [], [], True

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
+import inspect
 import math
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rlmesh._metadata import sanitize
+from rlmesh._provenance import function_digest, qualified_name
 from rlmesh._rlmesh import TargetError, unknown_name
 from rlmesh._values import MAX_NESTING
 from rlmesh.bench._protocol import Protocol
@@ -19,14 +23,23 @@ def as_data(value: Any, depth: int = 0) -> Any:
     """A dataclass or a like object becomes a dict of its fields."""
     if depth > MAX_NESTING:
         raise ValueError(f"a config may nest {MAX_NESTING} deep, and may not hold itself")
+    if isinstance(value, functools.partial) or getattr(value, "__name__", "") == "<lambda>":
+        return f"{qualified_name(value)} {function_digest(value)}"
     if callable(value) and hasattr(value, "__qualname__"):
         return value.__qualname__
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif hasattr(value, "_asdict") or hasattr(value, "tolist"):
         value = sanitize(value, ())
-    elif hasattr(value, "__dict__") and not isinstance(value, Mapping | list | enum.Enum):
-        value = {name: item for name, item in vars(value).items() if not name.startswith("_")}
+    elif not isinstance(value, Mapping | list | enum.Enum | os.PathLike):
+        slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+        if state := slots | getattr(value, "__dict__", {}):
+            # A config's own private state is a cache. That of an object in it may be all it has.
+            public = {name: item for name, item in state.items() if not name.startswith("_")}
+            bare = not depth or type(value).__name__.endswith("Namespace")
+            value = public if bare else {"class": type(value).__name__, **state}
+        elif repr(value) == object.__repr__(value):
+            return type(value).__name__
     if isinstance(value, Mapping):
         return {str(key): as_data(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
@@ -36,17 +49,23 @@ def as_data(value: Any, depth: int = 0) -> Any:
     return repr(value) if spelt else sanitize(value, ())
 
 
+def layers_over(env: Any, name: str) -> list[Any]:
+    """The env and those inside it, down to the first that has the attribute as its own."""
+    layers = [env]
+    while inspect.getattr_static(env, name, None) is None and hasattr(env, "env"):
+        layers.append(env := env.env)
+    return layers
+
+
 def shown_by(env: Any, name: str) -> dict[str, Any] | None:
     """An attribute or a method of the env, or of one inside it, if that gives fields."""
-    while not hasattr(env, name) and hasattr(env, "env"):
-        env = env.env
-    found = getattr(env, name, None)
+    found = getattr(layers_over(env, name)[-1], name, None) or getattr(env, name, None)
     data = as_data(found() if callable(found) else found)
     return data if isinstance(data, dict) else None
 
 
 def refuse_unknown_fields(given: Iterable[str], config: Mapping[str, Any] | None) -> None:
-    for name in given if config else ():
+    for name in given:
         if config and name.partition(".")[0] not in config:
             raise TargetError(unknown_name("field of the config", name, config))
 

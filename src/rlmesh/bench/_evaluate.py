@@ -17,7 +17,7 @@ from rlmesh.bench._config import as_data, refuse_unknown_fields
 from rlmesh.bench._protocol import Protocol
 from rlmesh.bench._record import figures_of, row_of
 from rlmesh.bench._referee import FINDINGS_KEY, Brief, Referee, RefereeFactory, unpacked
-from rlmesh.bench._registry import get_protocol
+from rlmesh.bench._registry import get_protocol, protocol_names
 from rlmesh.results import EpisodeResult, RunResult, intervals
 from rlmesh.results.text import percent_range, printable
 
@@ -112,6 +112,10 @@ class _Trial:
         if fixed := [name for name in _FIXED if name in run_options]:
             raise TypeError(f"{fixed[0]}= cannot be given, as the protocol settles that")
         self._violations = _run_violations(protocol, run_options)
+        if protocol.name in protocol_names() and get_protocol(protocol.name) != protocol:
+            self._violations.append(f"protocol: it is not the installed one named {protocol.name}")
+        if run_options.get("success") is protocol.success:
+            del run_options["success"]
         self._scribe = _Scribe(count, verbose)
         if run_options.get("stop_on_success") is None:
             run_options["stop_on_success"] = protocol.stop_on_success
@@ -201,7 +205,7 @@ def _env_for(brief: Brief, env: Any, config: Any, overrides: dict[str, Any]) -> 
         raise ValueError("config, overrides and workers are for building an env, so leave env= out")
     if not is_env(env):
         raise TypeError(f"env must have reset() and step(), got {env!r}")
-    return Referee(env, brief)
+    return Referee(env, brief, given=True)
 
 
 @like(_Trial)

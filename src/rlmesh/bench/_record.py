@@ -15,7 +15,8 @@ from typing import Any
 from rlmesh.bench._protocol import COLUMNS, Protocol
 from rlmesh.bench._registry import get_protocol, protocol_names
 from rlmesh.results import EpisodeResult, intervals
-from rlmesh.results.text import csv_text, strict_json, write_whole
+from rlmesh.results.files import write_whole
+from rlmesh.results.text import csv_text, strict_json
 
 Row = dict[str, Any]
 _MOST_BYTES = 256 << 20
@@ -75,7 +76,15 @@ def _faults(summary: Mapping[str, Any], table: str | None) -> Iterator[str]:
         close = name == "success_interval" and all(map(math.isclose, record[name], wanted))
         if record[name] != wanted and not (close and len(record[name]) == 2):
             yield f"its {name} is {record[name]!r}, but the rows give {wanted!r}"
-    for name in ("task", "method", "episodes", "success_rate", "substrate"):
+    for name in (
+        "task",
+        "method",
+        "episodes",
+        "success_rate",
+        "success_interval",
+        "substrate",
+        "protocol",
+    ):
         if summary[name] != record[name]:
             yield f"its {name} is not that of the summary around it"
     block = [(i, record["seed_base"] + i) for i in range(len(rows))]
@@ -91,8 +100,10 @@ def _faults(summary: Mapping[str, Any], table: str | None) -> Iterator[str]:
         protocol = get_protocol(record["protocol"])
         official = (protocol.episodes, protocol.seed_base) == (len(rows), record["seed_base"])
         known = not protocol.tasks or record["task"] in protocol.tasks
-        if protocol.version == record["eval_protocol_version"] and not (official and known):
-            yield f"that is not an official block of {protocol.name}"
+        official &= str(protocol.version) == str(record["eval_protocol_version"])
+        official &= record["backend"] == (record["substrate"].get(protocol.backend_field) or "none")
+        if not (official and known):
+            yield f"that is not an official block of {protocol.name}, version {protocol.version}"
 
 
 def _cells(table: str) -> list[list[str]]:

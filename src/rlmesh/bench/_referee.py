@@ -11,12 +11,25 @@ from typing import Any
 from rlmesh import spaces
 from rlmesh._contract import EXTRAS_KEY, SUCCESS_RULE_KEY
 from rlmesh._env import Env, Transition
-from rlmesh._foreign_envs import ending_of, five_tuple, seeded_reset, start_of
+from rlmesh._foreign_envs import (
+    can_be_seeded,
+    ending_of,
+    fields_of,
+    five_tuple,
+    seeded_reset,
+    start_of,
+)
 from rlmesh.adapters import ENV_METADATA_KEY
-from rlmesh.bench._config import as_data, refuse_unknown_fields, shown_by, violations
+from rlmesh.bench._config import as_data, layers_over, refuse_unknown_fields, shown_by, violations
 from rlmesh.bench._protocol import Protocol
 
 FINDINGS_KEY = "x.bench.v1"
+_HARMLESS_WRAPPERS = (
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "RecordEpisodeStatistics",
+    "RecordVideo",
+)
 _PACKED = "x.timestep.v1"
 
 
@@ -47,7 +60,7 @@ class Timestep(SimpleNamespace):
 
 def _packed(timestep: Any, place: str) -> tuple[Any, ...]:
     """Its names and its place are keys, which a digest ignores, so it has the timestep's own."""
-    fields = timestep._asdict() if hasattr(timestep, "_asdict") else vars(timestep)
+    fields = fields_of(timestep)
     values = (int(x) if isinstance(x, enum.IntEnum) else x for x in fields.values())
     return {_PACKED: {place: None}, **dict.fromkeys(fields)}, *values
 
@@ -60,7 +73,8 @@ def unpacked(observation: Any) -> Any:
 
 
 class Referee:
-    def __init__(self, env: Any, brief: Brief) -> None:
+    def __init__(self, env: Any, brief: Brief, *, given: bool = False) -> None:
+        """`given`: the env is the caller's, and may not be as the protocol would have built it."""
         self._source, self._brief, self._steps = env, brief, 0
         self._env = inner = Env(env)
         protocol, contract = brief.protocol, inner.contract
@@ -69,18 +83,27 @@ class Referee:
         self.config = shown_by(env, "config")
         official = protocol.official_config.get(brief.task) or shown_by(env, "official_config")
         found = violations(protocol, as_data(official), self.config)
-        if isinstance(task := getattr(env, "task_name", None), str) and task != brief.task:
+        if (
+            isinstance(task := getattr(layers_over(env, "task_name")[-1], "task_name", None), str)
+            and task != brief.task
+        ):
             found.append(f"task: official {brief.task!r}, actual {task!r}")
+        for layer in layers_over(env, "config")[:-1] if given and self.config else ():
+            if type(layer).__name__ not in _HARMLESS_WRAPPERS:
+                found.append(f"wrappers: official none, actual {type(layer).__name__}")
+        if not can_be_seeded(env):
+            found.append("the env cannot be seeded, so its episodes are not the official block")
         substrate = shown_by(env, "substrate_fingerprint")
+        findings = {"config": self.config, "violations": found, "substrate": substrate}
         self.metadata = contract.metadata | {
-            FINDINGS_KEY: {"config": self.config, "violations": found, "substrate": substrate},
+            FINDINGS_KEY: findings,
             SUCCESS_RULE_KEY: "final" if callable(protocol.success) else protocol.success,
         }
         self.render_mode, self.render, self.close = contract.render_mode, inner.render, inner.close
         self.may_render = inner.renders
         self.spec = SimpleNamespace(
             id=f"{protocol.name}/{brief.task}",
-            kwargs={"protocol_version": protocol.version, "config": self.config},
+            kwargs={"protocol_version": protocol.version, **findings},
         )
         self.observation_space, self.action_space = (
             contract.observation_space,
@@ -96,6 +119,10 @@ class Referee:
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._steps = 0
+        if self.config is not None:
+            now = shown_by(self._source, "config")
+            if changes := violations(self._brief.protocol, self.config, now):
+                raise RuntimeError(f"the env's config has changed during the run: {changes[0]}")
         if not self._brief.raw:
             return self._env.reset(seed, options)
         if hasattr(result := self._reset(seed, options), "last"):

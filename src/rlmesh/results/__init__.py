@@ -10,6 +10,11 @@ from rlmesh.results.suite import SuiteResult
 from rlmesh.results.telemetry import TelemetryRow
 
 
+def partial_result(error: BaseException) -> RunResult | SuiteResult | None:
+    """`error.partial_result` if it has ended a run, in a form that type checkers accept."""
+    return getattr(error, "partial_result", None)
+
+
 def write_report(runs: Comparable | Sequence[Comparable], path: str | os.PathLike[str]) -> None:
     """Write one self-contained HTML file about results or saved runs. Two are also compared."""
     from rlmesh.results import report
@@ -24,5 +29,6 @@ __all__ = [
     "SuiteResult",
     "TelemetryRow",
     "compare",
+    "partial_result",
     "write_report",
 ]

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -43,12 +43,12 @@ class Comparison:
     """About how many it would take to tell, for each task, if these do not."""
     notes: tuple[str, ...] = ()
     differences: dict[str, tuple[Any, Any]] = field(default_factory=dict)
-    """The fields of the fingerprints, and of how the runs were played, that differ."""
+    """The fields of the fingerprints, and of what was run and how, that differ."""
     tasks: dict[str, Comparison] = field(default_factory=dict)
 
     @property
-    def verdict(self) -> str:
-        """Of A: "better", "worse" or "undecided"."""
+    def verdict(self) -> Literal["better", "worse", "undecided"]:
+        """Of A."""
         if not (self.p_value < 1 - self.level and self.difference):
             return "undecided"
         return "better" if self.difference > 0 else "worse"
@@ -107,7 +107,13 @@ class Comparison:
     __repr__ = __str__
 
 
-def compare(a: Comparable, b: Comparable, *, level: float = 0.95) -> Comparison:
+def compare(
+    a: Comparable,
+    b: Comparable,
+    *,
+    level: float = 0.95,
+    metric: Literal["success", "reward"] | None = None,
+) -> Comparison:
     """Compare two runs or two suites, each a result or the folder where it was saved.
 
     Episodes are paired where their seed, trial and first observation agree, which takes far fewer
@@ -116,9 +122,9 @@ def compare(a: Comparable, b: Comparable, *, level: float = 0.95) -> Comparison:
     intervals.normal_quantile(level)
     first, second = _loaded(a), _loaded(b)
     if isinstance(first, RunResult) and isinstance(second, RunResult):
-        return _of_runs(first, second, _metric([first, second]), level)[0]
+        return _of_runs(first, second, _metric([first, second], metric), level)[0]
     if isinstance(first, SuiteResult) and isinstance(second, SuiteResult):
-        return _of_suites(first, second, level)
+        return _of_suites(first, second, level, metric)
     raise ValueError("one is a suite and the other a single run; pick that task from the suite")
 
 
@@ -128,20 +134,28 @@ def _loaded(side: Comparable) -> RunResult | SuiteResult:
     return side if isinstance(side, RunResult | SuiteResult) else load(side)
 
 
-def _metric(results: list[RunResult]) -> str:
+def _metric(results: list[RunResult], asked: str | None) -> str:
+    if asked not in (None, "success", "reward"):
+        raise ValueError(f'metric must be "success", "reward" or None, got {asked!r}')
     if not all(result.scored for result in results):
         raise ValueError("a run with no scored episode cannot be compared")
-    if all(result.success_rate is not None for result in results):
+    if asked != "reward" and all(result.success_rate is not None for result in results):
         return "success"
+    if asked == "success":
+        raise ValueError("success cannot be compared, as some episodes have no success flag")
     if not all(math.isfinite(result.mean_reward) for result in results):
-        raise ValueError("without success flags it is rewards that are compared, but some are NaN")
+        raise ValueError("rewards cannot be compared, as some are not finite")
     return "reward"
 
 
-def _setting(result: RunResult) -> dict[str, Any]:
-    """All but the model and what goes with it, which are expected to differ."""
-    kept = {k: v for k, v in result.identity.items() if k not in ("model", "adapter", "checkpoint")}
-    return kept | {"success_rule": result.success_rule, "fingerprint": result.fingerprint}
+def _changes(a: RunResult, b: RunResult) -> dict[str, tuple[Any, Any]]:
+    known = a.identity.keys() & b.identity.keys() - {"adapter"}
+    one, other = (
+        {name: run.identity[name] for name in sorted(known)} | {"success_rule": run.success_rule}
+        for run in (a, b)
+    )
+    software = differences(a.fingerprint, b.fingerprint, shared_only=True, path="fingerprint")
+    return {name: (old, new) for name, old, new in (*differences(one, other), *software)}
 
 
 def _of_runs(a: RunResult, b: RunResult, metric: str, level: float) -> tuple[Comparison, Matched]:
@@ -154,10 +168,10 @@ def _of_runs(a: RunResult, b: RunResult, metric: str, level: float) -> tuple[Com
             f"{name} has {side.num_errors} episodes with errors, left out here": side.num_errors,
             f"{name} is unfinished, by {side.num_missing} episodes": side.num_missing,
             f"{name} could stop early, so p and the interval are approximate": side.until_width,
-            f"{name} has episodes with no success flag": side.success_rate is None,
+            f"{name} has episodes with no success flag": metric == "reward"
+            and side.success_rate is None,
         }
         notes += [caveat for caveat, applies in caveats.items() if applies]
-    changes = differences(_setting(a), _setting(b), shared_only=True)
     comparison = Comparison(
         metric=metric,
         a=float(np.mean(matched.a)),
@@ -170,7 +184,7 @@ def _of_runs(a: RunResult, b: RunResult, metric: str, level: float) -> tuple[Com
         level=level,
         episodes_needed=matching.episodes_needed([matched], level, rates=metric == "success"),
         notes=tuple(notes),
-        differences={name: (one, other) for name, one, other in changes},
+        differences=_changes(a, b),
     )
     return comparison, matched
 
@@ -190,20 +204,32 @@ def _overall(all_matched: list[Matched], metric: str, level: float) -> tuple[Int
         if min(len(sample) for sample, _ in signed) < 2:
             return (-math.inf, math.inf), 1.0
         weights = [sign / count for _, sign in signed]
-        low = high = intervals.mean_draws([sample for sample, _ in signed], weights)
+        low = high = intervals.mean_draws([sample for sample, _ in signed], weights, level)
     tail = min(np.count_nonzero(low <= 0), np.count_nonzero(high >= 0))
     p_value = min(1.0, 2 * (int(tail) + 1) / (len(low) + 1))
+    if metric == "reward" and not np.ptp(low) > 1e-12 * abs(low[0]):  # as for one task
+        p_value = matching.mcnemar([float(np.sign(x.difference)) for x in all_matched for _ in x.a])
     alike = {(one.paired, len(one.a)) for one in all_matched} == {(True, len(all_matched[0].a))}
     if alike and metric == "success":
         p_value = matching.mcnemar([gap for one in all_matched for gap in one.gaps])
     return intervals.middle(low, high, level), p_value
 
 
-def _of_suites(a: SuiteResult, b: SuiteResult, level: float) -> Comparison:
+def _of_suites(a: SuiteResult, b: SuiteResult, level: float, asked: str | None) -> Comparison:
+    for label, side, other in (("A", a, b), ("B", b, a)):
+        if lost := [
+            name
+            for name in other
+            if name in side and side[name].num_errors and not side[name].scored
+        ]:
+            raise ValueError(
+                f"every episode of {lost[0]!r} has an error in {label}, and leaving that task out "
+                "would flatter it; resume the run, which plays them again"
+            )
     names = [name for name in a if name in b and a[name].scored and b[name].scored]
     if not names:
         raise ValueError("the suites have no task in common that both have played")
-    metric = _metric([side[name] for side in (a, b) for name in names])
+    metric = _metric([side[name] for side in (a, b) for name in names], asked)
     compared = [_of_runs(a[name], b[name], metric, level) for name in names]
     tasks, all_matched = [one for one, _ in compared], [matched for _, matched in compared]
     corrected = intervals.holm([task.p_value for task in tasks])
@@ -218,7 +244,7 @@ def _of_suites(a: SuiteResult, b: SuiteResult, level: float) -> Comparison:
         a=float(np.mean([task.a for task in tasks])),
         b=float(np.mean([task.b for task in tasks])),
         counts=(sum(task.counts[0] for task in tasks), sum(task.counts[1] for task in tasks)),
-        difference=math.fsum(task.difference for task in tasks) / len(tasks),
+        difference=matching.mean_difference(all_matched),
         interval=interval,
         p_value=p_value,
         paired=all(task.paired for task in tasks),

@@ -60,13 +60,20 @@ def episodes_for_width(width: float) -> int:
     return count
 
 
-def mean_draws(samples: Sequence[Sequence[float]], weights: Sequence[float]) -> Draws:
+def mean_draws(samples: Sequence[Sequence[float]], weights: Sequence[float], level: float) -> Draws:
     """A seeded bootstrap of a weighted sum of means, each sample being resampled by itself."""
     from scipy import stats
 
     size = sum(map(len, samples))
     resamples = min(max(_MOST_PICKS // size, _LEAST_RESAMPLES), _RESAMPLES)
     seeded: dict[str, Any] = {"random_state": np.random.default_rng(0)}
+    # Resampling a few episodes is too sure of itself, by the factor that Student's t gives, at
+    # Welch and Satterthwaite's degrees of freedom.
+    sizes = np.array([len(sample) for sample in samples])
+    shares = np.square(weights) * [np.var(sample, ddof=1) for sample in samples] / sizes
+    shares = shares / shares.max() if shares.any() else np.ones(len(sizes))
+    freedom = shares.sum() ** 2 / (shares**2 / (sizes - 1)).sum()
+    doubt = stats.t.ppf((1 + level) / 2, freedom) / normal_quantile(level)
     draws = np.zeros(resamples)
     for sample, weight in zip(map(np.asarray, samples), weights, strict=True):
         means = stats.bootstrap(
@@ -77,9 +84,7 @@ def mean_draws(samples: Sequence[Sequence[float]], weights: Sequence[float]) -> 
             method="percentile",
             **seeded,
         ).bootstrap_distribution
-        # Resampling a few episodes is too sure of itself, by the factor that Student's t gives.
-        freedom = size - len(samples)
-        widening = stats.t.ppf(0.975, freedom) / 1.96 * math.sqrt(len(sample) / (len(sample) - 1))
+        widening = doubt * math.sqrt(len(sample) / (len(sample) - 1))
         draws += weight * (sample.mean() + widening * (means - sample.mean()))
     return draws
 
@@ -91,7 +96,7 @@ def mean_interval(samples: Sequence[Sequence[float]], level: float) -> Interval:
         return -math.inf, math.inf
     if not all(np.isfinite(sample).all() for sample in samples):
         return math.nan, math.nan
-    draws = mean_draws(samples, [1 / len(samples)] * len(samples))
+    draws = mean_draws(samples, [1 / len(samples)] * len(samples), level)
     return middle(draws, draws, level)
 
 

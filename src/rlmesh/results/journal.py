@@ -20,9 +20,9 @@ import msgspec
 from rlmesh.results import store
 from rlmesh.results.differences import brief, differences
 from rlmesh.results.episode import EpisodeResult
+from rlmesh.results.files import distinct_names, write_whole
 from rlmesh.results.store import Header, SuiteHeader, SuiteTask
 from rlmesh.results.suite import SuiteResult
-from rlmesh.results.text import distinct_names, write_whole
 
 _TABLES = {"table.md": SuiteResult.to_markdown, "table.tex": SuiteResult.to_latex}
 
@@ -76,6 +76,8 @@ class Journal:
         self.saved: dict[int, EpisodeResult] = {}
         """Without those that have an error or were cut short, which are to be played again."""
         self._path, self._size, self._fd = self.folder / store.JOURNAL, 0, -1
+        if lock and (self.folder.parent / store.SUITE).exists():  # whose writer covers this one
+            _Lock(self.folder.parent, store.HEADER).release()
         self._lock = _Lock(self.folder, store.SUITE) if lock else None
         try:
             self._read()
@@ -157,16 +159,24 @@ class SuiteFolder:
             raise
         self.tasks = {name: path for name, (path, _) in store.task_folders(self._folder).items()}
 
+    def _sizes(self) -> dict[Path, int]:
+        sizes = {path: path.stat().st_size for path in self._folder.glob(f"*/{store.JOURNAL}")}
+        return {path: size for path, size in sizes.items() if size}
+
     def _list(self, episodes: Mapping[str, int]) -> None:
-        path, folders = self._folder / store.SUITE, dict[str, str]()
-        for name, (folder, count) in (
-            store.task_folders(self._folder) if path.exists() else {}
+        path, folders, self._sizes_before = (
+            self._folder / store.SUITE,
+            dict[str, str](),
+            self._sizes(),
+        )
+        self._listed_before = path.read_bytes() if path.exists() and self._sizes_before else None
+        for name, (folder, _) in (
+            store.task_folders(self._folder) if self._listed_before else {}
         ).items():
-            if (journal := folder / store.JOURNAL).exists() and journal.stat().st_size:
+            if folder / store.JOURNAL in self._sizes_before:
                 folders[name] = folder.name
-                if name not in episodes or episodes[name] != count:
-                    saved, now = {"episodes": count}, {"episodes": episodes.get(name, 0)}
-                    _refuse_changes(self._folder, {name: saved}, {name: now})
+                if name not in episodes:
+                    raise _refusal(self._folder, f"it has the task {name!r} too")
         taken = (
             *folders.values(),
             store.SUITE,
@@ -180,8 +190,10 @@ class SuiteFolder:
         SuiteHeader(tasks=tasks).write(path)
 
     def close(self) -> None:
-        """Writes the tables, from what is on disk: a refused resume must not change them."""
+        """Writes the tables from what is on disk. A resume that was refused changes nothing."""
         try:
+            if self._listed_before and self._sizes() == self._sizes_before:
+                write_whole(self._folder / store.SUITE, self._listed_before)
             result = store.load_suite(self._folder)
             for name, form in _TABLES.items() if result.num_episodes else ():
                 write_whole(self._folder / name, form(result))

@@ -137,12 +137,19 @@ def _welch(a: list[float], b: list[float]) -> Any:
         return stats.ttest_ind(a, b, equal_var=False)
 
 
+def mean_difference(tasks: list[Matched]) -> float:
+    """Zero if all that is left of the tasks' differences is rounding."""
+    gaps = [one.difference for one in tasks]
+    mean = math.fsum(gaps) / len(gaps)
+    return mean if abs(mean) > 1e-12 * max(map(abs, gaps)) else 0.0
+
+
 def episodes_needed(tasks: list[Matched], level: float, *, rates: bool) -> int | None:
     """For each task and side, to have an 80% chance of telling a difference of the size seen.
 
     Where rates show none at all, it is for one of five points.
     """
-    gap = abs(sum(one.difference for one in tasks) / len(tasks)) or _LEAST_OF_INTEREST * rates
+    gap = abs(mean_difference(tasks)) or _LEAST_OF_INTEREST * rates
     if not gap:
         return None
     variance = sum(map(_variance, tasks)) / len(tasks)

@@ -11,9 +11,10 @@ from typing import Any
 from rlmesh.results import intervals
 from rlmesh.results.advisories import RunAdvisory
 from rlmesh.results.episode import EpisodeResult
+from rlmesh.results.files import write_whole
 from rlmesh.results.intervals import Interval
 from rlmesh.results.telemetry import TelemetryRow, format_rows
-from rlmesh.results.text import csv_text, html_table, percent_range, printable, write_whole
+from rlmesh.results.text import csv_text, html_table, percent_range, printable
 
 _COLUMNS = tuple(column.name for column in dataclasses.fields(EpisodeResult))
 _TABLE_COLUMNS = ("index", "seed", "steps", "reward", "terminated", "truncated", "success")
@@ -85,7 +86,8 @@ class RunResult:
 
     @property
     def success_rate_if_errors_failed(self) -> float | None:
-        return None if (count := self.num_successes) is None else count / len(self.episodes)
+        count = self.num_successes if self.scored or not self.episodes else 0
+        return None if count is None else count / len(self.episodes)
 
     @property
     def success_is_ambiguous(self) -> bool:
@@ -112,7 +114,7 @@ class RunResult:
         interval = self.success_interval()
         return {
             "episodes": [dict(zip(_COLUMNS, _row_of(one), strict=True)) for one in self.episodes],
-            "mean_reward": self.mean_reward,
+            "mean_reward": self.mean_reward if self.scored or not self.episodes else None,
             "success_rate": self.success_rate,
             "success_interval": interval and list(interval),
             "success_rule": self.success_rule,
@@ -150,7 +152,7 @@ class RunResult:
         scored, errors = len(self.scored), self.num_errors
         lines = [
             ("episodes", f"{self.num_episodes} ({self.total_steps} steps)"),
-            ("mean reward", f"{self.mean_reward:.6g}"),
+            ("mean reward", f"{self.mean_reward:.6g}" if scored or not errors else "unknown"),
             ("success", self._rate("success", self.success_rule, scored)),
         ]
         if self.success_is_ambiguous:

@@ -11,10 +11,10 @@ import msgspec
 
 from rlmesh.results.advisories import Advisories
 from rlmesh.results.episode import EpisodeResult
+from rlmesh.results.files import file_name, write_whole
 from rlmesh.results.run import RunResult
 from rlmesh.results.suite import SuiteResult
 from rlmesh.results.telemetry import TelemetryRow
-from rlmesh.results.text import file_name, write_whole
 
 VERSION = 1
 HEADER, JOURNAL, SUITE = "run.json", "episodes.jsonl", "suite.json"
@@ -48,6 +48,7 @@ class Header(Document, kw_only=True):
     identity: dict[str, Any]
     fingerprint: dict[str, Any]
     success_rule_declared: bool
+    planned: int
     until_width: float | None = None
     stopped_at: int | None = None
     """The run was narrow enough after this many episodes, so later ones do not count."""
@@ -103,18 +104,18 @@ def read_journal(path: Path) -> tuple[dict[int, EpisodeResult], int]:
 
 
 def load(out: str | os.PathLike[str]) -> RunResult | SuiteResult:
-    return load_suite(out) if (Path(out) / SUITE).is_file() else load_run(out)
+    return load_suite(out) if (Path(out).expanduser() / SUITE).is_file() else load_run(out)
 
 
 def load_run(out: str | os.PathLike[str]) -> RunResult:
-    folder = Path(out)
+    folder = Path(out).expanduser()
     if (folder / SUITE).is_file():
         raise ValueError(f"{folder} holds a suite; use SuiteResult.load, or name one task's folder")
     if not (folder / HEADER).is_file():
         raise FileNotFoundError(f"{folder} is not a saved run: it has no {HEADER}")
     header = read_document(folder / HEADER, Header)
     episodes, _ = read_journal(folder / JOURNAL)
-    planned = header.stopped_at or header.identity["episodes"]
+    planned = header.stopped_at or header.planned
     counted = tuple(episodes[index] for index in sorted(episodes) if index < planned)
     advisories = Advisories()
     for severity, message in header.advisories:
@@ -134,10 +135,10 @@ def load_run(out: str | os.PathLike[str]) -> RunResult:
 
 def task_folders(out: str | os.PathLike[str]) -> dict[str, tuple[Path, int]]:
     """For each task of a saved suite, its folder and how many episodes it is to have."""
-    if not (path := Path(out) / SUITE).is_file():
+    if not (path := Path(out).expanduser() / SUITE).is_file():
         raise FileNotFoundError(f"{out} is not a saved suite: it has no {SUITE}")
     tasks = read_document(path, SuiteHeader).tasks.items()
-    return {name: (Path(out) / file_name(task.folder), task.episodes) for name, task in tasks}
+    return {name: (path.parent / file_name(task.folder), task.episodes) for name, task in tasks}
 
 
 def load_suite(out: str | os.PathLike[str]) -> SuiteResult:

@@ -68,6 +68,12 @@ class SuiteResult(Mapping[str, RunResult]):
         """A seeded bootstrap, stratified by task: it is about these tasks, not others like them."""
         if self.success_rate is None:
             return None
+        if any(result.until_width for result in self.values()):  # all of which hold at once
+            each = 1 - (1 - level) / len(self)
+            lows, highs = zip(
+                *(run.success_interval(each) or () for run in self.values()), strict=True
+            )
+            return math.fsum(lows) / len(self), math.fsum(highs) / len(self)
         counts = [(result.num_successes or 0, len(result.scored)) for result in self.values()]
         strata = [{1.0: won, 0.0: played - won} for won, played in counts]
         low, high = intervals.count_draws(strata, len(self))

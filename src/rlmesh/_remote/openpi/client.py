@@ -16,11 +16,18 @@ from typing import Any, TypeVar
 
 from rlmesh._provenance import Provenance, plain
 from rlmesh._remote.address import WebAddress
-from rlmesh._remote.openpi.codec import PROVENANCE_KEY, SEED_HEADER, pack, unpack, websockets
+from rlmesh._remote.openpi.codec import (
+    PROVENANCE_KEY,
+    SEED_HEADER,
+    TURNS_KEY,
+    pack,
+    unpack,
+    websockets,
+)
 from rlmesh._remote.options import DialOptions, too_large
 from rlmesh._rlmesh import LostConnectionError, ProtocolException, RequestTimeoutError
 from rlmesh._run.tasks import on_spare_loop
-from rlmesh.results.differences import refuse_another
+from rlmesh.results.differences import differences, refuse_another
 
 T = TypeVar("T")
 _log = logging.getLogger("rlmesh")
@@ -30,9 +37,10 @@ _SLOW_SECONDS = 30
 class OpenpiClient:
     def __init__(self, address: WebAddress, options: DialOptions) -> None:
         self.provenance: Provenance | None = None
-        self.pinned = False
+        self.takes_turns = self.pinned = False
         """Whether a server that comes back with other metadata is refused."""
         self._address, self._options = address, options
+        self._greetings: list[Any] = []
         self._connections: dict[str, Any] = {}
         self._settings: dict[str, Any] = {
             "compression": None,
@@ -105,7 +113,12 @@ class OpenpiClient:
     async def _join(self, episode: str, seed: int | None) -> None:
         self._connections[episode] = connection = await self._dial(seed)
         metadata = await self._receive(connection)
-        told = metadata.get(PROVENANCE_KEY)
+        told, self.takes_turns = metadata.get(PROVENANCE_KEY), bool(metadata.get(TURNS_KEY))
+        self._greetings = [*self._greetings, metadata][:2]
+        # What differs between the first two, such as a time or a count, says nothing of the model.
+        first, second = (plain(self._greetings[i], stamps=False) for i in (0, -1))
+        fleeting = {name.split(".")[0] for name, *_ in differences(first, second)}
+        metadata = {key: item for key, item in metadata.items() if key not in fleeting}
         found = Provenance({"name": "openpi", "metadata": plain(metadata, stamps=False)}, {})
         with contextlib.suppress(TypeError, KeyError, ValueError):
             found = Provenance(dict(told["identity"]), dict(told["fingerprint"]))  # type: ignore[index]

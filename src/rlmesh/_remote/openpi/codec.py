@@ -13,6 +13,7 @@ with needs_extra("openpi", "openpi's protocol"):
     import websockets as websockets
 
 SEED_HEADER = "X-Episode-Seed"
+TURNS_KEY = "x.takes_turns.v1"
 PROVENANCE_KEY = "x.provenance.v1"
 
 

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import hmac
 import logging
+import math
 import socket
 import ssl
 import threading
@@ -20,7 +21,14 @@ from rlmesh._remote.address import Address, WebAddress
 from rlmesh._remote.errors import Declined, describe_failure
 from rlmesh._remote.lifecycle import Lifecycle
 from rlmesh._remote.model_service import ModelService
-from rlmesh._remote.openpi.codec import PROVENANCE_KEY, SEED_HEADER, pack, unpack, websockets
+from rlmesh._remote.openpi.codec import (
+    PROVENANCE_KEY,
+    SEED_HEADER,
+    TURNS_KEY,
+    pack,
+    unpack,
+    websockets,
+)
 from rlmesh._remote.options import ServeOptions
 from rlmesh._run.local_model import LocalModel
 from rlmesh._run.pairing import Pairing
@@ -43,10 +51,17 @@ class _Request:
 class _Guest:
     sending = False
 
-    def __init__(self, connection: Any, service: ModelService, pairing: Pairing, greeting: bytes):
+    def __init__(
+        self,
+        connection: Any,
+        service: ModelService,
+        pairing: Pairing,
+        greeting: bytes,
+        stopping: threading.Event,
+    ):
         self.stream, self.in_flight = self, set[Any]()
         self._connection, self._service, self._pairing = connection, service, pairing
-        self._greeting = greeting
+        self._greeting, self._stopping = greeting, stopping
         self._port: LocalModel | None = None
         self._answer: Future[Any] = Future()
 
@@ -61,7 +76,8 @@ class _Guest:
                 while self._respond(self._connection.recv()):
                     pass
         finally:
-            self._service.scheduler.spawn(self.leave())
+            if not self._stopping.is_set():  # else the service sees to it
+                self._service.scheduler.spawn(self.leave())
 
     def _respond(self, data: str | bytes) -> bool:
         self.in_flight.add(request := _Request(time.perf_counter_ns()))
@@ -128,7 +144,7 @@ class _Listener:
         from websockets.sync.server import serve
 
         self._token, self._join, self._connections = options.token, join, set[Any]()
-        tls = None
+        tls, self._started = None, False
         if options.tls_cert is not None:
             tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
             tls.load_cert_chain(options.tls_cert, options.tls_key)
@@ -171,6 +187,10 @@ class _Listener:
             self._connections.discard(connection)
 
     def start(self) -> None:
+        self._started = True
+        self._run_server()
+
+    def _run_server(self) -> None:
         threading.Thread(target=self._server.serve_forever, name="rlmesh-ws", daemon=True).start()
 
     def stop_accepting(self) -> None:
@@ -183,6 +203,8 @@ class _Listener:
                 connection.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self, seconds: float) -> None:
+        if not self._started:  # its shutdown waits for its loop to end, as that now does at once
+            self._run_server()
         # Its shutdown may wait for handlers, one of which may be stuck in the model.
         closing = threading.Thread(target=self._server.shutdown, daemon=True)
         closing.start()
@@ -200,9 +222,14 @@ class OpenpiEndpoint(Lifecycle):
     ) -> None:
         if address.path is not None:
             raise ValueError("openpi's clients need a host and a port, not a Unix socket")
-        greeting = pack({PROVENANCE_KEY: dataclasses.asdict(provenance())})
+        greeting = pack(
+            {
+                PROVENANCE_KEY: dataclasses.asdict(provenance()),
+                TURNS_KEY: pairing.max_episodes < math.inf,
+            }
+        )
 
         def join(connection: Any) -> None:
-            self._entertain(_Guest(connection, service, pairing, greeting))
+            self._entertain(_Guest(connection, service, pairing, greeting, self.stopping))
 
         super().__init__(service.close, options, _Listener(address, options, join))

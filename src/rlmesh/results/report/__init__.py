@@ -14,9 +14,10 @@ from typing import Any
 from rlmesh._rlmesh import needs_extra
 from rlmesh.results import store
 from rlmesh.results.comparison import Comparable, compare
+from rlmesh.results.files import videos_of, write_whole
 from rlmesh.results.run import RunResult
 from rlmesh.results.suite import SuiteResult
-from rlmesh.results.text import percent_range, videos_of, write_whole
+from rlmesh.results.text import percent_range
 
 with needs_extra("report", "a report"):
     import jinja2
