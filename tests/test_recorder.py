@@ -12,6 +12,7 @@ import pytest
 from crew import Stepper, StopAfter, Walk, eventually, fail_if_told
 from films import BLUE, RED, Flipped, Set, frames_of, looks, make_env
 from rigs import Clock, Gate, idle, outcomes
+from test_lanes import needs_modes
 
 import rlmesh
 from rlmesh._watch.clip import Clip
@@ -25,7 +26,9 @@ def recorder():
         yield recorder
 
 
-@pytest.mark.parametrize("way", ["local", "served", "lanes", "vector", "workers"])
+@pytest.mark.parametrize(
+    "way", ["local", "served", "lanes", pytest.param("vector", marks=needs_modes), "workers"]
+)
 def test_each_episode_has_its_own_frames_from_every_camera(way, run, recorder, serve, tmp_path):
     env = {
         "local": Set,

@@ -20,6 +20,7 @@ import pytest
 from crew import Seen, Stepper, StopAfter, Walk, Walks, alone, eventually, facts
 from hypothesis import given
 from rigs import RLMESH, Clock, idle
+from test_lanes import needs_modes
 
 import rlmesh
 from rlmesh._api.recipe import Recipe
@@ -80,6 +81,7 @@ def test_a_resumed_run_plays_only_what_is_missing_however_it_runs(how, out, serv
     assert facts(result) == facts(rlmesh.RunResult.load(out)) == alone(SEEDS)
 
 
+@needs_modes
 def test_a_vector_env_resumes(run, out):
     begin(out, env=gym.vector.SyncVectorEnv([Walk] * 3))
 

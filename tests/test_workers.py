@@ -16,6 +16,7 @@ import pytest
 from crew import Seen, Stepper, Walk, Walks, alone, eventually, facts, is_running
 from rigs import Counter, outcomes
 from test_extensions import Studio
+from test_lanes import needs_modes
 
 import rlmesh
 import rlmesh.adapters as adapt
@@ -187,6 +188,7 @@ def test_one_bad_row_of_a_batch_is_the_only_error(run, host, serve):
     assert facts(result)[4:] == alone(SEEDS)[4:]
 
 
+@needs_modes
 def test_an_error_in_a_vector_env_takes_the_episodes_in_progress_and_no_others(run, faults):
     expected = alone(SEEDS)
     (faults / "4").write_text("raise")

@@ -52,6 +52,10 @@ def _leaf_to_numpy(leaf: Any) -> Any:
     return array if array.ndim else array[()]  # an argmax must do as a dict's key
 
 
+def _is_numeric(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf"
+
+
 def to_numpy(value: Any) -> Any:
     """Tensors become arrays, sharing their memory if that is on the CPU."""
     return _convert(_leaf_to_numpy, value)
@@ -88,14 +92,17 @@ class Framework:
 
     def from_numpy(self, value: Any) -> Any:
         """Arrays become tensors, sharing their memory where the framework can."""
-        return _convert(self._leaf, value)
+        if self.name == "torch":
+            return _convert(self._tensor, value)
+        arrays: list[Any] = []
+        _convert(lambda leaf: _is_numeric(leaf) and arrays.append(leaf), value)
+        put = iter(require("jax").device_put(arrays, self.device))  # a call costs more than a leaf
+        return _convert(lambda leaf: next(put) if _is_numeric(leaf) else leaf, value)
 
-    def _leaf(self, leaf: Any) -> Any:
-        if not (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf"):
+    def _tensor(self, leaf: Any) -> Any:
+        if not _is_numeric(leaf):
             return leaf
         module = require(self.name)
-        if self.name == "jax":
-            return module.device_put(leaf, self.device)
         if not (leaf.flags.writeable and leaf.dtype.isnative and min(leaf.strides, default=0) >= 0):
             leaf = np.array(leaf, leaf.dtype.newbyteorder("="), order="C")
         return module.from_numpy(leaf).to(self.device)

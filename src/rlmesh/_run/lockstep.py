@@ -141,7 +141,8 @@ class Lockstep:
     async def step(self, lane: int, action: Any) -> Transition:
         if lane in self._spoilt:
             raise self._spoilt[lane]
-        self._actions[lane] = action, (outcome := Pending[Transition | None]())
+        outcome: Pending[Transition | None] = Pending()
+        self._actions[lane] = action, outcome
         self._crowd.change(parked=1)
         return await outcome or await self._step_all(lane)
 

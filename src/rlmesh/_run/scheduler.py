@@ -22,7 +22,8 @@ Job = Coroutine[Any, Any, object]
 
 def next_turn() -> Pending[None]:
     """Awaiting this lets every other coroutine that is ready go first."""
-    (turn := Pending[None]()).finish()
+    turn: Pending[None] = Pending()
+    turn.finish()
     return turn
 
 
@@ -68,7 +69,7 @@ class Scheduler:
         try:
             while self._ready or self._waiting:
                 if not self._ready:
-                    self._bell = bell = Pending[None]() if inbox is None else _Idle(inbox)
+                    self._bell = bell = Pending() if inbox is None else _Idle(inbox)
                     if not self._ready:
                         await bell
                     continue
