@@ -118,8 +118,9 @@ def server(*arguments):
 
 def microseconds_per_step(play, episodes=1):
     """`play(episodes)` returns its steps. Runs are made long enough to hide their set-up."""
-    play(episodes)
-    samples = []
+    began, steps, samples = time.perf_counter(), play(episodes), []
+    if (seconds := time.perf_counter() - began) > 3:  # too slow to need warming up, or repeating
+        return seconds / steps * 1e6
     while len(samples) < 3:
         began = time.perf_counter()
         steps = play(episodes)

@@ -95,7 +95,7 @@ class Framework:
         if self.name == "torch":
             return _convert(self._tensor, value)
         arrays: list[Any] = []
-        _convert(lambda leaf: _is_numeric(leaf) and arrays.append(leaf), value)
+        _convert(lambda leaf: arrays.append(leaf) if _is_numeric(leaf) else None, value)
         put = iter(require("jax").device_put(arrays, self.device))  # a call costs more than a leaf
         return _convert(lambda leaf: next(put) if _is_numeric(leaf) else leaf, value)
 

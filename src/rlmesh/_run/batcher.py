@@ -105,7 +105,8 @@ class Batcher(Generic[Row]):
             await self._gather()
         finally:
             waiting, self._rows = self._rows, []
-        self._in_flight = in_flight = Pending()
+        in_flight: Pending[None] = Pending()
+        self._in_flight = in_flight
         try:
             for start in range(0, len(waiting), MAX_BATCH):
                 rows, answers = zip(*waiting[start : start + MAX_BATCH], strict=True)
