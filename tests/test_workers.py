@@ -11,15 +11,27 @@ import threading
 import time
 
 import gymnasium as gym
+import hypothesis.strategies as st
 import numpy as np
 import pytest
 from crew import Seen, Stepper, Walk, Walks, alone, eventually, facts, is_running
+from hypothesis import given
 from rigs import Counter, outcomes
 from test_extensions import Studio
 from test_lanes import needs_modes
 
 import rlmesh
 import rlmesh.adapters as adapt
+from rlmesh._api.env_targets import env_target
+from rlmesh._api.model_targets import model_target
+from rlmesh._api.pair import Pair
+from rlmesh._rlmesh import LostConnectionError
+from rlmesh._run.crowd import Crowd
+from rlmesh._run.driver import Driver
+from rlmesh._run.evaluation import Evaluation
+from rlmesh._run.options import RunOptions
+from rlmesh._run.ports import Surroundings
+from rlmesh._run.shift import conduct, play_on
 
 SEEDS = range(12)
 
@@ -318,3 +330,40 @@ def test_a_retry_goes_to_a_spare_server(number, spawn, faults):
     (faults / "5").write_text(number)
 
     assert facts(rlmesh.run(Stepper, servers, seeds=[5], retries=1)) == expected
+
+
+@given(
+    st.integers(1, 5),
+    st.integers(0, 2),
+    st.lists(st.sampled_from(["", "lost", "lost lost", "own"]), max_size=12),
+)
+def test_whatever_fails_each_episode_is_counted_once(lanes, retries, troubles):
+    class Flaky(Walk):
+        def step(self, action):
+            if self.left == 1 and pending[self.seed]:
+                raise (LostConnectionError if pending[self.seed].pop() == "lost" else KeyError)()
+            return super().step(action)
+
+    pending, seeds, seen = [one.split() for one in troubles], range(len(troubles)), Seen()
+    driver, around = Driver(), Surroundings(crowd=Crowd(survives_errors=True))
+    options = RunOptions(seeds=seeds, retries=retries, on_error="record")
+    evaluation, model = Evaluation(options, [seen], driver), model_target(Stepper, 1, driver)
+
+    async def play():
+        ports = [(await env_target(Flaky(), options, driver).open(around))[0] for _ in range(lanes)]
+        fitted = await model.open(ports[0].contract, lanes, options, around)
+        pair = Pair(ports[0].contract, fitted, options, around, lambda: None, fitted.provenance)
+        for sides in zip(ports, fitted.ports, strict=True):
+            pair.add_lane(*sides, driver, None)
+        await play_on(evaluation, pair, driver)
+
+    result = driver.run(
+        conduct([evaluation], play, [model.close], lambda: evaluation.result, driver)
+    )
+
+    losses = [one.count("lost") for one in troubles]
+    assert sorted(seen.ended) == list(seeds)
+    assert [e.attempts for e in result.episodes] == [min(lost, retries) + 1 for lost in losses]
+    failed = [one == "own" or lost > retries for one, lost in zip(troubles, losses, strict=True)]
+    assert [e.error is not None for e in result.episodes] == failed
+    assert {row for row in facts(result) if row[-1] is None} <= set(alone(seeds))

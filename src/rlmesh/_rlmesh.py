@@ -5,6 +5,8 @@ import difflib
 import warnings
 from collections.abc import Iterable, Iterator
 
+_TRACE = "\n\nOn the server:\n"
+
 
 class RLMeshException(RuntimeError):
     """The base of rlmesh's own exceptions."""
@@ -62,6 +64,15 @@ def needs_extra(extra: str, feature: str) -> Iterator[None]:
             f'{feature} needs {error.name}; in rlmesh\'s clone, run: pip install ".[{extra}]"',
             name=error.name,
         ) from None
+
+
+def with_trace(message: str, trace: str) -> str:
+    """An error's text, followed by its traceback from another process if there is one."""
+    return f"{message}{_TRACE}{trace.strip()}" if trace else message
+
+
+def without_trace(error: BaseException) -> str:
+    return str(error).partition(_TRACE)[0]
 
 
 def warn_softly(message: str) -> None:

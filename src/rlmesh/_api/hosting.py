@@ -27,6 +27,7 @@ from rlmesh._env import Env
 from rlmesh._frameworks import Framework
 from rlmesh._remote.address import Address
 from rlmesh._remote.options import ServeOptions
+from rlmesh._rlmesh import with_trace
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -86,8 +87,8 @@ def open_server(order: Order, host: str, *, here: bool) -> tuple[Server | None, 
         rule = recipe.rule and cloudpickle.dumps(recipe.rule)
         return server, Receipt(address=server.address, rule=rule)
     except (Exception, SystemExit) as error:
-        trace = traceback.format_exc().rstrip()
-        return None, Receipt(failure=f"{type(error).__name__}: {error}\n\nOn the server:\n{trace}")
+        failure = with_trace(f"{type(error).__name__}: {error}", traceback.format_exc())
+        return None, Receipt(failure=failure)
 
 
 def _die_with(lifeline: int) -> None:

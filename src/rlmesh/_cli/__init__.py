@@ -20,7 +20,7 @@ from rlmesh._cli.report import report
 from rlmesh._cli.run import run
 from rlmesh._cli.serve import serve
 from rlmesh._cli.suite import suite
-from rlmesh._rlmesh import TargetError
+from rlmesh._rlmesh import TargetError, without_trace
 from rlmesh._version import __version__
 from rlmesh.params import ParamError
 from rlmesh.results.text import printable
@@ -50,7 +50,7 @@ cli.add_command(describe)
 
 def one_line(error: BaseException) -> str:
     """The cause, and the innermost place in the user's own code."""
-    text = str(error).partition("\n\nOn the server:")[0]
+    text = without_trace(error)
     if isinstance(error, click.ClickException):
         return " ".join(error.format_message().split())
     frames = [

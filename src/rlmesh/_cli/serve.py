@@ -17,7 +17,7 @@ from rlmesh._cli.targets import as_model, json_object
 from rlmesh._env import is_env
 from rlmesh._frameworks import FRAMEWORKS
 from rlmesh._remote.address import Address
-from rlmesh._remote.options import DEFAULT_MESSAGE_BYTES, ServeOptions
+from rlmesh._remote.options import DEFAULT_MESSAGE_BYTES, ServeOptions, ambient_token
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -143,7 +143,7 @@ def _settings(
 ) -> tuple[str, ServeOptions]:
     from rlmesh._remote.endpoint import check_address
 
-    token = os.environ.get("RLMESH_TOKEN", "").strip() or None
+    token = ambient_token()
     try:
         if token_file is not None:
             token = token_file.read_text("utf-8-sig").strip()

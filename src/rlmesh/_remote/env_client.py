@@ -14,7 +14,6 @@ from rlmesh._remote.address import Address
 from rlmesh._remote.auditor import CONFORMANCE_KEY, as_sentence
 from rlmesh._remote.conversation import Reply
 from rlmesh._remote.dialer import Dialer
-from rlmesh._remote.errors import remote_trace
 from rlmesh._remote.options import AHEAD_SECONDS, DialOptions, switched_off, validation_policy
 from rlmesh._remote.schema import EXACT_VALUES, STEP_AHEAD, SUBSET_STEP, VIEW, env_pb
 from rlmesh._remote.space_codec import read_contract, view_codecs
@@ -25,6 +24,7 @@ from rlmesh._rlmesh import (
     LostEpisodeError,
     ProtocolException,
     RequestTimeoutError,
+    with_trace,
 )
 from rlmesh._run.ports import SHARED_ENV, Episode, Surroundings
 from rlmesh.adapters._view import View
@@ -143,7 +143,9 @@ class EnvClient:
         elif error.code == env_pb.ENV_ERROR_CODE_CLOSED:
             self.dialer.lose(error.message)
         kind = _ERRORS.get(error.code, EnvironmentException)
-        return kind(f"{op} failed on {self.dialer.address}: {error.message}{remote_trace(error)}")
+        return kind(
+            with_trace(f"{op} failed on {self.dialer.address}: {error.message}", error.debug_info)
+        )
 
     def read(self, body: Any, codec: ValueCodec | None) -> tuple[Any, dict[str, Any]]:
         """The observation, unless there is no codec for it, and the info."""

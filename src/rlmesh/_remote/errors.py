@@ -34,7 +34,3 @@ def report_of(error: BaseException, messages: Any, prefix: str) -> dict[str, Any
     message, trace = describe_failure(error)
     number = getattr(messages, f"{prefix}_ERROR_CODE_{code}")
     return {"code": number, "message": message, "is_recoverable": True, "debug_info": trace}
-
-
-def remote_trace(error: Any) -> str:
-    return f"\n\nOn the server:\n{error.debug_info.rstrip()}" if error.debug_info else ""

@@ -9,12 +9,11 @@ from rlmesh._contract import EnvContract
 from rlmesh._remote.address import Address
 from rlmesh._remote.conversation import Reply
 from rlmesh._remote.dialer import Dialer
-from rlmesh._remote.errors import remote_trace
 from rlmesh._remote.options import DialOptions, switched_off
 from rlmesh._remote.schema import EXACT_VALUES, HISTORY, MODEL_SESSION, VIEW, model_pb
 from rlmesh._remote.space_codec import check_size, view_codecs, write_contract
 from rlmesh._remote.value_codec import Codecs, meta_writer
-from rlmesh._rlmesh import LostConnectionError, LostEpisodeError, ProtocolException
+from rlmesh._rlmesh import LostConnectionError, LostEpisodeError, ProtocolException, with_trace
 from rlmesh._run.ports import Episode, Surroundings
 from rlmesh._run.turns import advice
 from rlmesh.adapters import AdapterResolutionError
@@ -24,7 +23,8 @@ _OFFERS = frozenset({EXACT_VALUES, MODEL_SESSION, VIEW})
 
 
 def _message(error: Any, address: Address) -> str:
-    return f"model error: {error.message.removeprefix('model error: ')} ({address})"
+    cause = error.message.removeprefix("model error: ")
+    return with_trace(f"model error: {cause} ({address})", error.debug_info)
 
 
 class ModelClient:
@@ -82,7 +82,7 @@ class ModelClient:
             # A server that is not ours does not say which of its failures are of resolution.
             crashed = error.debug_info and MODEL_SESSION in dialer.capabilities
             kind = RuntimeError if crashed else AdapterResolutionError
-            raise kind(_message(error, dialer.address) + remote_trace(error))
+            raise kind(_message(error, dialer.address))
         pairing, before = response.resolve_adapter, self.pairing
         if before and (before.description, before.view) != (pairing.description, pairing.view):
             raise ProtocolException(f"{dialer.address} now serves a model with another spec")
@@ -109,7 +109,7 @@ class ModelClient:
             if error.code == model_pb.MODEL_ERROR_CODE_CLOSED:
                 kind = LostEpisodeError
                 self.dialer.lose(error.message)
-            raise kind(_message(error, self.dialer.address) + remote_trace(error))
+            raise kind(_message(error, self.dialer.address))
         return getattr(response, op)
 
     async def close(self) -> None:

@@ -25,6 +25,10 @@ def _check_link(token: str | None, max_message_bytes: int) -> None:
         raise ValueError("max_message_bytes must be below 2 GiB, which is protobuf's limit")
 
 
+def ambient_token() -> str | None:
+    return os.environ.get("RLMESH_TOKEN", "").strip() or None
+
+
 def validation_policy() -> str:
     """This process's choice of what to do with out-of-bounds values; empty if it has none."""
     policy = os.environ.get("RLMESH_VALIDATION_POLICY", "").strip().lower()
@@ -98,7 +102,7 @@ class DialOptions:
         check_seconds("connect_timeout_seconds", self.connect_timeout_seconds)
         check_seconds("request_timeout_seconds", self.request_timeout_seconds)
         self.workflow_edition = choose_edition(self.workflow_edition)
-        self.token = self.token or os.environ.get("RLMESH_TOKEN", "").strip() or None
+        self.token = self.token or ambient_token()
         self.tls_ca = self.tls_ca or os.environ.get("RLMESH_TLS_CA") or None
         _check_link(self.token, self.max_message_bytes)
 

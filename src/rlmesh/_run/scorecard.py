@@ -13,6 +13,7 @@ from rlmesh._core.tally import Tally
 from rlmesh._env import Transition
 from rlmesh._metadata import sanitize_metadata
 from rlmesh._provenance import Provenance, function_digest
+from rlmesh._rlmesh import without_trace
 from rlmesh._run.early_stop import EarlyStop
 from rlmesh._run.lane import Lane
 from rlmesh._run.options import PlayOptions, SuccessRule, check_success_rule
@@ -79,7 +80,7 @@ class Scorecard:
 
     @staticmethod
     def error_text(error: Exception) -> str:
-        cause = str(error).partition("\n\nOn the server:")[0]
+        cause = without_trace(error)
         notes = "".join(f"; {note}" for note in getattr(error, "__notes__", ()))
         text = f"{type(error).__name__}: {cause}{notes}"[:_LONGEST_ERROR]
         return text.encode(errors="backslashreplace").decode()

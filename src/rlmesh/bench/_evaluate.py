@@ -19,7 +19,7 @@ from rlmesh.bench._record import figures_of, row_of
 from rlmesh.bench._referee import FINDINGS_KEY, Brief, Referee, RefereeFactory, unpacked
 from rlmesh.bench._registry import get_protocol, protocol_names
 from rlmesh.results import EpisodeResult, RunResult, intervals
-from rlmesh.results.text import percent_range, printable
+from rlmesh.results.text import VERDICTS, percent_range, printable
 
 _FIXED = ("seeds", "base_seed", "trial_index_base", "until_width", "close_env")
 
@@ -64,7 +64,7 @@ class _Scribe(RunHooks):
 
     def on_episode_end(self, result: EpisodeResult) -> None:
         self._on_resume([result])
-        verdict = {True: "success", False: "failure", None: "no verdict"}[result.success]
+        verdict = VERDICTS[result.success]
         self.say(
             f"episode {result.index + 1}/{self._episodes}, seed {result.seed}: "
             f"{result.error or verdict}, {result.steps} steps, reward {result.reward:.6g}; so far "

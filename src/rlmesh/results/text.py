@@ -18,6 +18,9 @@ _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[":
 _LATEX |= {char: "\\" + char for char in "&%$#_{}"} | {"*": "{*}"}
 
 
+VERDICTS = {True: "success", False: "failure", None: "no verdict"}
+
+
 def printable(text: str) -> str:
     """`text` with control characters spelt out, so that it cannot drive a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -25,7 +25,7 @@ from rlmesh._remote.openpi.codec import (
     websockets,
 )
 from rlmesh._remote.options import DialOptions, too_large
-from rlmesh._rlmesh import LostConnectionError, ProtocolException, RequestTimeoutError
+from rlmesh._rlmesh import LostConnectionError, ProtocolException, RequestTimeoutError, with_trace
 from rlmesh._run.tasks import on_spare_loop
 from rlmesh.results.differences import differences, refuse_another
 
@@ -101,8 +101,9 @@ class OpenpiClient:
     async def _receive(self, connection: Any) -> Mapping[Any, Any]:
         if isinstance(data := await connection.recv(), str):
             *trace, cause = data.strip().splitlines() or [""]
-            shown = f"\n\nOn the server:\n{data.strip()}" if trace else ""
-            raise RuntimeError(f"model error: {cause} ({self._address}){shown}")
+            raise RuntimeError(
+                with_trace(f"model error: {cause} ({self._address})", data * bool(trace))
+            )
         try:
             if not isinstance(message := unpack(data), Mapping):
                 raise ValueError("it is not a map")

@@ -17,7 +17,7 @@ from rlmesh.results.comparison import Comparable, compare
 from rlmesh.results.files import videos_of, write_whole
 from rlmesh.results.run import RunResult
 from rlmesh.results.suite import SuiteResult
-from rlmesh.results.text import percent_range
+from rlmesh.results.text import VERDICTS, percent_range
 
 with needs_extra("report", "a report"):
     import jinja2
@@ -25,7 +25,6 @@ with needs_extra("report", "a report"):
     from rlmesh.results.report import plots
 
 _MOST_VIDEO_BYTES = 100_000_000
-_OUTCOMES = {True: "success", False: "failure", None: "no verdict"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +69,7 @@ def _episode_table(runs: Sequence[_Run]) -> tuple[dict[str, Any], list[str], int
             folder = run.folders.get(task)
             filmed = set(videos_of(folder, 0).parent.glob("*")) if folder else set()
             for e in result.episodes:
-                outcome = "error" if e.error else _OUTCOMES[e.success]
+                outcome = "error" if e.error else VERDICTS[e.success]
                 reward = float(f"{e.reward:.6g}") if math.isfinite(e.reward) else str(e.reward)
                 seed = str(e.seed) if abs(e.seed or 0) > 2**53 else e.seed  # beyond JavaScript's
                 seconds = float(f"{e.duration_s:.3g}")
