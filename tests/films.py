@@ -73,10 +73,8 @@ def make_env(steps=5, pause=0.0):
 
 def frames_of(path):
     with av.open(str(path)) as video:
-        assert (video.streams.video[0].codec.name, video.streams.video[0].pix_fmt) == (
-            "h264",
-            "yuv420p",
-        )
+        codec = video.streams.video[0].codec_context
+        assert (codec.name, codec.pix_fmt) == ("h264", "yuv420p")
         return np.array([frame.to_ndarray(format="rgb24") for frame in video.decode()])
 
 

@@ -32,10 +32,11 @@ class Clip:
             "tune": "zerolatency",
             "crf": f"{51 - self._quality * 0.45}",
         }
-        self._stream = stream = self._file.add_stream("libx264", self._fps, options=settings)
-        stream.height, stream.width, stream.pix_fmt = self.height, self.width, "yuv420p"
-        stream.codec_context.thread_count = 1
-        stream.codec_context.colorspace = 6  # BT.601, by which the frames are converted
+        self._stream = self._file.add_stream("libx264", self._fps, options=settings)
+        codec = self._stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = self.height, self.width, "yuv420p"
+        codec.thread_count = 1
+        codec.colorspace = 6  # BT.601, by which the frames are converted
 
     def add(self, picture: Picture) -> None:
         if self.failure is not None:
