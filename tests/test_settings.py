@@ -36,7 +36,7 @@ def test_variables_choose_lanes_and_a_flag_the_largest_message(spawn):
     server = spawn("CartPole-v1", "--max-message-bytes", 4000, **variables)
 
     with rlmesh.RemoteVectorEnv(server.address) as envs:
-        assert (envs.num_envs, envs.metadata["autoreset_mode"].name) == (2, "NEXT_STEP")
+        assert (envs.num_envs, envs.env_contract.autoreset_mode) == (2, "NextStep")
         with pytest.raises(ValueError, match="max_message_bytes"):
             envs.reset(options={"padding": "x" * 5000})
 
