@@ -1,8 +1,10 @@
 """`run` and `run_async`, on local and served envs."""
 
+import gc
 import inspect
 import types
 import warnings
+import weakref
 
 import gymnasium as gym
 import numpy as np
@@ -355,3 +357,20 @@ def test_two_sessions_cannot_scramble_one_env(serve, served):
         with pytest.raises(RuntimeError, match="another session has reset"):
             first.step([0])
         assert second.step([0])[0] == 1
+
+
+def test_a_model_that_a_run_built_is_freed_without_a_collection():
+    class Policy(rlmesh.Model):
+        def load(self):
+            built.append(weakref.ref(self))
+
+        def predict(self, observation):
+            return still(observation)
+
+    built = []
+    gc.disable()
+    try:
+        rlmesh.run(Policy, Clock())
+        assert built[0]() is None
+    finally:
+        gc.enable()

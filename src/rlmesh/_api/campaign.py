@@ -122,7 +122,10 @@ class Campaign:
             finally:
                 await self._stage.close_viewer()  # first, so that hooks can print their summaries
 
-        return await conduct(self.evaluations, play, self._releases, outcome, self.driver)
+        try:
+            return await conduct(self.evaluations, play, self._releases, outcome, self.driver)
+        finally:  # or a model that was built here would keep its memory until the next collection
+            del self._play, self._releases
 
     def at_the_end(self, step: Cleanup) -> None:
         self._releases.append(step)

@@ -167,4 +167,7 @@ class Pool:
             for worker in self._workers:
                 if worker.client is not None:
                     worker.client.dialer.hang_up()
-            await end_all([worker.placement for worker in self._workers], self.driver)
+            workers, self._workers = self._workers, []
+            while self.tasks:  # each holds us, and so the model
+                self.tasks.popitem()[1].pair = None
+            await end_all([worker.placement for worker in workers], self.driver)

@@ -30,12 +30,17 @@ _FIRST_LINGER, _LEAST_LINGER, _MOST_LINGER = 0.05, 0.0005, 0.25
 _EVEN, _REACH = 0.2, 4
 
 
+async def _refuse(rows: list[Any]) -> list[Any]:
+    return [RuntimeError("the model is closed") for _ in rows]
+
+
 class Batcher(Generic[Row]):
     def __init__(
         self, call: Callable[[list[Row]], Awaitable[list[Any]]], crowd: Crowd | None
     ) -> None:
         """`call` gives a result for each row, which may be an exception for that row alone."""
-        self._call, self._crowd = call, crowd
+        self._call: Callable[[list[Row]], Awaitable[list[Any]]] = call
+        self._crowd = crowd
         self._rows: list[tuple[Row, Pending[Any]]] = []
         self._gathering: Pending[None] | None = None
         self._in_flight: Pending[None] | None = None
@@ -49,6 +54,7 @@ class Batcher(Generic[Row]):
 
     def close(self) -> None:
         self._alarm.close()
+        self._call = _refuse  # which lets go of the model
 
     def _someone_is_due(self) -> bool:
         departures, away = self._departures, self._away
