@@ -11,7 +11,6 @@ from rlmesh._api.model_core import is_local_model
 from rlmesh._api.model_targets import ModelTarget, model_target
 from rlmesh._api.pair import connect
 from rlmesh._api.stage import Stage
-from rlmesh._rlmesh import add_note
 from rlmesh._run.driver import Cleanup, Driver
 from rlmesh._run.evaluation import Evaluation
 from rlmesh._run.machine import cores
@@ -90,15 +89,12 @@ class Campaign:
                 evaluation.releases += pair.fitted.releases
             await evaluation.meet(pair, pair.lanes[0])
         except Exception as error:
-            if evaluation.name is not None:
-                add_note(error, f"in the task {evaluation.name!r}")
+            evaluation.name_task_in(error)
             raise
         if plays:
             await play_on(evaluation, pair, self.driver)
         if evaluation.finished and not (plays and evaluation is self.evaluations[-1]):
-            evaluation.card.conclude()
-            for step in evaluation.endings():
-                await step()
+            await evaluation.wrap_up()
             self._releases.remove(env.close)
             await env.close()
         elif not (plays or options.close_env) and is_address(address := self._given[evaluation]):

@@ -243,6 +243,16 @@ class Evaluation:
             Render(lane.env) if self._renders else None,
         )
 
+    def name_task_in(self, error: Exception) -> None:
+        if self.name is not None:
+            add_note(error, f"in the task {self.name!r}")
+
+    async def wrap_up(self) -> None:
+        """End this task while the run goes on with others."""
+        self.card.conclude()
+        for step in self.endings():
+            await step()
+
     def endings(self) -> Iterator[Cleanup]:
         """What remains to be done once no more will be played. Each step is given only once."""
         if self._endings is None:

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from rlmesh._rlmesh import NoRoomError, Outage, add_note
+from rlmesh._rlmesh import NoRoomError, Outage
 from rlmesh._run.caller import polled_by
 from rlmesh._run.connected import Connected
 from rlmesh._run.crowd import Crowd
@@ -152,8 +152,7 @@ class Shift:
                 if bearable and not crowded and (tries := tries - 1):
                     continue
                 if not (bearable or crowded) or self.stations == [station]:
-                    if evaluation.name is not None:
-                        add_note(error, f"in the task {evaluation.name!r}")
+                    evaluation.name_task_in(error)
                     raise
                 evaluation.card.advisories.warn(f"the run goes on with a lane less: {error}")
                 return False
@@ -166,9 +165,7 @@ class Shift:
         self._open.remove(evaluation)
         if self._open:  # the last is left to the run's own ending
             self._wrapping += 1
-            evaluation.card.conclude()
-            for step in evaluation.endings():
-                await step()
+            await evaluation.wrap_up()
             self._wrapping -= 1
         quitting = evaluation.quitting and not any(one.playing for one in self._open)
         if not self._wrapping and (quitting or not self._open):
