@@ -71,6 +71,12 @@ episode_flags = _all_of(
     _flag("--checkpoint", text="A label for the model's weights, which a resumed run must share."),
 )
 playing_flags = _all_of(
+    _flag("--force-resume", is_flag=True, text="Resume although the model or env has changed."),
+    _flag(
+        "--autoreset",
+        type=click.Choice(["next_step", "same_step", "disabled"]),
+        text="How a vector env restarts its lanes, if it does not say.",
+    ),
     _flag("--model-kwargs", **_OBJECT, text="Keywords for load()."),
     _flag("--execution-horizon", type=int, text="How many actions of each chunk to play."),
     _flag("--prefetch-lead", type=int, text="Ask for the next chunk this many steps early."),

@@ -64,6 +64,8 @@ class SessionOptions:
     """How many actions of a chunk are played before the model is asked again."""
     view: View | str | bool | None = None
     """Watch live: True or "terminal", "http", "http:PORT", "both", or a View."""
+    autoreset: Literal["next_step", "same_step", "disabled"] | None = None
+    """How a vector env restarts a lane whose episode has ended, if it does not say so itself."""
     workflow_edition: str | None = None
     request_timeout_seconds: float | None = DEFAULT_REQUEST_TIMEOUT
     """For each call to a server. None waits for ever."""
@@ -77,6 +79,10 @@ class SessionOptions:
             )
         check_seconds("request_timeout_seconds", self.request_timeout_seconds)
         choose_edition(self.workflow_edition)
+        if self.autoreset not in (None, "next_step", "same_step", "disabled"):
+            raise ValueError(
+                f'autoreset must be "next_step", "same_step" or "disabled", got {self.autoreset!r}'
+            )
         for name, kind in (("instruction", str), ("cancel", CancelToken)):
             if not isinstance(value := getattr(self, name), kind | None):
                 raise TypeError(f"{name} must be a {kind.__name__} or None, got {value!r}")
@@ -109,6 +115,8 @@ class PlayOptions:
     """Which episodes to keep videos of, in `out`."""
     checkpoint: str | None = None
     """A label for the model's weights, which a resumed run must share."""
+    force_resume: bool = False
+    """Resume although the saved run seems to be another. The result then says so."""
     fingerprint: bool = False
     """Fill the result's `identity` and `fingerprint`, as a saved run does."""
     retries: int = 0

@@ -45,6 +45,10 @@ class RunResult:
     """What was evaluated on what, and how. Empty unless the run was saved or fingerprinted."""
     fingerprint: dict[str, Any] = field(default_factory=dict, compare=False)
     """The software that the env, the model and the run's driver each ran on."""
+    execution_horizon: int | None = None
+    """How many actions of each chunk were played. None unless the model predicts chunks."""
+    overruled: tuple[str, ...] = ()
+    """The refusals to resume that `force_resume` overruled. Its episodes may be of two models."""
 
     @staticmethod
     def load(out: str | os.PathLike[str]) -> RunResult:
