@@ -25,7 +25,8 @@ _LEVEL = click.FloatRange(0, 1, min_open=True, max_open=True)
 def compare(a: Path, b: Path, level: float, metric: Any, as_json: bool) -> None:
     """Say whether the saved run or suite A did better than B.
 
-    Episodes with the same seed, trial and first observation are compared in pairs.
+    Episodes that were given the same seed and trial, and began alike, are compared in pairs. A
+    verdict holds however any errored, cut-short or unplayed episodes would have ended.
 
     \b
       rlmesh compare runs/new runs/old

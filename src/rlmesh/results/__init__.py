@@ -11,8 +11,22 @@ from rlmesh.results.telemetry import TelemetryRow
 
 
 def partial_result(error: BaseException) -> RunResult | SuiteResult | None:
-    """`error.partial_result` if it has ended a run, in a form that type checkers accept."""
-    return getattr(error, "partial_result", None)
+    """The finished episodes of the run that `error` ended, or None.
+
+    asyncio turns a cancelled run's error into a TimeoutError, or into another CancelledError, so
+    this looks behind `error` too: at its causes and a group's members, the nearest first.
+    """
+    errors, seen = [error], {id(error)}
+    for one in errors:
+        if isinstance(found := getattr(one, "partial_result", None), RunResult | SuiteResult):
+            return found
+        members = getattr(one, "exceptions", None)
+        grouped = members if isinstance(members, tuple) else ()
+        for behind in (*grouped, one.__cause__, one.__context__):
+            if isinstance(behind, BaseException) and id(behind) not in seen:
+                seen.add(id(behind))
+                errors.append(behind)
+    return None
 
 
 def write_report(runs: Comparable | Sequence[Comparable], path: str | os.PathLike[str]) -> None:

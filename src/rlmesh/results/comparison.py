@@ -8,13 +8,12 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import numpy as np
-
-from rlmesh.results import intervals, matching
+from rlmesh.results import intervals, matching, verdicts
 from rlmesh.results.differences import brief, differences
 from rlmesh.results.intervals import Interval
 from rlmesh.results.matching import Matched
-from rlmesh.results.run import RunResult
+from rlmesh.results.run import RunResult, forced_resume
+from rlmesh.results.strata import mean_of
 from rlmesh.results.suite import SuiteResult
 from rlmesh.results.text import aligned, printable
 
@@ -35,12 +34,15 @@ class Comparison:
     difference: float
     """A's less B's."""
     interval: Interval
+    """It allows for every way that errored, cut-short and unplayed episodes could have ended."""
     p_value: float
-    """For one task of a suite, after Holm's correction."""
+    """The largest for any of those ways. For one task of a suite, after Holm's correction."""
     paired: bool
     level: float
     episodes_needed: int | None
     """About how many it would take to tell, for each task, if these do not."""
+    depends_on: int = 0
+    """How many episodes with no ending of their own stand in the way of a verdict."""
     notes: tuple[str, ...] = ()
     differences: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     """The fields of the fingerprints, and of what was run and how, that differ."""
@@ -54,15 +56,24 @@ class Comparison:
         return "better" if self.difference > 0 else "worse"
 
     @property
-    def sentence(self) -> str:
+    def _evidence(self) -> str:
         low, high = map(self._gap, self.interval)
         unit = " points of success" if self.metric == "success" else " in mean reward"
-        evidence = (
+        return (
             f"{self._gap(self.difference)}{unit} ({self.level * 100:g}% interval {low} to {high}, "
             f"p = {self.p_value:.3g}, {'paired' if self.paired else 'unpaired'})"
         )
+
+    @property
+    def sentence(self) -> str:
+        evidence = self._evidence
         if self.verdict != "undecided":
             return f"A is {self.verdict} than B: {evidence}."
+        if self.depends_on:
+            return (
+                f"There is no verdict, as it depends on how {self.depends_on:,} errored, cut-short "
+                f"or unplayed episodes would have ended: {evidence}. Resume to play them."
+            )
         if self.episodes_needed is None:
             return f"These episodes do not tell A from B: {evidence}."
         size = "a difference of that size" if self.difference else "a difference of 5 points"
@@ -97,7 +108,7 @@ class Comparison:
     def to_dict(self) -> dict[str, Any]:
         tasks = {name: task.to_dict() for name, task in self.tasks.items()}
         said = {"verdict": self.verdict, "sentence": self.sentence, "tasks": tasks}
-        return dataclasses.asdict(self) | said
+        return dataclasses.asdict(dataclasses.replace(self, tasks={})) | said
 
     def __str__(self) -> str:
         return "\n".join(
@@ -116,8 +127,9 @@ def compare(
 ) -> Comparison:
     """Compare two runs or two suites, each a result or the folder where it was saved.
 
-    Episodes are paired where their seed, trial and first observation agree, which takes far fewer
-    of them to show a difference.
+    Episodes are paired where the env was given the same and showed the same, which takes far fewer
+    of them to show a difference. There is a verdict only if it holds however the errored, cut-short
+    and unplayed episodes would have ended.
     """
     intervals.normal_quantile(level)
     first, second = _loaded(a), _loaded(b)
@@ -143,7 +155,7 @@ def _metric(results: list[RunResult], asked: str | None) -> str:
         return "success"
     if asked == "success":
         raise ValueError("success cannot be compared, as some episodes have no success flag")
-    if not all(math.isfinite(result.mean_reward) for result in results):
+    if not all(math.isfinite(one.reward) for result in results for one in result.scored):
         raise ValueError("rewards cannot be compared, as some are not finite")
     return "reward"
 
@@ -158,61 +170,52 @@ def _changes(a: RunResult, b: RunResult) -> dict[str, tuple[Any, Any]]:
     return {name: (old, new) for name, old, new in (*differences(one, other), *software)}
 
 
-def _of_runs(a: RunResult, b: RunResult, metric: str, level: float) -> tuple[Comparison, Matched]:
-    matched = matching.match(a, b, metric)
-    judge = matching.judge_successes if metric == "success" else matching.judge_rewards
-    interval, p_value = judge(matched, level)
-    notes = [matched.note] if matched.note else []
-    for name, side in (("A", a), ("B", b)):
-        caveats = {
-            f"{name} has {side.num_errors} episodes with errors, left out here": side.num_errors,
-            f"{name} is unfinished, by {side.num_missing} episodes": side.num_missing,
-            f"{name} could stop early, so p and the interval are approximate": side.until_width,
-            f"{name} has episodes with no success flag": metric == "reward"
-            and side.success_rate is None,
-        }
-        notes += [caveat for caveat, applies in caveats.items() if applies]
+def _notes(name: str, run: RunResult, metric: str) -> list[str]:
+    scored, counted = len(run.scored), run.num_distinct
+    cut = sum(episode.cut_short for episode in run.episodes)
+    notes = {
+        f"{name} has {run.num_errors} episodes with errors, left out of its figure": run.num_errors,
+        f"{name} has {cut} episodes that were cut short": cut,
+        f"{name} is unfinished, by {run.num_missing} episodes": run.num_missing,
+        f"{name} has {scored} episodes, {counted} distinct": counted < scored,
+        f"{name} could stop early, so p and the interval are approximate": run.until_width,
+        f"{name} has episodes with no success flag": metric == "reward"
+        and run.success_rate is None,
+        f"in {name}, {forced_resume(run.overruled)}": run.overruled,
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def _judged(tasks: list[Matched], metric: str, level: float) -> Comparison:
+    """The figures, without the notes on where they came from."""
+    found = verdicts.judge(tasks, metric, level)
+    seen = found.seen
     comparison = Comparison(
         metric=metric,
-        a=float(np.mean(matched.a)),
-        b=float(np.mean(matched.b)),
-        counts=(len(matched.a), len(matched.b)),
-        difference=matched.difference,
-        interval=interval,
-        p_value=p_value,
-        paired=matched.paired,
+        a=math.fsum(mean_of(task.a) for task in seen) / len(seen),
+        b=math.fsum(mean_of(task.b) for task in seen) / len(seen),
+        counts=(sum(task.a.total() for task in seen), sum(task.b.total() for task in seen)),
+        difference=verdicts.mean_difference(seen),
+        interval=found.interval,
+        p_value=found.p_value,
+        paired=all(task.gaps is not None for task in seen),
         level=level,
-        episodes_needed=matching.episodes_needed([matched], level, rates=metric == "success"),
-        notes=tuple(notes),
-        differences=_changes(a, b),
+        episodes_needed=found.episodes_needed,
+        depends_on=found.depends_on,
     )
-    return comparison, matched
+    if not found.depends_on:
+        return comparison
+    alone = dataclasses.replace(comparison, interval=found.alone[0], p_value=found.alone[1])
+    note = f"the scored episodes alone, which may flatter either side, give {alone._evidence}"
+    return dataclasses.replace(comparison, notes=(note,))
 
 
-def _overall(all_matched: list[Matched], metric: str, level: float) -> tuple[Interval, float]:
-    """A bootstrap stratified by task. Equal numbers of pairs allow the exact test."""
-    count = len(all_matched)
-    if metric == "success":
-        strata = [stratum for one in all_matched for stratum in one.strata()]
-        low, high = (draws / count for draws in intervals.count_draws(strata, count))
-    else:
-        signed = [
-            sample
-            for one in all_matched
-            for sample in ([(one.gaps, 1)] if one.paired else [(one.a, 1), (one.b, -1)])
-        ]
-        if min(len(sample) for sample, _ in signed) < 2:
-            return (-math.inf, math.inf), 1.0
-        weights = [sign / count for _, sign in signed]
-        low = high = intervals.mean_draws([sample for sample, _ in signed], weights, level)
-    tail = min(np.count_nonzero(low <= 0), np.count_nonzero(high >= 0))
-    p_value = min(1.0, 2 * (int(tail) + 1) / (len(low) + 1))
-    if metric == "reward" and not np.ptp(low) > 1e-12 * abs(low[0]):  # as for one task
-        p_value = matching.mcnemar([float(np.sign(x.difference)) for x in all_matched for _ in x.a])
-    alike = {(one.paired, len(one.a)) for one in all_matched} == {(True, len(all_matched[0].a))}
-    if alike and metric == "success":
-        p_value = matching.mcnemar([gap for one in all_matched for gap in one.gaps])
-    return intervals.middle(low, high, level), p_value
+def _of_runs(a: RunResult, b: RunResult, metric: str, level: float) -> tuple[Comparison, Matched]:
+    matched = matching.match(a, b)
+    judged = _judged([matched], metric, level)
+    notes = [matched.note] if matched.note else []
+    notes += [*_notes("A", a, metric), *_notes("B", b, metric), *judged.notes]
+    return dataclasses.replace(judged, notes=tuple(notes), differences=_changes(a, b)), matched
 
 
 def _of_suites(a: SuiteResult, b: SuiteResult, level: float, asked: str | None) -> Comparison:
@@ -229,28 +232,31 @@ def _of_suites(a: SuiteResult, b: SuiteResult, level: float, asked: str | None) 
     names = [name for name in a if name in b and a[name].scored and b[name].scored]
     if not names:
         raise ValueError("the suites have no task in common that both have played")
-    metric = _metric([side[name] for side in (a, b) for name in names], asked)
+    shared = [side[name] for name in a if name in b for side in (a, b)]
+    metric = _metric([run for run in shared if run.scored], asked)
     compared = [_of_runs(a[name], b[name], metric, level) for name in names]
     tasks, all_matched = [one for one, _ in compared], [matched for _, matched in compared]
     corrected = intervals.holm([task.p_value for task in tasks])
     tasks = [dataclasses.replace(t, p_value=p) for t, p in zip(tasks, corrected, strict=True)]
     notes = ["each task's p has Holm's correction, and its interval has not"]
     notes += [f"{name}: {note}" for name, t in zip(names, tasks, strict=True) for note in t.notes]
-    if others := [name for name in {**a, **b} if name not in names]:
-        notes.append(f"left out, as only one side has played them: {', '.join(others)}")
-    interval, p_value = _overall(all_matched, metric, level)
-    return Comparison(
-        metric=metric,
-        a=float(np.mean([task.a for task in tasks])),
-        b=float(np.mean([task.b for task in tasks])),
-        counts=(sum(task.counts[0] for task in tasks), sum(task.counts[1] for task in tasks)),
-        difference=matching.mean_difference(all_matched),
-        interval=interval,
-        p_value=p_value,
-        paired=all(task.paired for task in tasks),
-        level=level,
-        episodes_needed=matching.episodes_needed(all_matched, level, rates=metric == "success"),
-        notes=tuple(notes),
+    unplayed = [
+        name
+        for name in a
+        if name in b
+        and not (a[name].scored and b[name].scored)
+        and all(side[name].episodes or side[name].num_missing for side in (a, b))
+    ]
+    if unplayed:
+        notes.append(f"not in the figures, as a side has yet to play them: {', '.join(unplayed)}")
+    known = {*names, *unplayed}
+    if others := [name for name in {**a, **b} if name not in known]:
+        notes.append(f"left out, as only one side has them: {', '.join(others)}")
+    all_matched += [matching.match(a[name], b[name]) for name in unplayed]
+    overall = _judged(all_matched, metric, level)
+    return dataclasses.replace(
+        overall,
+        notes=(*notes, *overall.notes),
         differences={name: pair for task in tasks for name, pair in task.differences.items()},
         tasks=dict(zip(names, tasks, strict=True)),
     )

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 Interval = tuple[float, float]
-Draws = NDArray[np.float64]
-_RESAMPLES, _LEAST_RESAMPLES, _MOST_PICKS = 9_999, 999, 50_000_000
 
 
 def normal_quantile(level: float) -> float:
@@ -52,6 +49,7 @@ def sequence(successes: int, count: int, level: float = 0.95) -> Interval:
     return float(low), float(high)
 
 
+@functools.cache
 def episodes_for_width(width: float) -> int:
     """How many it takes for `sequence` to be that narrow whatever the rate."""
     count = 2
@@ -60,65 +58,15 @@ def episodes_for_width(width: float) -> int:
     return count
 
 
-def mean_draws(samples: Sequence[Sequence[float]], weights: Sequence[float], level: float) -> Draws:
-    """A seeded bootstrap of a weighted sum of means, each sample being resampled by itself."""
-    from scipy import stats
-
-    size = sum(map(len, samples))
-    resamples = min(max(_MOST_PICKS // size, _LEAST_RESAMPLES), _RESAMPLES)
-    seeded: dict[str, Any] = {"random_state": np.random.default_rng(0)}
-    # Resampling a few episodes is too sure of itself, by the factor that Student's t gives, at
-    # Welch and Satterthwaite's degrees of freedom.
-    sizes = np.array([len(sample) for sample in samples])
-    shares = np.square(weights) * [np.var(sample, ddof=1) for sample in samples] / sizes
-    shares = shares / shares.max() if shares.any() else np.ones(len(sizes))
-    freedom = shares.sum() ** 2 / (shares**2 / (sizes - 1)).sum()
-    doubt = stats.t.ppf((1 + level) / 2, freedom) / normal_quantile(level)
-    draws = np.zeros(resamples)
-    for sample, weight in zip(map(np.asarray, samples), weights, strict=True):
-        means = stats.bootstrap(
-            (sample,),
-            np.mean,
-            n_resamples=resamples,
-            batch=max(1, 2**20 // len(sample)),
-            method="percentile",
-            **seeded,
-        ).bootstrap_distribution
-        widening = doubt * math.sqrt(len(sample) / (len(sample) - 1))
-        draws += weight * (sample.mean() + widening * (means - sample.mean()))
-    return draws
+def hull(parts: Iterable[Interval]) -> Interval:
+    """The narrowest interval that holds all of these."""
+    lows, highs = zip(*parts, strict=True)
+    return min(lows), max(highs)
 
 
-def mean_interval(samples: Sequence[Sequence[float]], level: float) -> Interval:
-    """For the mean of the samples' means. One episode says nothing of the spread."""
-    normal_quantile(level)
-    if min(map(len, samples)) < 2:
-        return -math.inf, math.inf
-    if not all(np.isfinite(sample).all() for sample in samples):
-        return math.nan, math.nan
-    draws = mean_draws(samples, [1 / len(samples)] * len(samples), level)
-    return middle(draws, draws, level)
-
-
-def count_draws(strata: Sequence[dict[float, int]], tasks: int) -> tuple[Draws, Draws]:
-    """Two seeded Bayesian bootstraps of the sum of the strata's means, for the low and high end.
-
-    A stratum counts how often each value came up. Resampling 50 successes out of 50 would claim
-    certainty, so one more episode is imagined and shared among the tasks: as bad as can be for the
-    low end, and as good for the high. With one task, that is Clopper and Pearson's interval.
-    """
-    random, low, high = np.random.default_rng(0), np.zeros(_RESAMPLES), np.zeros(_RESAMPLES)
-    for stratum in strata:
-        values, counts = np.array([*stratum]), np.array([*stratum.values()], float)
-        for draws, end in ((low, values.min()), (high, values.max())):
-            weights = random.gamma(counts + (values == end) / tasks, size=(_RESAMPLES, len(values)))
-            draws += weights @ values / weights.sum(axis=1)
+def clipped(interval: Interval, bounds: Interval) -> Interval:
+    low, high = (min(max(end, bounds[0]), bounds[1]) for end in interval)
     return low, high
-
-
-def middle(low: Draws, high: Draws, level: float) -> Interval:
-    normal_quantile(level)
-    return float(np.quantile(low, (1 - level) / 2)), float(np.quantile(high, (1 + level) / 2))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

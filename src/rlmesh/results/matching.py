@@ -1,162 +1,186 @@
-"""Lines up two runs' episodes, and tests the difference between them."""
+"""Lines up two runs' episodes, and reads their successes or rewards."""
 
 from __future__ import annotations
 
-import math
-import warnings
-from collections import Counter
+import operator
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import compress
 
-import numpy as np
-
-from rlmesh.results import intervals
 from rlmesh.results.episode import EpisodeResult
-from rlmesh.results.intervals import Interval
+from rlmesh.results.repeats import counted, distinct, ended_by_itself
 from rlmesh.results.run import RunResult
+from rlmesh.results.strata import Sample, mean_of
 
-_POWER = 0.8416  # the normal quantile of 80%
-_LEAST_OF_INTEREST = 0.05
+Episodes = Sequence[EpisodeResult]
+Pair = tuple[EpisodeResult, EpisodeResult]
+
+
+@dataclass(frozen=True, slots=True)
+class Outcomes:
+    """One task's successes or rewards on each side and, if they are paired, A's less B's."""
+
+    a: Sample
+    b: Sample
+    gaps: Sample | None
+
+    @property
+    def difference(self) -> float:
+        return mean_of(self.a) - mean_of(self.b)
+
+
+@dataclass(frozen=True, slots=True)
+class Side:
+    """One run's part in a comparison."""
+
+    compared: Episodes
+    """With the errored ones. If the runs are paired, they line up with the other side's."""
+    spare: Episodes
+    """Those that have no partner."""
+    unseen: int
+    """How many never showed a first observation, so that their partners are unknown."""
 
 
 @dataclass(frozen=True, slots=True)
 class Matched:
-    """Two runs' successes or rewards. If they are `paired`, they line up one for one."""
+    """The episodes of two runs of one task."""
 
-    a: list[float]
-    b: list[float]
+    a: Side
+    b: Side
     paired: bool
     note: str | None
 
     @property
-    def difference(self) -> float:
-        return math.fsum(self.a) / len(self.a) - math.fsum(self.b) / len(self.b)
+    def _unseen(self) -> tuple[int, int, int]:
+        """How many of A's could pair with B's spare ones, of B's with A's, and with each other."""
+        a, b = self.a, self.b
+        ours, theirs = min(a.unseen, len(b.spare)), min(b.unseen, len(a.spare))
+        return ours, theirs, min(a.unseen - ours, b.unseen - theirs)
 
     @property
-    def gaps(self) -> list[float]:
-        return [one - other for one, other in zip(self.a, self.b, strict=True)]
+    def num_unknown(self) -> int:
+        """How many episodes that would be compared have no ending of their own."""
+        ours, theirs, both = self._unseen
+        unseen = ours + theirs + 2 * both if self.paired else self.a.unseen + self.b.unseen
+        return unseen + sum(not ended_by_itself(x) for x in (*self.a.compared, *self.b.compared))
 
-    def strata(self) -> list[dict[float, int]]:
-        """Of successes, for a bootstrap of the difference."""
-        if self.paired:
-            gaps = Counter(self.gaps)
-            return [{gap: gaps[gap] for gap in (1.0, -1.0, 0.0)}]
-        won = self.a.count(1), self.b.count(1)
-        return [{1.0: won[0], 0.0: len(self.a) - won[0]}, {-1.0: won[1], 0.0: len(self.b) - won[1]}]
+    def outcomes(self, metric: str, *, once: bool, assume: float | None = None) -> Outcomes:
+        """With `once`, copies count once.
 
+        Errored episodes are left out, unless we `assume` a success (1) or a failure (0) for each of
+        A's episodes that has no ending of its own, and the opposite for B's.
+        """
 
-def _starts(result: RunResult) -> dict[object, EpisodeResult]:
-    named = (one for one in result.scored if (one.seed, one.trial) != (None, None))
-    uses: Counter[object] = Counter()
-    starts: dict[object, EpisodeResult] = {}
-    for episode in named:
-        uses[episode.seed, episode.trial] += 1
-        starts[episode.seed, episode.trial, uses[episode.seed, episode.trial]] = episode
-    return starts
+        def read(episodes: Iterable[EpisodeResult], assumed: float | None) -> list[float]:
+            return [
+                float(getattr(one, metric)) if assumed is None or ended_by_itself(one) else assumed
+                for one in episodes
+            ]
 
+        opposite = None if assume is None else 1 - assume
+        first, second = self._counted(once=once, errored=assume is not None)
+        ours, theirs = read(first, assume), read(second, opposite)
+        if not self.paired:
+            a, b = Counter(ours), Counter(theirs)
+            if assume is not None:
+                a += Counter({assume: self.a.unseen})
+                b += Counter({1 - assume: self.b.unseen})
+            return Outcomes(a, b, None)
+        pairs = Counter(zip(ours, theirs, strict=True))
+        if assume is not None:  # unseen episodes meet the partners that widen the gap the most
+            with_b, with_a, both = self._unseen
+            spare_a = sorted(read(self.a.spare, assume), reverse=bool(assume))
+            spare_b = sorted(read(self.b.spare, opposite), reverse=not assume)
+            pairs.update((assume, other) for other in spare_b[:with_b])
+            pairs.update((one, 1 - assume) for one in spare_a[:with_a])
+            pairs += Counter({(assume, 1 - assume): both})
+        a, b, gaps = Counter[float](), Counter[float](), Counter[float]()
+        for (one, other), times in pairs.items():
+            a[one] += times
+            b[other] += times
+            gaps[one - other] += times
+        return Outcomes(a, b, gaps)
 
-def match(a: RunResult, b: RunResult, metric: str) -> Matched:
-    """Pairs, unless that would leave out most of the shorter run."""
-    ours, theirs = _starts(a), _starts(b)
-    alike = [(ours[start], theirs[start]) for start in ours if start in theirs]
-    pairs = [(one, other) for one, other in alike if one.start_digest == other.start_digest]
-    sides, note = [a.scored, b.scored], None
-    counts = [len(side) for side in sides]
-    why = (
-        f"{len(alike) - len(pairs)} episodes with the same seed and trial began with different "
-        "observations, so the env was not seeded, ignores its seed, or is not the same"
-        if len(pairs) < len(alike)
-        else "the runs' seeds or trials differ"
-    )
-    if not (paired := 2 * len(pairs) >= min(counts)):
-        note = f"the episodes cannot be paired: {why}"
-    else:
-        sides = [list(side) for side in zip(*pairs, strict=True)]
-        if counts != [len(pairs)] * 2:
-            left = f"{counts[0] - len(pairs)} episodes of A and {counts[1] - len(pairs)} of B"
-            note = f"{left} have no partner and are left out" + f": {why}" * (
-                len(pairs) < len(alike)
-            )
-    first, second = ([float(getattr(one, metric)) for one in side] for side in sides)
-    return Matched(first, second, paired, note)
-
-
-def mcnemar(gaps: list[float]) -> float:
-    """The exact test: among the pairs that disagree, is either side ahead by more than chance?"""
-    from scipy import stats
-
-    ahead, behind = gaps.count(1), gaps.count(-1)
-    return float(stats.binomtest(ahead, ahead + behind).pvalue) if ahead + behind else 1.0
-
-
-def judge_successes(matched: Matched, level: float) -> tuple[Interval, float]:
-    from scipy import stats
-
-    difference, a, b = matched.difference, matched.a, matched.b
-    if matched.paired:  # Bonett and Price's interval
-        gaps = matched.gaps
-        ahead, behind = ((gaps.count(gap) + 1) / (len(gaps) + 2) for gap in (1, -1))
-        variance = (ahead + behind - (ahead - behind) ** 2) / (len(gaps) + 2)
-        half = intervals.normal_quantile(level) * math.sqrt(variance)
-        low, high = min(ahead - behind - half, difference), max(ahead - behind + half, difference)
-        return (max(low, -1.0), min(high, 1.0)), mcnemar(gaps)
-    # Newcombe's interval, from how far each side's Wilson interval reaches down and up.
-    (a_down, a_up), (b_down, b_up) = (
-        np.abs(np.subtract(intervals.wilson(side.count(1), len(side), level), np.mean(side)))
-        for side in (a, b)
-    )
-    interval = difference - math.hypot(a_down, b_up), difference + math.hypot(a_up, b_down)
-    table = np.array([[side.count(1), side.count(0)] for side in (a, b)])
-    return interval, float(stats.fisher_exact(table).pvalue)
+    def _counted(self, *, once: bool, errored: bool) -> tuple[Episodes, Episodes]:
+        a, b = self.a.compared, self.b.compared
+        if not self.paired:
+            a, b = ([one for one in side if errored or one.error is None] for side in (a, b))
+            return (distinct(a), distinct(b)) if once else (a, b)
+        kept = [errored or x.error is y.error is None for x, y in zip(a, b, strict=True)]
+        a, b = list(compress(a, kept)), list(compress(b, kept))
+        if once:  # a pair is a copy only if both of its episodes are
+            kept = list(map(operator.or_, counted(a), counted(b)))
+            return list(compress(a, kept)), list(compress(b, kept))
+        return a, b
 
 
-def _variance(matched: Matched) -> float:
-    """Of the difference, were there one episode on each side."""
-    samples = [matched.gaps] if matched.paired else [matched.a, matched.b]
-    return float(sum(np.var(sample) for sample in samples))
+def _pairs(
+    a: Episodes, b: Episodes, key: Callable[[EpisodeResult], Hashable]
+) -> tuple[list[Pair], Episodes, Episodes]:
+    """Those with equal keys, in order where there are several, and the rest of each side."""
+    waiting: dict[Hashable, deque[EpisodeResult]] = defaultdict(deque)
+    for other in b:
+        waiting[key(other)].append(other)
+    pairs, rest = [], []
+    for one in a:
+        if (start := key(one)) != (None, None, None) and (partners := waiting.get(start)):
+            pairs.append((one, partners.popleft()))
+        else:
+            rest.append(one)
+    return pairs, rest, [other for partners in waiting.values() for other in partners]
 
 
-def judge_rewards(matched: Matched, level: float) -> tuple[Interval, float]:
-    from scipy import stats
-
-    a, b, difference = matched.a, matched.b, matched.difference
-    if min(len(a), len(b)) < 2:
-        return (-math.inf, math.inf), 1.0
-    if _variance(matched) <= 1e-24 * difference**2:  # no spread to go by, so only signs count
-        return (difference, difference), mcnemar([float(np.sign(difference))] * min(len(a), len(b)))
-    test = stats.ttest_1samp(matched.gaps, 0) if matched.paired else _welch(a, b)
-    low, high = test.confidence_interval(level)
-    return (float(low), float(high)), float(test.pvalue)
+def _trials_may_be_unused(run: RunResult) -> bool:
+    """Older saved runs list a trial for each episode, in order, even if the env took none."""
+    base = run.identity.get("trial_index_base", 0)
+    return all(episode.trial == base + episode.index for episode in run.episodes)
 
 
-def _welch(a: list[float], b: list[float]) -> Any:
-    from scipy import stats
-
-    with warnings.catch_warnings():  # SciPy takes a side with no spread for a loss of precision
-        warnings.simplefilter("ignore", RuntimeWarning)
-        return stats.ttest_ind(a, b, equal_var=False)
+def _begun(run: RunResult) -> list[EpisodeResult]:
+    return [one for one in run.episodes if one.error is None or one.start_digest is not None]
 
 
-def mean_difference(tasks: list[Matched]) -> float:
-    """Zero if all that is left of the tasks' differences is rounding."""
-    gaps = [one.difference for one in tasks]
-    mean = math.fsum(gaps) / len(gaps)
-    return mean if abs(mean) > 1e-12 * max(map(abs, gaps)) else 0.0
+def match(a: RunResult, b: RunResult) -> Matched:
+    """Pairs by what the envs were given and showed, unless that leaves out most of the shorter run.
 
-
-def episodes_needed(tasks: list[Matched], level: float, *, rates: bool) -> int | None:
-    """For each task and side, to have an 80% chance of telling a difference of the size seen.
-
-    Where rates show none at all, it is for one of five points.
+    A seed or a trial that only one run lists says nothing about whether two episodes are alike.
     """
-    gap = abs(mean_difference(tasks)) or _LEAST_OF_INTEREST * rates
-    if not gap:
-        return None
-    variance = sum(map(_variance, tasks)) / len(tasks)
-    if rates:  # what the test sees if there is no difference, and no less than the gap implies
-        variance = max(variance + gap**2, gap)
-    reach = intervals.normal_quantile(level) + _POWER
-    needed = reach**2 * variance / gap**2 / len(tasks)
-    needed = max(needed, 1.25 * max(min(len(one.a), len(one.b)) for one in tasks), 6 / len(tasks))
-    step = 10 ** max(int(math.log10(needed)) - 1, 0)
-    return int(math.ceil(needed / step) * step)
+    runs, begun = (a, b), (_begun(a), _begun(b))
+    seeded = all(any(one.seed is not None for one in side) for side in begun)
+    in_trials = all(any(one.trial is not None for one in side) for side in begun)
+
+    def start(one: EpisodeResult, trial: bool = in_trials, shown: bool = True) -> Hashable:
+        given = one.seed if seeded else None, one.trial if trial else None
+        return *given, one.start_digest if shown else None
+
+    pairs, spare_a, spare_b = _pairs(*begun, start)
+    if in_trials and all(map(_trials_may_be_unused, runs)):
+        in_trials = False
+        more, spare_a, spare_b = _pairs(spare_a, spare_b, lambda one: start(one, trial=False))
+        pairs += more
+    unlike = _pairs(spare_a, spare_b, lambda one: start(one, in_trials and not seeded, False))[0]
+    why = (
+        f"{len(unlike)} episodes that were given the same {'seed' if seeded else 'trial'} began "
+        "differently, so the env ignores its seed, had other trials, or is not the same"
+        if unlike
+        else "the runs' seeds or trials differ"
+        if seeded or in_trials
+        else "they began differently, and an env was given no seed"
+    )
+    unseen = [
+        run.num_missing + run.num_episodes - len(side)
+        for run, side in zip(runs, begun, strict=True)
+    ]
+    scored = sum(one.error is None and other.error is None for one, other in pairs)
+    if not scored or 2 * scored < min(len(run.scored) for run in runs):
+        sides = Side(begun[0], (), unseen[0]), Side(begun[1], (), unseen[1])
+        if 2 * len(pairs) >= min(map(len, begun)):
+            why = "most pairs have an error on one side"
+        return Matched(*sides, False, f"the episodes cannot be paired: {why}")
+    note = None
+    if spare_a or spare_b:
+        left = f"{len(spare_a)} episodes of A and {len(spare_b)} of B"
+        note = f"{left} have no partner and are left out" + f": {why}" * bool(unlike)
+    ours, theirs = zip(*pairs, strict=True)
+    return Matched(Side(ours, spare_a, unseen[0]), Side(theirs, spare_b, unseen[1]), True, note)

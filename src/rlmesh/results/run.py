@@ -5,14 +5,17 @@ from __future__ import annotations
 import dataclasses
 import operator
 import os
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlmesh.results import intervals
+from rlmesh.results import intervals, strata
 from rlmesh.results.advisories import RunAdvisory
 from rlmesh.results.episode import EpisodeResult
 from rlmesh.results.files import write_whole
 from rlmesh.results.intervals import Interval
+from rlmesh.results.repeats import distinct
 from rlmesh.results.telemetry import TelemetryRow, format_rows
 from rlmesh.results.text import csv_text, html_table, percent_range, printable
 
@@ -26,7 +29,8 @@ _row_of = operator.attrgetter(*_COLUMNS)
 class RunResult:
     """The finished episodes of a run, in order of index.
 
-    Rates, means and intervals are over the episodes that have no `error`.
+    Rates, means and intervals are over the episodes that have no `error`. In intervals,
+    those that began alike count once, unless some of them ended differently.
     """
 
     episodes: tuple[EpisodeResult, ...] = ()
@@ -71,13 +75,20 @@ class RunResult:
         return len(self.episodes) - len(self.scored)
 
     @property
+    def num_distinct(self) -> int:
+        """How many of the scored episodes count in intervals and tests."""
+        return len(distinct(self.scored))
+
+    @property
     def total_steps(self) -> int:
         return sum(episode.steps for episode in self.episodes)
 
     @property
-    def mean_reward(self) -> float:
-        scored = self.scored
-        return sum(episode.reward for episode in scored) / (len(scored) or 1)
+    def mean_reward(self) -> float | None:
+        """None if the run was to play episodes and none of them is scored."""
+        if scored := self.scored:
+            return sum(episode.reward for episode in scored) / len(scored)
+        return None if self.episodes or self.num_missing else 0.0
 
     @property
     def num_successes(self) -> int | None:
@@ -102,13 +113,11 @@ class RunResult:
 
     def success_interval(self, level: float = 0.95) -> Interval | None:
         """Wilson's, or after `until_width`, one that allows for stopping. None without a rate."""
-        count = self.num_successes
-        return None if count is None else self._interval(count, len(self.scored), level)
+        return None if self.num_successes is None else self._interval("success", self.scored, level)
 
     def reward_interval(self, level: float = 0.95) -> Interval | None:
-        """For `mean_reward`, by a seeded bootstrap. None if no episode is scored."""
-        rewards = [episode.reward for episode in self.scored]
-        return intervals.mean_interval([rewards], level) if rewards else None
+        """For `mean_reward`, within the range of the rewards. None if no episode is scored."""
+        return interval_over_tasks([self], "reward", level) if self.scored else None
 
     def format_telemetry(self) -> str:
         return format_rows(self.telemetry)
@@ -118,13 +127,16 @@ class RunResult:
         interval = self.success_interval()
         return {
             "episodes": [dict(zip(_COLUMNS, _row_of(one), strict=True)) for one in self.episodes],
-            "mean_reward": self.mean_reward if self.scored or not self.episodes else None,
+            "mean_reward": self.mean_reward,
             "success_rate": self.success_rate,
             "success_interval": interval and list(interval),
             "success_rule": self.success_rule,
             "num_errors": self.num_errors,
             "success_rate_if_errors_failed": self.success_rate_if_errors_failed,
             "num_missing": self.num_missing,
+            "num_distinct": self.num_distinct,
+            "execution_horizon": self.execution_horizon,
+            "overruled": list(self.overruled),
             "advisories": list(map(str, self.advisories)),
             "identity": self.identity,
             "fingerprint": self.fingerprint,
@@ -138,25 +150,46 @@ class RunResult:
         flags = [getattr(episode, flag) for episode in self.scored]
         return None if not flags or None in flags else sum(flags)
 
-    def _interval(self, count: int, total: int, level: float = 0.95) -> Interval:
+    def _interval(
+        self, flag: str, episodes: Sequence[EpisodeResult], level: float = 0.95
+    ) -> Interval:
         method = intervals.wilson if self.until_width is None else intervals.sequence
-        return method(count, total, level)
+        return intervals.hull(
+            method(sum(bool(getattr(one, flag)) for one in counted), len(counted), level)
+            for counted in (episodes, distinct(episodes))
+        )
 
-    def _rate(self, flag: str, rule: str, total: int) -> str:
+    def _rate(self, flag: str, rule: str, episodes: Sequence[EpisodeResult]) -> str:
+        total = len(episodes)
         if (count := self._count(flag)) is not None:
-            interval = percent_range(self._interval(count, total))
+            interval = percent_range(self._interval(flag, episodes))
             return f"{count / total:.1%} ({count}/{total}, rule: {rule}), 95% interval {interval}"
         if not total and self.episodes:
             return "unknown (every episode has an error)"
         missing = sum(getattr(episode, flag) is None for episode in self.scored)
         return f"unknown (no success flag in {missing} of {total} episodes)"
 
+    def remarks(self) -> list[tuple[str, str]]:
+        """What a reader of its figures must also know, each with its label."""
+        lines, scored, counted = [], len(self.scored), self.num_distinct
+        if counted < scored:
+            once = "those that began and ended alike count once in intervals and tests"
+            lines.append(("repeats", f"{scored} episodes, {counted} distinct; {once}"))
+        if self.until_width and not self.num_missing and (interval := self.success_interval()):
+            unmet = f"the interval is still wider than until_width={self.until_width:g}"
+            lines += [("width", unmet)] * (interval[1] - interval[0] > self.until_width)
+        if self.execution_horizon is not None:
+            lines.append(("chunks", f"execution horizon {self.execution_horizon}"))
+        if self.overruled:
+            lines.append(("caution", forced_resume(self.overruled)))
+        return lines + [("caution", note) for note in self.advisories if note.severity != "info"]
+
     def summary(self) -> list[tuple[str, str]]:
         """The lines that it prints as, each with its label."""
-        scored, errors = len(self.scored), self.num_errors
+        scored, errors = self.scored, self.num_errors
         lines = [
             ("episodes", f"{self.num_episodes} ({self.total_steps} steps)"),
-            ("mean reward", f"{self.mean_reward:.6g}" if scored or not errors else "unknown"),
+            ("mean reward", f"{self.mean_reward:.6g}" if scored else "unknown"),
             ("success", self._rate("success", self.success_rule, scored)),
         ]
         if self.success_is_ambiguous:
@@ -166,11 +199,11 @@ class RunResult:
                 ("errors", f"{errors}, left out above; episode {first.index}: {first.error}")
             )
             if self.num_successes is not None:
-                rate = self._rate("success", self.success_rule, scored + errors)
+                rate = self._rate("success", self.success_rule, self.episodes)
                 lines.append(("", f"if they had all failed: {rate}"))
         if self.num_missing:
             lines.append(("unfinished", f"{self.num_missing} more episodes were to be played"))
-        return lines + [("caution", note) for note in self.advisories if note.severity != "info"]
+        return lines + self.remarks()
 
     def __str__(self) -> str:
         return "\n".join(f"{name:13}{printable(text)}" for name, text in self.summary())
@@ -183,3 +216,26 @@ class RunResult:
         hidden = self.num_episodes - _TABLE_ROWS
         more = f"<p>and {hidden} more</p>" if hidden > 0 else ""
         return html_table(self.summary(), headed=False) + html_table([columns, *rows]) + more
+
+
+def forced_resume(overruled: Sequence[str]) -> str:
+    refusals = "; ".join(overruled)
+    return f"the resume was forced, so the episodes may be of two models or envs: {refusals}"
+
+
+def interval_over_tasks(runs: Sequence[RunResult], metric: str, level: float) -> Interval:
+    """For the mean over the runs of their mean "success" or "reward".
+
+    It is from the distinct episodes, and holds the one from all episodes too, since that is where
+    the mean itself lies when some starts come up more often than others.
+    """
+    every = [run.scored for run in runs]
+    counted = [distinct(episodes) for episodes in every]
+    return intervals.hull(
+        strata.mean_interval(
+            [Counter(float(getattr(one, metric)) for one in episodes) for episodes in tasks],
+            level,
+            rates=metric == "success",
+        )
+        for tasks in ([every] if counted == every else [every, counted])
+    )

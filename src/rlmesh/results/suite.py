@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rlmesh.results import intervals, text
+from rlmesh.results import text
 from rlmesh.results.intervals import Interval
-from rlmesh.results.run import RunResult
+from rlmesh.results.run import RunResult, interval_over_tasks
 
 
 class SuiteResult(Mapping[str, RunResult]):
@@ -65,7 +65,7 @@ class SuiteResult(Mapping[str, RunResult]):
         return None if None in figures or not figures else math.fsum(figures) / len(figures)
 
     def success_interval(self, level: float = 0.95) -> Interval | None:
-        """A seeded bootstrap, stratified by task: it is about these tasks, not others like them."""
+        """Stratified by task: it is about these tasks, not others like them."""
         if self.success_rate is None:
             return None
         if any(result.until_width for result in self.values()):  # all of which hold at once
@@ -74,17 +74,16 @@ class SuiteResult(Mapping[str, RunResult]):
                 *(run.success_interval(each) or () for run in self.values()), strict=True
             )
             return math.fsum(lows) / len(self), math.fsum(highs) / len(self)
-        counts = [(result.num_successes or 0, len(result.scored)) for result in self.values()]
-        strata = [{1.0: won, 0.0: played - won} for won, played in counts]
-        low, high = intervals.count_draws(strata, len(self))
-        return intervals.middle(low / len(self), high / len(self), level)
+        return interval_over_tasks(list(self.values()), "success", level)
 
     def reward_interval(self, level: float = 0.95) -> Interval | None:
-        samples = [[episode.reward for episode in result.scored] for result in self.values()]
-        return None if self.mean_reward is None else intervals.mean_interval(samples, level)
+        if self.mean_reward is None:
+            return None
+        return interval_over_tasks(list(self.values()), "reward", level)
 
     def table(self) -> list[list[str]]:
         """A heading, a row for each task, and one for the mean over tasks."""
+        errors, missing = bool(self.num_errors), bool(self.num_missing)
 
         def share(rate: float | None) -> str:
             return "n/a" if rate is None else f"{rate:.1%}"
@@ -96,23 +95,22 @@ class SuiteResult(Mapping[str, RunResult]):
             cells = [name, share(whole.success_rate), f"{won}{scored}"]
             cells.append(text.percent_range(interval) if interval else "n/a")
             cells.append("n/a" if reward is None else f"{reward:.6g}")
-            if self.num_errors:
+            if errors:
                 cells += [str(whole.num_errors), share(whole.success_rate_if_errors_failed)]
-            return cells + [str(whole.num_missing)] * bool(self.num_missing)
+            return cells + [str(whole.num_missing)] * missing
 
         head = ["task", "success", "episodes", "95% interval", "mean reward"]
-        head += ["errors", "if they failed"] * bool(self.num_errors)
-        head += ["not played"] * bool(self.num_missing)
+        head += ["errors", "if they failed"] * errors
+        head += ["not played"] * missing
         rows = [row(name, result, [result]) for name, result in self.items()]
         return [head, *rows, row("mean over tasks", self, list(self.values()))]
 
     def notes(self) -> list[str]:
-        """The success rules, and the cautions. Each names its tasks, unless it is about all."""
+        """The success rules, and the runs' remarks. Each names its tasks, unless it is of all."""
         tasks: dict[str, list[str]] = {}
         for name, result in self.items():
             rule = [f"success rule: {result.success_rule}"] * (result.success_rate is not None)
-            cautions = [f"caution: {note}" for note in result.advisories if note.severity != "info"]
-            for note in rule + cautions:
+            for note in rule + [f"{label}: {remark}" for label, remark in result.remarks()]:
                 tasks.setdefault(note, []).append(name)
         return [
             note if len(names) == len(self) else f"{note} ({', '.join(names)})"
@@ -136,6 +134,7 @@ class SuiteResult(Mapping[str, RunResult]):
             "success_interval": interval and list(interval),
             "num_errors": self.num_errors,
             "num_missing": self.num_missing,
+            "overruled": {name: list(run.overruled) for name, run in self.items() if run.overruled},
         }
 
     def __str__(self) -> str:
