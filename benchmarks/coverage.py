@@ -2,8 +2,8 @@
 
     python benchmarks/coverage.py
 
-Every shape is simulated 300 times. The worst of so many noisy figures is worse than any shape really
-is, so the five worst shapes of each row are simulated 5,000 times afresh, and the worst of those is
+Every shape is simulated 300 times. The worst of so many noisy figures is worse than the truth, so
+the five worst shapes of each row are simulated 5,000 times afresh, and the worst of those is
 printed. Its standard error is 0.3 points. The draws are seeded.
 """
 

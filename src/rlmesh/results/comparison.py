@@ -40,7 +40,7 @@ class Comparison:
     paired: bool
     level: float
     episodes_needed: int | None
-    """About how many it would take to tell, for each task, if these do not."""
+    """About how many distinct ones it would take to tell, for each task, if these do not."""
     depends_on: int = 0
     """How many episodes with no ending of their own stand in the way of a verdict."""
     notes: tuple[str, ...] = ()
@@ -79,7 +79,7 @@ class Comparison:
         size = "a difference of that size" if self.difference else "a difference of 5 points"
         return (
             f"Too few episodes to tell A from B: {evidence}. It would take about "
-            f"{self.episodes_needed:,}{' a task' * bool(self.tasks)} to show {size}."
+            f"{self.episodes_needed:,} distinct ones{' a task' * bool(self.tasks)} to show {size}."
         )
 
     def _gap(self, gap: float) -> str:

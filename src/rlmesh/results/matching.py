@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections import Counter, defaultdict, deque
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -119,16 +119,17 @@ def _pairs(
     a: Episodes, b: Episodes, key: Callable[[EpisodeResult], Hashable]
 ) -> tuple[list[Pair], Episodes, Episodes]:
     """Those with equal keys, in order where there are several, and the rest of each side."""
-    waiting: dict[Hashable, deque[EpisodeResult]] = defaultdict(deque)
-    for other in b:
-        waiting[key(other)].append(other)
+    waiting: dict[Hashable, list[EpisodeResult]] = {}
+    for other in reversed(b):
+        waiting.setdefault(key(other), []).append(other)
     pairs, rest = [], []
     for one in a:
         if (start := key(one)) != (None, None, None) and (partners := waiting.get(start)):
-            pairs.append((one, partners.popleft()))
+            pairs.append((one, partners.pop()))
         else:
             rest.append(one)
-    return pairs, rest, [other for partners in waiting.values() for other in partners]
+    paired = {id(other) for _, other in pairs}
+    return pairs, rest, [other for other in b if id(other) not in paired]
 
 
 def _trials_may_be_unused(run: RunResult) -> bool:
@@ -182,5 +183,5 @@ def match(a: RunResult, b: RunResult) -> Matched:
     if spare_a or spare_b:
         left = f"{len(spare_a)} episodes of A and {len(spare_b)} of B"
         note = f"{left} have no partner and are left out" + f": {why}" * bool(unlike)
-    ours, theirs = zip(*pairs, strict=True)
+    ours, theirs = [one for one, _ in pairs], [other for _, other in pairs]
     return Matched(Side(ours, spare_a, unseen[0]), Side(theirs, spare_b, unseen[1]), True, note)
