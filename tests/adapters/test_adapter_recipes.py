@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import pytest
-from adapter_rig import exact_resize, levels_apart, noise, viewing
+from adapter_rig import box, exact_resize, levels_apart, noise, pixels, viewing
+from gymnasium import spaces
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -85,10 +86,20 @@ def test_pad_floor_is_within_a_level_of_openpi_at_any_size(rows, columns, height
     assert levels_apart(got, padded_as_openpi(frame, height, width)) <= 1
 
 
-def test_act_sees_imagenet_statistics(manual):
-    want = (OBS["front"][::-1, ::-1] / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+def test_act_sees_frames_over_255_on_a_camera_axis_and_its_data_sets_statistics(manual):
+    draw = np.random.default_rng(0).uniform
+    names = "qpos_mean", "qpos_std", "action_mean", "action_std"
+    stats = {name: draw(0.01, 1, 14).astype(np.float32) for name in names}
+    frame, qpos, output = noise(48, 64, 3), draw(-1, 1, 14), draw(-1, 1, 14)
+    space = spaces.Dict(top=pixels(48, 64, 3), qpos=box(14))
+    adapter = adapt.resolve(manual["aloha"], space, box(14), manual["act"](stats))
 
-    got = recipe(manual, "act").transform_obs(OBS)["image"]
+    payload = adapter.transform_obs({"top": frame, "qpos": qpos})
 
-    assert got.dtype == np.float32
-    np.testing.assert_allclose(got, want.transpose(2, 0, 1), atol=1e-6)
+    image = np.float32(np.stack([frame.transpose(2, 0, 1)])[None] / 255)
+    np.testing.assert_array_equal(payload["image"], image)
+    normalised = (qpos - stats["qpos_mean"]) / stats["qpos_std"]
+    assert payload["qpos"] == pytest.approx(normalised[None], abs=1e-4)
+    assert adapter.transform_action(output) == pytest.approx(
+        output * stats["action_std"] + stats["action_mean"], abs=1e-6
+    )

@@ -193,8 +193,10 @@ def test_a_narrow_dtype_takes_the_levels_that_it_holds_and_refuses_the_rest(dtyp
 @pytest.mark.parametrize("dtype", ["float16", "float32", ">f4", "float64"])
 @pytest.mark.parametrize("bounds", [(-1, 1), (0, 1), (0, 255), (-np.inf, np.inf)])
 def test_float_frames_are_mapped_from_their_bounds(either_path, view, dtype, bounds):
-    low, high = bounds if np.isfinite(bounds[0]) else (0, 1)
+    low, high = bounds
     shares = np.arange(-20, 550).reshape(10, 19, 3) / 510  # with ties, and past both ends
+    if not np.isfinite(low):
+        low, high, shares = 0, 1, shares.clip(-0.001, 1.001)
     frame = VIEWS[view]((low + shares * (high - low)).astype(dtype))
     space = box(10, 19, 3, low=bounds[0], high=bounds[1])
 
@@ -204,10 +206,24 @@ def test_float_frames_are_mapped_from_their_bounds(either_path, view, dtype, bou
     np.testing.assert_array_equal(got, want)
 
 
+@pytest.mark.parametrize("view", ["dense", "flipped (0, 1)", "channels first", "every 2 of 1"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("stray", [-np.inf, -1e4, -0.004, 1.004, 256 / 255 + 256, np.inf])
+def test_one_pixel_outside_0_to_1_is_found_wherever_it_is(either_path, view, dtype, stray):
+    adapter, fine = viewing((3, 7, 3), space=box(3, 7, 3)), np.full((3, 7, 3), 0.5, dtype)
+    fine[:, 2] = np.nan
+    assert set(adapter.transform_obs(VIEWS[view](fine)).flat) == {0, 128}
+
+    for place in np.ndindex(fine.shape):
+        (frame := fine.copy())[place] = stray
+        with pytest.raises(ValueError, match=f"value {frame[place]:g}, .* within 0 to 1"):
+            adapter.transform_obs(VIEWS[view](frame))
+
+
 def test_floats_that_are_no_level_go_to_the_ends(either_path):
     frame = np.resize(np.float32([np.nan, np.inf, -np.inf, 1e30]), (1, 12, 1))
 
-    got = viewing(frame.shape, space=box(1, 12, 1)).transform_obs(frame)
+    got = viewing(frame.shape, space=box(1, 12, 1, low=0, high=1)).transform_obs(frame)
 
     assert got.ravel().tolist() == [0, 255, 0, 255] * 3
 

@@ -69,9 +69,23 @@ RL_INLINE uint8_t rl_float_level(double value, double low, double span) {
     return (uint8_t)(int32_t)(value + 0x1p52 - 0x1p52); /* rounds half to even */
 }
 
-/* Any type to grey levels: integers are clamped, floats are mapped from their bounds. */
-RL_INLINE void rl_quantize_loop(const char *restrict in, ptrdiff_t step, uint8_t *restrict out,
-                                ptrdiff_t n, int dtype, double low, double span) {
+/* Whether a float is outside 0 to 1 by over half a level, so by more than rounding. NaN is not. */
+#define RL_STRAYS(v) (((v) < -0.002f) | ((v) > 1.002f))
+
+/* The first of these floats that strays, or else 0. */
+RL_INLINE double rl_first_stray(const char *in, ptrdiff_t step, ptrdiff_t n, int dtype) {
+    for (ptrdiff_t i = 0; i < n; i++, in += step) {
+        const double v = dtype == RL_F32 ? *(const float *)in : *(const double *)in;
+        if (RL_STRAYS(v)) return v;
+    }
+    return 0;
+}
+
+/* Any type to grey levels: integers are clamped, floats are mapped from their bounds.
+ * Given the bounds 0 and 1, it returns 0 only if no float strays. */
+RL_INLINE int rl_quantize_loop(const char *restrict in, ptrdiff_t step, uint8_t *restrict out,
+                               ptrdiff_t n, int dtype, double low, double span) {
+    int strays = 0;
 #define RL_EACH(T, stride, level)                    \
     for (ptrdiff_t i = 0; i < n; i++) {              \
         const T v = *(const T *)(in + i * (stride)); \
@@ -85,12 +99,13 @@ RL_INLINE void rl_quantize_loop(const char *restrict in, ptrdiff_t step, uint8_t
 #define X(code, T, ...) RL_CASE(code, T, v <= 0 ? 0 : v >> 7 > 1 ? 255 : (uint8_t)v)
     switch (dtype) {
         RL_INTEGERS(X)
-        RL_CASE(RL_F32, float, rl_float_level(v, low, span))
-        RL_CASE(RL_F64, double, rl_float_level(v, low, span))
+        RL_CASE(RL_F32, float, (strays |= RL_STRAYS(v), rl_float_level(v, low, span)))
+        RL_CASE(RL_F64, double, (strays |= RL_STRAYS(v), rl_float_level(v, low, span)))
     }
 #undef X
 #undef RL_CASE
 #undef RL_EACH
+    return strays;
 }
 
 #endif

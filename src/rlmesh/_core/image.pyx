@@ -11,7 +11,7 @@ from rlmesh._core.across cimport Steps
 from rlmesh._core.arrays cimport Block, Pool, dtype_code, numeric
 from rlmesh._core.canvas cimport Canvas
 from rlmesh._core.leaf cimport BAD_CAST, Episode, Job, Leaf, Operand, fetch
-from rlmesh._core.loops cimport RL_U8, Row, rl_quantize
+from rlmesh._core.loops cimport RL_U8, Row, rl_first_stray, rl_quantize
 from rlmesh._core.resize cimport Resizer, planes_of, resizer
 from rlmesh._core.taps cimport Taps
 
@@ -22,6 +22,7 @@ cnp.import_array()
 cdef enum:
     Y, X, C
     MOST_RESIZERS = 8
+    STRAYED = 4  # an outcome, beside those that all leaves share
 
 
 @cython.final
@@ -36,7 +37,7 @@ cdef class ImageLeaf(Leaf):
     cdef tuple keys
     cdef object decode, prepare
     cdef int[3] dims
-    cdef bint channels_first, flip_rows, flip_columns, swap_channels, black_start
+    cdef bint channels_first, flip_rows, flip_columns, swap_channels, black_start, unbounded
     cdef double low, span
     cdef Taps rows, columns
     cdef int top, left, depth
@@ -52,7 +53,8 @@ cdef class ImageLeaf(Leaf):
         self.decode, self.prepare = decode, prepare
         self.dims = [camera.height, camera.width, camera.channels]
         self.channels_first = camera.layout == "chw"
-        self.low, self.span = camera.bounds[0], camera.bounds[1] - camera.bounds[0]
+        black, white = camera.black_and_white
+        self.low, self.span, self.unbounded = black, white - black, camera.bounds is None
         self.flip_rows, self.flip_columns = plan.flip_rows, plan.flip_columns
         self.swap_channels = plan.swap_channels
         self.top, self.left = plan.rows.before, plan.columns.before
@@ -128,7 +130,9 @@ cdef class ImageLeaf(Leaf):
 
     cdef int run(self, Job* job, char* scratch) noexcept nogil:
         if job.operands[0].data != job.operands[1].data:
-            self.pack(job.operands, <uint8_t*>job.operands[1].data)
+            job.bad_value = self.pack(job.operands, <uint8_t*>job.operands[1].data)
+            if job.bad_value:
+                return STRAYED
         # The slot overwritten holds a frame too old to be wanted, so a failed step leaves no trace.
         cdef char* out = self.slot(job, job.step) if job.window else job.out
         if not self.draw(job, out, scratch):
@@ -141,17 +145,27 @@ cdef class ImageLeaf(Leaf):
         """One if a row is a single evenly spaced run; otherwise each channel is such a run."""
         return 1 if frame.strides[X] == self.dims[C] * frame.strides[C] else self.dims[C]
 
-    cdef void pack(self, const Operand* frame, uint8_t* out) noexcept nogil:
-        """Copies a frame of any type and strides to dense uint8 rows."""
+    cdef double pack(self, const Operand* frame, uint8_t* out) noexcept nogil:
+        """Copies a frame of any type and strides to dense uint8 rows.
+
+        Returns 0, or the first float of a camera with no bounds that is outside 0 to 1.
+        """
         cdef int planes = self.planes_to_pack(frame), y, plane
         cdef Py_ssize_t run = <Py_ssize_t>self.dims[X] * self.dims[C] // planes
         cdef Py_ssize_t step = frame.strides[X if run == self.dims[X] else C]
         cdef const char* row
+        cdef double stray
         for y in range(self.dims[Y]):
             for plane in range(planes):
                 row = frame.data + y * frame.strides[Y] + plane * frame.strides[C]
-                rl_quantize(self.canvas.avx2, row, step, out, run, frame.dtype, self.low, self.span)
+                if rl_quantize(
+                    self.canvas.avx2, row, step, out, run, frame.dtype, self.low, self.span
+                ) and self.unbounded:
+                    stray = rl_first_stray(row, step, run, frame.dtype)
+                    if stray:
+                        return stray
                 out += run
+        return 0
 
     cdef bint draw(self, Job* job, char* out, char* scratch) noexcept nogil:
         cdef Operand* view = job.operands + 1
@@ -188,6 +202,12 @@ cdef class ImageLeaf(Leaf):
             out += self.canvas.size
 
     cdef report(self, Job* job, int outcome):
+        if outcome == STRAYED:
+            raise ValueError(
+                f"{self.what} has the pixel value {job.bad_value:g}, but a float frame must be "
+                "within 0 to 1 unless its Box has the same finite bounds for all pixels; give it "
+                "the bounds of black and white, such as Box(0, 255, ...)"
+            )
         raise ValueError(
             f"model input {self.name!r} has a pixel that {cnp.PyArray_DescrFromType(self.typenum)} "
             "cannot hold; ask for a wider dtype"

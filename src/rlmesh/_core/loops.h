@@ -166,10 +166,10 @@ static inline void rl_widen(int avx2, const uint8_t *in, void *out, ptrdiff_t n,
     rl_widen_loop(in, out, n, dtype);
 }
 
-static inline void rl_quantize(int avx2, const char *in, ptrdiff_t step, uint8_t *out, ptrdiff_t n,
-                               int dtype, double low, double span) {
+static inline int rl_quantize(int avx2, const char *in, ptrdiff_t step, uint8_t *out, ptrdiff_t n,
+                              int dtype, double low, double span) {
     RL_TRY_AVX2(avx2, rl_quantize_avx2(in, step, out, n, dtype, low, span));
-    rl_quantize_loop(in, step, out, n, dtype, low, span);
+    return rl_quantize_loop(in, step, out, n, dtype, low, span);
 }
 
 #endif

@@ -30,5 +30,6 @@ cdef extern from "loops.h" nogil:
                       float span, const float* mean, const float* std)
     Py_ssize_t rl_cast(bint avx2, const float* values, void* out, Py_ssize_t n, int dtype)
     void rl_widen(bint avx2, Row levels, void* out, Py_ssize_t n, int dtype)
-    void rl_quantize(bint avx2, const char* values, Py_ssize_t step, uint8_t* out, Py_ssize_t n,
+    double rl_first_stray(const char* values, Py_ssize_t step, Py_ssize_t n, int dtype)
+    bint rl_quantize(bint avx2, const char* values, Py_ssize_t step, uint8_t* out, Py_ssize_t n,
                      int dtype, double low, double span)

@@ -130,11 +130,12 @@ RL_AVX2 void rl_widen_avx2(const uint8_t *in, void *out, ptrdiff_t n, int dtype)
     rl_widen_loop(in, out, n, dtype);
 }
 
-RL_AVX2 void rl_quantize_avx2(const char *in, ptrdiff_t step, uint8_t *out, ptrdiff_t n, int dtype,
-                              double low, double span) {
+RL_AVX2 int rl_quantize_avx2(const char *in, ptrdiff_t step, uint8_t *out, ptrdiff_t n, int dtype,
+                             double low, double span) {
     const int dense = (dtype == RL_F32 && step == 4) || (dtype == RL_F64 && step == 8);
     if (!dense || n < 8) return rl_quantize_loop(in, step, out, n, dtype, low, span);
-    const __m256d top = _mm256_set1_pd(255);
+    const __m256d top = _mm256_set1_pd(255), beyond = _mm256_set1_pd(256);
+    __m128i seen = _mm_setzero_si128(); /* a level that packing will clamp has a high byte */
     RL_VECTORS(i, n, 8) {
         __m128i levels[2];
         for (int j = 0; j < 2; j++) {
@@ -144,9 +145,11 @@ RL_AVX2 void rl_quantize_avx2(const char *in, ptrdiff_t step, uint8_t *out, ptrd
             v = _mm256_sub_pd(v, _mm256_set1_pd(low));
             if (span != 1) v = _mm256_div_pd(v, _mm256_set1_pd(span));
             /* The minimum keeps a NaN, which converts to a negative number and so packs to 0. */
-            levels[j] = _mm256_cvtpd_epi32(_mm256_min_pd(top, _mm256_mul_pd(v, top)));
+            levels[j] = _mm256_cvtpd_epi32(_mm256_min_pd(beyond, _mm256_mul_pd(v, top)));
         }
         const __m128i words = _mm_packs_epi32(levels[0], levels[1]);
         _mm_storel_epi64((__m128i *)(out + i), _mm_packus_epi16(words, words));
+        seen = _mm_or_si128(seen, words);
     }
+    return !_mm_testz_si128(seen, _mm_set1_epi16(-256));
 }

@@ -9,7 +9,7 @@ cdef struct Op:
     Code code
     Py_ssize_t at, count  # the elements that it writes
     Py_ssize_t operand, start
-    float a, b, c, d
+    float a, b
     const void* table
     Encoding source, target
 

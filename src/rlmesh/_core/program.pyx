@@ -112,9 +112,16 @@ cdef class Program:
         cdef Op* op = self.add(ROTATE, width_of(wanted))
         op.source, op.target, op.table = given, wanted, post
 
-    def remap(self, float low, float high, float to_low, float to_high):
-        cdef Op* op = self.add(REMAP, self.width - self.at)
-        op.a, op.b, op.c, op.d = low, high - low, to_high - to_low, to_low
+    def remap(self, sources, targets):
+        """Each is a (low, high) for each element, or one for all."""
+        cdef Py_ssize_t count = self.width - self.at
+        low, high = np.full((count, 2), sources, np.float32).T
+        to_low, to_high = np.full((count, 2), targets, np.float32).T
+        rows = np.array([low, high - low, to_high - to_low, to_low], order="C")
+        for i in np.flatnonzero(low == high):  # a source with no width maps to the middle
+            rows[1:, i] = 1, 0, to_low[i] + rows[2, i] / 2
+        cdef const void* table = self.keep(rows)
+        self.add(REMAP, count).table = table
 
     def scale(self, values):
         cdef const void* table = self.keep(np.full(self.width - self.at, values, np.float32))
@@ -124,9 +131,10 @@ cdef class Program:
         cdef const void* table = self.keep(np.full(self.width - self.at, values, np.float32))
         self.add(SHIFT, self.width - self.at).table = table
 
-    def sign(self, float negative, float zero, float positive):
-        cdef Op* op = self.add(SIGN, self.width - self.at)
-        op.a, op.b, op.c = negative, zero, positive
+    def sign(self, outputs):
+        """`outputs` has a (negative, zero, positive) for each element, or one for all."""
+        cdef const void* table = self.keep(np.full((self.width - self.at, 3), outputs, np.float32))
+        self.add(SIGN, self.width - self.at).table = table
 
     def clamp(self, float low, float high):
         cdef Op* op = self.add(CLAMP, self.width - self.at)
@@ -135,9 +143,10 @@ cdef class Program:
     cdef int run(self, const Operand* operands, float* work) noexcept nogil:
         """Leaves the vector at the start of `work`, which holds `room` floats. NaN stays NaN."""
         cdef int outcome = 0
-        cdef Py_ssize_t i, index
+        cdef Py_ssize_t i, index, n
         cdef Op* op
         cdef float* v
+        cdef const float* t
         for index in range(self.length):
             op = self.ops + index
             v = work + op.at
@@ -155,8 +164,9 @@ cdef class Program:
                 if not convert(op.source, op.target, <const double*>op.table, v):
                     outcome = DEGENERATE
             elif op.code == REMAP:
-                for i in range(op.count):
-                    v[i] = (v[i] - op.a) / op.b * op.c + op.d
+                t, n = <const float*>op.table, op.count
+                for i in range(n):
+                    v[i] = (v[i] - t[i]) / t[n + i] * t[2 * n + i] + t[3 * n + i]
             elif op.code == SCALE:
                 for i in range(op.count):
                     v[i] *= (<const float*>op.table)[i]
@@ -165,7 +175,8 @@ cdef class Program:
                     v[i] += (<const float*>op.table)[i]
             elif op.code == SIGN:
                 for i in range(op.count):
-                    v[i] = op.a if v[i] < 0 else op.c if v[i] > 0 else op.b if v[i] == 0 else v[i]
+                    t = <const float*>op.table + 3 * i
+                    v[i] = t[0] if v[i] < 0 else t[2] if v[i] > 0 else t[1] if v[i] == 0 else v[i]
             else:
                 for i in range(op.count):
                     v[i] = op.a if v[i] < op.a else op.b if v[i] > op.b else v[i]

@@ -104,13 +104,13 @@ def _program(
             case plans.Rotate(given, wanted, post) if post:
                 program.rotate(given, wanted, post.encoding, post.value)
             case plans.Remap(old, new):
-                program.remap(*old, *new)
+                program.remap(old, new)
             case plans.Scale(by):
                 program.scale(by)
             case plans.Shift(by):
                 program.shift(by)
-            case plans.Sign(negative, zero, positive):
-                program.sign(negative, zero, positive)
+            case plans.Sign(outputs):
+                program.sign(outputs)
             case plans.Clamp(bounds):
                 program.clamp(*bounds)
     if clip is not None:

@@ -53,7 +53,7 @@ def _image(plan: plans.ImagePlan) -> Iterator[str]:
     else:
         yield f"absent {camera.role!r} ({size} of level {plan.blank})"
     if camera.dtype.startswith("float"):
-        yield f"map {_numbers(camera.bounds)} to levels (0, 255)"
+        yield f"map {_numbers(camera.black_and_white)} to levels (0, 255)"
     if plan.flip_rows and plan.flip_columns:
         yield "turn 180 degrees"
     elif plan.flip_rows or plan.flip_columns:
@@ -96,19 +96,26 @@ def _op(op: plans.Op) -> str:
             then = f" turned by {post.encoding} {_numbers(post.value)}" if post else ""
             return f"{given} to {wanted}{then}"
         case plans.Remap(old, new):
-            return f"map {_numbers(old)} to {_numbers(new)}"
+            return f"map {_each(old)} to {_each(new)}"
         case plans.Scale(by):
             return "invert" if by == -1 else f"times {_numbers(by)}"
         case plans.Shift(by):
             return f"minus {-by:g}" if isinstance(by, float) and by < 0 else f"plus {_numbers(by)}"
-        case plans.Sign(negative, zero, positive):
-            return f"binary ({negative:g} below zero, {zero:g} at it, {positive:g} above)"
+        case plans.Sign(outputs):
+            negative, zero, positive = map(_each, zip(*outputs, strict=True))
+            return f"binary ({negative} below zero, {zero} at it, {positive} above)"
     assert isinstance(op, plans.Clamp)
     return _clip(op.bounds)[0]
 
 
 def _clip(bounds: Range | None) -> list[str]:
     return [f"clip to {_numbers(bounds)}"] if bounds else []
+
+
+def _each(values: Sequence[float | Range]) -> str:
+    """One value that is for all the elements, or the list of their own."""
+    text = ", ".join(map(_numbers, values))
+    return text if len(values) == 1 else f"[{text}]"
 
 
 def _numbers(values: float | Sequence[float]) -> str:

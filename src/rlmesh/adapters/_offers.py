@@ -13,6 +13,7 @@ from rlmesh.adapters._actions import Action, Actuator
 from rlmesh.adapters._encodings import ROTATION_DIMS, CustomEncoding, known_encodings
 from rlmesh.adapters._errors import AdapterResolutionError, Notes
 from rlmesh.adapters._plan import Camera, Load, Placed, Vector
+from rlmesh.adapters._ranges import Ranges, bounds_of, shared_bounds
 from rlmesh.adapters._roles import ROLE_WIDTHS, Range, is_ad_hoc, role_name
 from rlmesh.adapters._tags import Field, ImageTag, Split, StateTag, TextTag, _LaterTag
 from rlmesh.adapters._tree import Keys, path_name
@@ -26,12 +27,12 @@ _CONTAINERS = (spaces.Dict, spaces.Tuple, spaces.Sequence, spaces.Graph, spaces.
 
 @dataclass(frozen=True, slots=True)
 class Offer(Generic[Tag, Source]):
-    """A declaration, where its values are found, and their range if they have one."""
+    """A declaration, where its values are found, and their ranges if the env gives any."""
 
     what: str
     tag: Tag
     source: Source
-    range: Range | None = None
+    ranges: Ranges = (None,)
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,8 +86,8 @@ def env_actuators(action: Action, space: Any, notes: Notes) -> list[Offer[Actuat
             )
         if offer.tag.role is not None:
             _note_ad_hoc(offer.what, offer.tag.role, notes)
-        span = _env_range(offer.what, offer.tag.range, space, offer.source)
-        offers.append(Offer(offer.what, offer.tag, offer.source, span))
+        ranges = _env_ranges(offer.what, offer.tag.range, space, offer.source)
+        offers.append(Offer(offer.what, offer.tag, offer.source, ranges))
     return offers
 
 
@@ -99,7 +100,7 @@ def actuators(action: Action, side: str) -> Iterator[Offer[Actuator, Load]]:
     for actuator in action.components:
         what = f"{side} actuator {role_name(actuator.role, actuator.part)}"
         _check_width(what, actuator, actuator.dim)
-        yield Offer(what, actuator, Load(None, start, actuator.dim), actuator.range)
+        yield Offer(what, actuator, Load(None, start, actuator.dim))
         start += actuator.dim
 
 
@@ -134,8 +135,9 @@ def _camera(what: str, keys: Keys, tag: ImageTag, space: Any, notes: Notes) -> C
             f"{what} has {shape[2]} channels as {tag.layout} {space.shape}; "
             f"should its tag say layout={other!r}?"
         )
-    bounds = _uniform_bounds(space, slice(None)) or (0.0, 1.0)
-    return Camera(keys, tag.role, *shape, tag.layout, np.dtype(space.dtype).name, bounds)
+    return Camera(
+        keys, tag.role, *shape, tag.layout, np.dtype(space.dtype).name, shared_bounds(space)
+    )
 
 
 def _states(
@@ -157,7 +159,7 @@ def _states(
             name = f"{what}[{start}:{start + width}]" if isinstance(tag, Split) else what
             _check_width(name, member, width)
             load = Load(vector, start, width)
-            yield Offer(name, member, load, _env_range(name, member.range, space, load))
+            yield Offer(name, member, load, _env_ranges(name, member.range, space, load))
         start += width
 
 
@@ -174,25 +176,16 @@ def _check_width(what: str, tag: StateTag | Field | Actuator, width: int) -> Non
             )
 
 
-def _uniform_bounds(space: Any, elements: slice) -> Range | None:
-    if not isinstance(space, spaces.Box):
-        return None
-    low, high = space.low.ravel()[elements], space.high.ravel()[elements]
-    if not low.size or (low != low[0]).any() or (high != high[0]).any():
-        return None
-    return (float(low[0]), float(high[0])) if np.isfinite([low[0], high[0]]).all() else None
-
-
-def _env_range(what: str, declared: Range | None, space: Any, load: Load) -> Range | None:
-    bounds = _uniform_bounds(space, slice(load.start, load.start + load.count))
-    if declared is not None and bounds is not None:
-        pairs = zip(declared, bounds, strict=True)
+def _env_ranges(what: str, declared: Range | None, space: Any, load: Load) -> Ranges:
+    bounds = bounds_of(space, slice(load.start, load.start + load.count))
+    if declared is not None and len(bounds) == 1 and bounds[0] is not None:
+        pairs = zip(declared, bounds[0], strict=True)
         if not all(math.isclose(a, b, rel_tol=1e-6, abs_tol=1e-6) for a, b in pairs):
             raise AdapterResolutionError(
-                f"{what} declares range {declared}, but its space has bounds {bounds}; "
+                f"{what} declares range {declared}, but its space has bounds {bounds[0]}; "
                 "correct one, or leave the range out"
             )
-    return declared or bounds
+    return (declared,) if declared else bounds
 
 
 def _note_ad_hoc(what: str, role: str, notes: Notes) -> None:

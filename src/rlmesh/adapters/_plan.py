@@ -32,7 +32,12 @@ class Camera(Placed):
     channels: int
     layout: str = "hwc"
     dtype: str = "uint8"
-    bounds: Range = (0.0, 1.0)  # the floats that stand for levels 0 and 255
+    bounds: Range | None = None
+
+    @property
+    def black_and_white(self) -> Range:
+        """The floats that stand for levels 0 and 255. With no bounds, each frame is checked."""
+        return self.bounds or (0.0, 1.0)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -137,8 +142,13 @@ class Rotate:
 
 @dataclass(frozen=True, slots=True)
 class Remap:
-    source: Range
-    target: Range
+    """Each side has a range for each element, or one for all.
+
+    An element whose source has no width goes to the middle of its target.
+    """
+
+    sources: tuple[Range, ...]
+    targets: tuple[Range, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,11 +163,9 @@ class Shift:
 
 @dataclass(frozen=True, slots=True)
 class Sign:
-    """The value emitted for each sign."""
+    """The values emitted below zero, at it and above it: for each element, or once for all."""
 
-    negative: float
-    zero: float
-    positive: float
+    outputs: tuple[tuple[float, float, float], ...]
 
 
 @dataclass(frozen=True, slots=True)

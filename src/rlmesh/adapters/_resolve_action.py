@@ -20,6 +20,7 @@ from rlmesh.adapters._plan import (
     Fill,
     Load,
     Op,
+    Pick,
     Piece,
     Rewrite,
     Rotate,
@@ -27,10 +28,13 @@ from rlmesh.adapters._plan import (
     Shift,
     Sign,
 )
-from rlmesh.adapters._resolve_vector import check_custom, paired_encodings, remap, scale_and_offset
+from rlmesh.adapters._ranges import collapsed, lacking, picked, remap
+from rlmesh.adapters._resolve_vector import check_custom, paired_encodings, scale_and_offset
 from rlmesh.adapters._roles import Range, role_name
 
 Side = Offer[Actuator, Load]
+
+_SIGNS: Range = (-1.0, 1.0)
 
 
 def plan_action(
@@ -82,29 +86,42 @@ def _mapping(model: Side, env: Side, notes: Notes) -> list[Op]:
         raise AdapterResolutionError(
             f"{model.what} or {env.what} has a threshold, but neither is binary; pass binary=True"
         )
-    # Such an env cannot take -1 and +1, so the choice is made about zero and sent to its ends.
-    ends = (
-        env.range if binary and env.range and not env.range[0] <= -1 < 1 <= env.range[1] else None
-    )
-    centred: Range = (-1.0, 1.0)
-    if ends and (model.range or not has_threshold):
-        ops += remap(model.what, model.range or ends, centred)
-    elif model.range and env.range:
-        ops += remap(model.what, model.range, env.range)
-    elif model.range:
-        notes.info(f"{model.what} has a range, but {env.what} has none to map it to")
-
-    ops += _adjust(model, env.tag.dim)
+    to_env_order: list[Pick] = []
+    ranges = env.ranges  # in the model's order
     if model.tag.labels is not None:
         check_labels(model.what, model.tag.labels, env)
-        ops += reorder(model.tag.labels, env.tag.labels or ())
-    ops += _adjust(env, env.tag.dim)
+        to_env_order = reorder(model.tag.labels, env.tag.labels or ())
+        ranges = picked(ranges, reorder(env.tag.labels or (), model.tag.labels))
+
+    def mapped(own: Range | None) -> tuple[Range | None, Range | None]:
+        if binary and _lacks_signs(own) and (model.tag.range or not has_threshold):
+            return model.tag.range or own, _SIGNS
+        return model.tag.range, own
+
+    if binary or model.tag.range:
+        ops += remap(model.what, map(mapped, ranges))
+    if model.tag.range and not any(ranges):
+        notes.info(f"{model.what} has a range, but {env.what} has none to map it to")
+    elif model.tag.range and (unbounded := lacking(ranges)):
+        notes.caution(f"{model.what} has a range, but its elements {unbounded} have none to map to")
+
+    ops += [*_adjust(model, env.tag.dim), *to_env_order, *_adjust(env, env.tag.dim)]
     if binary:
-        low, high = ends or centred
-        ops.append(Sign(low, high if has_threshold else low if ends else 0.0, high))
+        ops.append(Sign(collapsed(_binary_outputs(own, has_threshold) for own in env.ranges)))
     if env.tag.clip and env.tag.range:
         ops.append(Clamp(env.tag.range))
     return ops
+
+
+def _lacks_signs(own: Range | None) -> bool:
+    """If it cannot take -1 and +1, a binary choice is made about zero and sent to its ends."""
+    return own is not None and not own[0] <= -1 < 1 <= own[1]
+
+
+def _binary_outputs(own: Range | None, has_threshold: bool) -> tuple[float, float, float]:
+    ends = own if _lacks_signs(own) else None
+    low, high = ends or _SIGNS
+    return low, high if has_threshold else low if ends else 0.0, high
 
 
 def _rotation(model: Side, env: Side) -> list[Op]:

@@ -100,7 +100,8 @@ def _view(
                 f"{what} needs {channels} channels for {option}, but {offer.what} has "
                 f"{camera.channels} as {camera.layout}; check the tag's layout, or drop the option"
             )
-    if camera.dtype.startswith("float") and not 0 < camera.bounds[1] - camera.bounds[0] < 1e38:
+    black, white = camera.black_and_white
+    if camera.dtype.startswith("float") and not 0 < white - black < 1e38:
         raise AdapterResolutionError(
             f"{what} cannot tell black from white in {offer.what}, whose bounds are "
             f"{camera.bounds}; give its Box the bounds of its pixels"

@@ -1,6 +1,7 @@
 """Plans a state input: a piece for each part, then the shape of the whole."""
 
 import math
+from collections.abc import Sequence
 
 from rlmesh.adapters import _limits
 from rlmesh.adapters._binding import (
@@ -12,19 +13,19 @@ from rlmesh.adapters._binding import (
     reorder,
 )
 from rlmesh.adapters._encodings import ROTATION_DIMS, CustomEncoding
-from rlmesh.adapters._errors import AdapterResolutionError
+from rlmesh.adapters._errors import AdapterResolutionError, Notes
 from rlmesh.adapters._inputs import Concat, Constant, State, options_set, parts_of
 from rlmesh.adapters._offers import Offer
 from rlmesh.adapters._plan import Fill, Load, Op, Pick, Piece, Rewrite, Rotate, StatePlan
+from rlmesh.adapters._ranges import Ranges, lacking, picked, remap
 from rlmesh.adapters._resolve_vector import (
     DTYPES,
     check_custom,
     encodings_of,
     paired_encodings,
-    remap,
     scale_and_offset,
 )
-from rlmesh.adapters._roles import role_name
+from rlmesh.adapters._roles import Range, role_name
 from rlmesh.adapters._tags import Field, StateTag
 from rlmesh.adapters._tree import Keys
 
@@ -52,7 +53,7 @@ def plan_state(what: str, keys: Keys, leaf: State | Concat, context: Context) ->
                 absent.append(part.role)
             else:
                 piece = _observed(name, part, offer, context)
-                if part.range and not offer.range:
+                if part.range and not any(_ranges_after(piece.ops, offer)):
                     unmapped.append(part.role)
                 if part.range and float in (type(part.scale), type(part.offset)):
                     rescaled.append(part.role)
@@ -113,10 +114,27 @@ def _observed(
         )
     if len(wanted) != width:
         ops.append(Pick(wanted))
-    if part.range and env.range:
-        ops += remap(what, env.range, part.range)
+    if part.range:
+        ops += _to_range(what, _ranges_after(ops, env), part.range, context.notes)
     ops += scale_and_offset(what, part, len(wanted))
     return Piece(role_name(env.tag.role, env.tag.part), len(wanted), tuple(ops))
+
+
+def _ranges_after(ops: Sequence[Op], env: Offer[StateTag | Field, Load]) -> Ranges:
+    """The elements of a converted rotation are new ones, so only a range shared by all holds."""
+    is_converted = any(isinstance(op, Rotate) for op in ops)
+    return (None,) if is_converted and len(env.ranges) > 1 else picked(env.ranges, ops)
+
+
+def _to_range(what: str, ranges: Ranges, target: Range, notes: Notes) -> list[Op]:
+    ops = remap(what, ((source, target) for source in ranges))
+    if unbounded := lacking(ranges):
+        notes.caution(f"{what} has a range, but its elements {unbounded} have none to map from")
+    if fixed := [index for index, one in enumerate(ranges) if one and one[0] == one[1]]:
+        notes.caution(
+            f"{what} has the middle of its range for the elements {fixed}, whose bounds are equal"
+        )
+    return ops
 
 
 def _absent(what: str, part: State, context: Context) -> Piece:

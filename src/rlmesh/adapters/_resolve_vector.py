@@ -9,8 +9,7 @@ from rlmesh.adapters._encodings import ROTATION_DIMS, CustomEncoding, known_enco
 from rlmesh.adapters._errors import AdapterResolutionError
 from rlmesh.adapters._inputs import State
 from rlmesh.adapters._offers import Offer
-from rlmesh.adapters._plan import Op, Remap, Scale, Shift
-from rlmesh.adapters._roles import Range
+from rlmesh.adapters._plan import Op, Scale, Shift
 
 DTYPES: Final = (
     *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
@@ -46,17 +45,6 @@ def paired_encodings(what: str, encoding: Any, env: Offer[Any, Any]) -> tuple[st
     if not wanted:
         return None
     return offered[0], offered[0] if offered[0] in wanted else wanted[0]
-
-
-def remap(what: str, source: Range, target: Range) -> list[Op]:
-    with np.errstate(over="ignore"):
-        span = np.float32(source[1]) - np.float32(source[0])
-    if not 0 < span < np.inf:
-        raise AdapterResolutionError(
-            f"{what} cannot be mapped from the range {source}, whose width is {span} in float32; "
-            "correct that range, or declare none on the model's side"
-        )
-    return [] if source == target else [Remap(source, target)]
 
 
 def scale_and_offset(what: str, declaration: State | Actuator, width: int) -> list[Op]:
