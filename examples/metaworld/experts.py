@@ -19,5 +19,5 @@ class Experts(rlmesh.Model):
         if not state:  # the reset's info names the task
             state["expert"] = ENV_POLICY_MAP[context["info"]["task"]]()
             state["random"] = np.random.default_rng(context["predict_seed"])
-        action = np.clip(state["expert"].get_action(observation), -1, 1)
+        action = np.clip(state["expert"].get_action(observation[:39]), -1, 1)  # without a one-hot
         return np.clip(action + self.noise * state["random"].normal(size=4), -1, 1).astype("f4")

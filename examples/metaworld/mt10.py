@@ -9,5 +9,6 @@ class MT10(rlmesh.EnvFactory):
     def enumerate_variants(cls):
         return [rlmesh.Variant(task, {"task": task}) for task in TASKS]
 
-    def make(self, task="reach-v3", render_mode=None):
-        return MetaWorld(task, render_mode=render_mode)  # trial i is goal i
+    def make(self, task="reach-v3", render_mode=None, use_one_hot=False):
+        # Trial i is the task's goal i in metaworld.MT10(seed=0).
+        return MetaWorld(task, render_mode=render_mode, use_one_hot=use_one_hot)

@@ -38,6 +38,8 @@ class Protocol:
     """More to note of each episode, each a function of the env as the episode ends."""
     backend_field: str | None = None
     """Which field of the env's `substrate_fingerprint()` is a record's `backend`."""
+    superseded: Mapping[int | str, str] = field(default_factory=dict, hash=False)
+    """Earlier versions of the same block, whose records still verify, and how each one differed."""
 
     def __post_init__(self) -> None:
         whole_number("episodes", self.episodes, 1)
@@ -52,6 +54,7 @@ class Protocol:
             "exempt": tuple(self.exempt),
             "official_config": MappingProxyType(copy.deepcopy(dict(self.official_config))),
             "columns": MappingProxyType(dict(self.columns)),
+            "superseded": MappingProxyType({str(k): how for k, how in self.superseded.items()}),
         }
         for name, value in frozen.items():
             object.__setattr__(self, name, value)

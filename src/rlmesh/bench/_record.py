@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rlmesh.bench._config import as_data, violations
 from rlmesh.bench._protocol import COLUMNS, Protocol
 from rlmesh.bench._registry import get_protocol, protocol_names
 from rlmesh.results import EpisodeResult, intervals
@@ -96,14 +97,28 @@ def _faults(summary: Mapping[str, Any], table: str | None) -> Iterator[str]:
         yield "episode_rewards are not the rows' rewards"
     if table is not None and _cells(table) != _cells(_csv_of(rows)):
         yield "the CSV beside it has other rows"
-    if record["protocol"] in protocol_names():  # a name that merely looks like code is not loaded
-        protocol = get_protocol(record["protocol"])
-        official = (protocol.episodes, protocol.seed_base) == (len(rows), record["seed_base"])
-        known = not protocol.tasks or record["task"] in protocol.tasks
-        official &= str(protocol.version) == str(record["eval_protocol_version"])
-        official &= record["backend"] == (record["substrate"].get(protocol.backend_field) or "none")
-        if not (official and known):
-            yield f"that is not an official block of {protocol.name}, version {protocol.version}"
+    if protocol := _installed(record):
+        yield from _departures(protocol, summary)
+
+
+def _installed(record: Mapping[str, Any]) -> Protocol | None:
+    name = record["protocol"]  # one that merely looks like code is not loaded
+    return get_protocol(name) if name in protocol_names() else None
+
+
+def _departures(protocol: Protocol, summary: Mapping[str, Any]) -> Iterator[str]:
+    record = summary["record"]
+    version = str(record["eval_protocol_version"])
+    official = (protocol.episodes, protocol.seed_base) == (record["episodes"], record["seed_base"])
+    official &= not protocol.tasks or record["task"] in protocol.tasks
+    official &= version == str(protocol.version) or version in protocol.superseded
+    official &= record["backend"] == (record["substrate"].get(protocol.backend_field) or "none")
+    if not official:
+        yield f"that is not an official block of {protocol.name}, version {protocol.version}"
+    elif version == str(protocol.version) and record["task"] in protocol.official_config:
+        config = as_data(protocol.official_config[record["task"]])
+        for violation in violations(protocol, config, summary["env_config"]):
+            yield f"its env is not that of version {version} ({violation})"
 
 
 def _cells(table: str) -> list[list[str]]:
@@ -111,7 +126,10 @@ def _cells(table: str) -> list[list[str]]:
 
 
 def verify(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Recompute a saved record from its rows, and return it. A ValueError says what is wrong."""
+    """Recompute a saved record from its rows, and return it. A ValueError says what is wrong.
+
+    One of an earlier version of its protocol gains `superseded`, which says how that differed.
+    """
     beside = _csv_path(path)
     if any(one.exists() and one.stat().st_size > _MOST_BYTES for one in (Path(path), beside)):
         raise ValueError(f"{path} or its CSV is larger than {_MOST_BYTES >> 20} MiB")
@@ -133,4 +151,7 @@ def verify(path: str | os.PathLike[str]) -> dict[str, Any]:
         faults = [f"it is not what `rlmesh bench --out` writes ({type(error).__name__}: {error})"]
     if faults:
         raise ValueError(f"{path} is rejected: {'; '.join(faults)}")
-    return dict(summary["record"])
+    record = dict(summary["record"])
+    protocol = _installed(record)
+    how = protocol and protocol.superseded.get(str(record["eval_protocol_version"]))
+    return record | ({"superseded": how} if how else {})
