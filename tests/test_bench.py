@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 from crew import Stepper, StopAfter, Walk
 
@@ -149,17 +150,18 @@ def test_a_built_env_is_closed_when_the_policy_fails(loco):
     assert loco.made[0].closes == 1
 
 
-def test_a_callables_reset_comes_before_each_episode():
+@pytest.mark.parametrize("given", [lambda policy: policy, lambda policy: policy.__call__])
+def test_a_callables_reset_comes_before_each_episode(given):
     class Policy:
         def reset(self):
             log.append("reset")
 
         def __call__(self, timestep):
-            log.append(timestep.step)
+            log.append(timestep.low_dim_obs[1])
             return 1
 
     log = []
-    evaluate(Policy(), episodes=2, **BIGYM)
+    evaluate(given(Policy()), episodes=2, **BIGYM)
 
     assert log == ["reset", 0, 1, 2] * 2
 
@@ -326,7 +328,7 @@ def test_objects_in_a_config_are_told_apart_by_class_and_state():
 
 
 def test_a_model_gets_the_fields_of_a_timestep_that_has_no_observation():
-    model = rlmesh.Model(lambda observation: float(observation["low_dim_obs"][0] < 50))
+    model = rlmesh.Model(lambda observation: np.float32(observation["low_dim_obs"][:1] < 50))
 
     assert (
         evaluate(model, success=rlmesh.bench.BIGYM2.success, **BIGYM)["record"]["success_rate"]

@@ -1,9 +1,8 @@
-"""Old Gym and dm_env envs, seen through Gymnasium's interface."""
+"""Old Gym, dm_env and BiGym2 envs, seen through Gymnasium's interface."""
 
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +17,18 @@ def is_dm_env(env: Any) -> bool:
     return not hasattr(env, "action_space") and callable(getattr(env, "action_spec", None))
 
 
+def _is_bigym(env: Any) -> bool:
+    """BiGym2 has a space for each of two parts of an observation, and none for the whole."""
+    parts = ("low_dim_observation_space", "rgb_observation_space")
+    return not hasattr(env, "observation_space") and any(hasattr(env, part) for part in parts)
+
+
+def render_mode_of(env: Any) -> str | None:
+    """BiGym2 declares none, though its `render()` gives a frame."""
+    undeclared = "rgb_array" if _is_bigym(env) and hasattr(env, "render") else None
+    return getattr(env, "render_mode", undeclared)
+
+
 def spaces_of(env: Any) -> tuple[Any, Any]:
     """The observation and action spaces as Gymnasium's, or None where the env has none."""
     if is_dm_env(env):
@@ -25,6 +36,8 @@ def spaces_of(env: Any) -> tuple[Any, Any]:
     observation, action = (
         getattr(env, f"{side}_space", None) for side in ("observation", "action")
     )
+    if _is_bigym(env):  # its timesteps have further fields, which no space describes
+        observation = spaces.Opaque("the fields of a timestep")
     return _from_old_gym(observation), _from_old_gym(action)
 
 
@@ -112,12 +125,6 @@ def seeded_reset(env: Any) -> Callable[[int | None, dict[str, Any] | None], Any]
             keywords["seed"] = seed
         elif seeder := _seeder(env):
             seeder(seed)
-        else:
-            warnings.warn(
-                f"{type(env).__name__} cannot be seeded: its reset() takes no `seed` and it has "
-                "no seed() method, so its episodes will not follow the seeds given",
-                stacklevel=2,
-            )
         result = env.reset(**keywords)
         if hasattr(env, "num_envs") and isinstance(result, tuple) and isinstance(result[-1], list):
             raise TypeError("a vector env's infos must be a dict; leave out DictInfoToList")
@@ -165,7 +172,7 @@ def ending_of(timestep: Any) -> tuple[Any, bool, bool]:
     return 0.0 if timestep.reward is None else timestep.reward, terminated, ended and not terminated
 
 
-def five_tuple(result: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+def five_tuple(result: Any) -> tuple[Any, Any, Any, bool, dict[str, Any]]:
     """Gymnasium's form of a step that came back as a timestep or as old Gym's four items."""
     if hasattr(result, "last"):
         return _observation_in(result), *ending_of(result), {}
@@ -179,4 +186,4 @@ def five_tuple(result: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         )
     observation, reward, done, info = result
     truncated = bool(done) and bool(info.get("TimeLimit.truncated", False))
-    return observation, reward, bool(done) and not truncated, truncated, info
+    return observation, reward, False if truncated else done, truncated, info

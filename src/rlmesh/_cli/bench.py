@@ -17,13 +17,13 @@ from rlmesh.results.text import percent_range, printable
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 
-def _policy(word: str, keywords: dict[str, Any]) -> Any:
+def _callable(flag: str, kind: str, word: str) -> Any:
     place, _, name = word.rpartition(":")
     if not (place and name):
-        raise click.UsageError(f"--policy is module:factory, such as my_policy:make, not {word!r}")
-    if not callable(factory := member(word)):
-        raise click.UsageError(f"{word} must be a function or a class that makes the policy")
-    return getattr(factory, "from_config", factory)(**keywords)
+        raise click.UsageError(f"{flag} is module:{kind}, such as my_policy:make, not {word!r}")
+    if not callable(found := member(word)):
+        raise click.UsageError(f"{flag} needs a function or a class, but {word} is neither")
+    return found
 
 
 @click.group(invoke_without_command=True, subcommand_metavar="| verify FILE")
@@ -33,6 +33,9 @@ def _policy(word: str, keywords: dict[str, Any]) -> Any:
 @click.option("--policy", metavar="MODULE:FACTORY", help="factory() returns the policy.")
 @click.option(
     "--overrides", metavar="JSON", callback=json_object, help="Fields of the env's config."
+)
+@click.option(
+    "--prepare-env", metavar="MODULE:FUNCTION", help="function(env) is called on each env built."
 )
 @click.option("--checkpoint", default="n/a", help="A label for the policy's weights.")
 @click.option(
@@ -46,6 +49,7 @@ def bench(
     context: click.Context,
     /,
     policy: str,
+    prepare_env: str | None,
     out: Path | None,
     run_dir: Path | None,
     model_kwargs: dict[str, Any],
@@ -72,7 +76,10 @@ def bench(
     protocol.check_task(task)
     keywords = own | run_keywords(flags)
     prepare_to_play()
-    made = _policy(policy, model_kwargs)
+    if prepare_env is not None:
+        keywords["prepare_env"] = _callable("--prepare-env", "function", prepare_env)
+    factory = _callable("--policy", "factory", policy)
+    made = getattr(factory, "from_config", factory)(**model_kwargs)
     with saving((own["method"], task), run_dir, flag="--run-dir") as folder:
         summary = evaluate(made, protocol=protocol, task_name=task, out=folder, **keywords)
         if out is not None:
@@ -89,7 +96,10 @@ def verify_record(file: str) -> None:
     click.echo(
         printable(
             f"Accepted: {record.get('method')} on {record['protocol']} {record['task']}, "
+            f"version {record.get('eval_protocol_version')}, "
             f"{record['success_rate']:.1%} of {record['episodes']} episodes, 95% interval "
             f"{percent_range(record['success_interval'])}"
         )
     )
+    if "superseded" in record:
+        click.echo(printable(f"That version is superseded: {record['superseded']}."))

@@ -16,8 +16,9 @@ from rlmesh._run.options import DEFAULT_MAX_STEPS, RunOptions, whole_number
 from rlmesh.bench._config import as_data, refuse_unknown_fields
 from rlmesh.bench._protocol import Protocol
 from rlmesh.bench._record import figures_of, row_of
-from rlmesh.bench._referee import FINDINGS_KEY, Brief, Referee, RefereeFactory, unpacked
+from rlmesh.bench._referee import FINDINGS_KEY, Brief, Referee, RefereeFactory
 from rlmesh.bench._registry import get_protocol, protocol_names
+from rlmesh.bench._timestep import unpacked
 from rlmesh.results import EpisodeResult, RunResult, intervals
 from rlmesh.results.text import VERDICTS, percent_range, printable
 
@@ -25,22 +26,17 @@ _FIXED = ("seeds", "base_seed", "trial_index_base", "until_width", "close_env")
 
 
 class _Callable:
-    """`Model` would call a policy's `reset` after each episode, and a protocol calls it before."""
+    """A callable policy as an object with `predict`, which is given timesteps as they were."""
 
     def __init__(self, policy: Callable[[Any], Any]) -> None:
-        self._rlmesh_wraps, self._fresh = policy, False
-        if callable(getattr(policy, "reset", None)):
-            self._fresh, self.on_episode_end = True, self._end
-
-    def _end(self) -> None:
-        self._fresh = True
+        self._rlmesh_wraps = policy
+        owner = getattr(policy, "__self__", policy)  # of a bound method, as `Model` takes it
+        for name in ("reset", "stateless"):
+            if hasattr(owner, name):
+                setattr(self, name, getattr(owner, name))
 
     def predict(self, observation: Any) -> Any:
-        policy: Any = self._rlmesh_wraps
-        if self._fresh:
-            policy.reset()
-            self._fresh = False
-        return policy(unpacked(observation))
+        return self._rlmesh_wraps(unpacked(observation))
 
 
 class _Scribe(RunHooks):
@@ -102,6 +98,7 @@ class _Trial:
         config: Any = None,
         overrides: Mapping[str, Any] | None = None,
         env: Any = None,
+        prepare_env: Callable[[Any], object] | None = None,
         verbose: bool = True,
         **run_options: Any,
     ) -> None:
@@ -138,6 +135,8 @@ class _Trial:
         brief = Brief(
             protocol=protocol,
             task=task_name,
+            method=method,
+            prepare_env=prepare_env,
             raw=raw,
             distant=checked.uses_workers,
             judge_from=1 if unforeseen else checked.max_episode_steps or DEFAULT_MAX_STEPS,
@@ -153,6 +152,8 @@ class _Trial:
             f"{result.num_errors} episodes ended in an error": result.num_errors,
             "episodes were cut short": any(episode.cut_short for episode in result.episodes),
             "some episodes have no verdict": result.scored and result.success_rate is None,
+            "it was resumed by force, so its episodes may be of two policies or envs "
+            f"({'; '.join(result.overruled)})": result.overruled,
         }
         return "; ".join(reason for reason, applies in reasons.items() if applies) or None
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -14,14 +13,15 @@ from rlmesh._env import Env, Transition
 from rlmesh._foreign_envs import (
     can_be_seeded,
     ending_of,
-    fields_of,
     five_tuple,
+    render_mode_of,
     seeded_reset,
     start_of,
 )
 from rlmesh.adapters import ENV_METADATA_KEY
 from rlmesh.bench._config import as_data, layers_over, refuse_unknown_fields, shown_by, violations
 from rlmesh.bench._protocol import Protocol
+from rlmesh.bench._timestep import StepType, packed
 
 FINDINGS_KEY = "x.bench.v1"
 _HARMLESS_WRAPPERS = (
@@ -30,13 +30,14 @@ _HARMLESS_WRAPPERS = (
     "RecordEpisodeStatistics",
     "RecordVideo",
 )
-_PACKED = "x.timestep.v1"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Brief:
     protocol: Protocol
     task: str
+    method: str
+    prepare_env: Callable[[Any], object] | None
     raw: bool
     """The policy is a callable, which takes what the env gives: a timestep, it may be."""
     distant: bool
@@ -45,37 +46,12 @@ class Brief:
     """The run may end an episode at this step or any later, without the env's knowing."""
 
 
-class Timestep(SimpleNamespace):
-    """One that has come from a worker, with the same fields."""
-
-    def first(self) -> bool:
-        return self.__dict__[_PACKED] == "first"  # type: ignore[no-any-return]
-
-    def mid(self) -> bool:
-        return not (self.first() or self.last())
-
-    def last(self) -> bool:
-        return self.__dict__[_PACKED] == "last"  # type: ignore[no-any-return]
-
-
-def _packed(timestep: Any, place: str) -> tuple[Any, ...]:
-    """Its names and its place are keys, which a digest ignores, so it has the timestep's own."""
-    fields = fields_of(timestep)
-    values = (int(x) if isinstance(x, enum.IntEnum) else x for x in fields.values())
-    return {_PACKED: {place: None}, **dict.fromkeys(fields)}, *values
-
-
-def unpacked(observation: Any) -> Any:
-    names = observation[0] if type(observation) is tuple and observation else None
-    if not (type(names) is dict and _PACKED in names):
-        return observation
-    return Timestep(**dict(zip(names, (*names[_PACKED], *observation[1:]), strict=True)))
-
-
 class Referee:
     def __init__(self, env: Any, brief: Brief, *, given: bool = False) -> None:
         """`given`: the env is the caller's, and may not be as the protocol would have built it."""
         self._source, self._brief, self._steps = env, brief, 0
+        if brief.prepare_env is not None:
+            brief.prepare_env(env)
         self._env = inner = Env(env)
         protocol, contract = brief.protocol, inner.contract
         if contract.num_envs > 1:
@@ -99,11 +75,13 @@ class Referee:
             FINDINGS_KEY: findings,
             SUCCESS_RULE_KEY: "final" if callable(protocol.success) else protocol.success,
         }
-        self.render_mode, self.render, self.close = contract.render_mode, inner.render, inner.close
+        self.render_mode, self.render, self.close = render_mode_of(env), inner.render, inner.close
         self.may_render = inner.renders
+        # A saved run's identity takes these in, so that no record is made of another's episodes.
+        labels = {"protocol_version": protocol.version, "method": brief.method}
+        prepared = {"prepare_env": brief.prepare_env} if brief.prepare_env else {}
         self.spec = SimpleNamespace(
-            id=f"{protocol.name}/{brief.task}",
-            kwargs={"protocol_version": protocol.version, **findings},
+            id=f"{protocol.name}/{brief.task}", kwargs=labels | prepared | findings
         )
         self.observation_space, self.action_space = (
             contract.observation_space,
@@ -114,8 +92,8 @@ class Referee:
             self.metadata.pop(ENV_METADATA_KEY, None)  # they are tags of the spaces it had
             self._reset = seeded_reset(env)
 
-    def _handed_on(self, timestep: Any, place: str) -> Any:
-        return _packed(timestep, place) if self._brief.distant else timestep
+    def _handed_on(self, timestep: Any, place: StepType) -> Any:
+        return packed(timestep, place) if self._brief.distant else timestep
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._steps = 0
@@ -126,7 +104,7 @@ class Referee:
         if not self._brief.raw:
             return self._env.reset(seed, options)
         if hasattr(result := self._reset(seed, options), "last"):
-            return self._handed_on(result, "first"), {}
+            return self._handed_on(result, StepType.FIRST), {}
         return start_of(result, self._env.contract.observation_space)
 
     def _step(self, action: Any) -> Transition:
@@ -134,7 +112,7 @@ class Referee:
             return self._env.step(action)
         if hasattr(result := self._source.step(action), "last"):
             return (
-                self._handed_on(result, "last" if result.last() else "mid"),
+                self._handed_on(result, StepType.LAST if result.last() else StepType.MID),
                 *ending_of(result),
                 {},
             )
