@@ -12,7 +12,10 @@ from rigs import RLMESH, Gate
 import rlmesh
 
 os.environ.setdefault("MUJOCO_GL", "osmesa")
-os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # so that child processes find rigs.py
+# So that child processes find rigs.py, and the same rlmesh as this one.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+)
 for variable in ("RLMESH_TOKEN", "RLMESH_TLS_CA", "RLMESH_ADDRESS", "RLMESH_VALIDATION_POLICY"):
     os.environ.pop(variable, None)
 

@@ -36,6 +36,8 @@ class EnvContract:
     """Who restarts a lane, as Gymnasium's AutoresetMode spells it."""
     resets_lanes: bool = True
     """Whether one lane can be reset while the others go on."""
+    seedable: bool = True
+    """Whether the env can be given a seed."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -50,7 +52,9 @@ class EnvContract:
     def differences(self, other: EnvContract) -> list[str]:
         """The parts on which a result depends, and which differ. Other metadata may vary."""
         mine, theirs = (
-            contract.to_dict() | {key: contract.metadata.get(key) for key in _BINDING_METADATA}
+            contract.to_dict()
+            | {"seeding": contract.seedable}
+            | {key: contract.metadata.get(key) for key in _BINDING_METADATA}
             for contract in (self, other)
         )
         return [name for name in mine if name != "metadata" and mine[name] != theirs[name]]

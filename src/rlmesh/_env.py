@@ -3,33 +3,34 @@
 from __future__ import annotations
 
 import gc
+import reprlib
+import threading
 from types import SimpleNamespace
 from typing import Any
 
-import gymnasium
+import numpy as np
 
+from rlmesh._autoreset import autoreset_mode, metadata_of, parse_mode
 from rlmesh._contract import SUCCESS_RULE_KEY, EnvContract
-from rlmesh._foreign_envs import five_tuple, reset_of, spaces_of
+from rlmesh._core.checked_env import is_standard_step
+from rlmesh._core.tally import truth
+from rlmesh._foreign_envs import can_be_seeded, five_tuple, reset_of, spaces_of
 from rlmesh._frameworks import Framework, to_numpy
+from rlmesh._layers import comes_from
+from rlmesh._layers import core_of as core_of
 from rlmesh._opengl import has_current_context
+from rlmesh._success import benchmark_rule
+from rlmesh._thread_hint import hint_at_thread
 from rlmesh._values import is_image, space_leaves, value_leaves
-from rlmesh._vector import OneLane, autoreset_mode, is_vector, resets_lanes
+from rlmesh._vector import OneLane, StableBaselinesVector, resets_lanes, vector_in
 
 Transition = tuple[Any, Any, Any, Any, dict[str, Any]]
-
-# The success rule that a suite's own papers use, by the package that its envs come from.
-_SUITE_RULES = {"metaworld": "any"}
 
 
 def is_env(candidate: object) -> bool:
     return not isinstance(candidate, type) and all(
         callable(getattr(candidate, method, None)) for method in ("reset", "step")
     )
-
-
-def core_of(env: Any) -> Any:
-    """The env inside any wrappers."""
-    return getattr(env, "unwrapped", env)
 
 
 def _lane_spaces(env: Any) -> tuple[Any, Any]:
@@ -39,17 +40,26 @@ def _lane_spaces(env: Any) -> tuple[Any, Any]:
     return spaces_of(SimpleNamespace(**{side: getattr(env, f"single_{side}") for side in sides}))
 
 
-def contract_of(env: Any) -> EnvContract:
-    observation_space, action_space = _lane_spaces(env)
-    metadata = dict(getattr(env, "metadata", None) or {})
+def _is_seedable(env: Any) -> bool:
     core = core_of(env)
-    if isinstance(core, gymnasium.vector.SyncVectorEnv):
-        core = core_of(core.envs[0])
-    for ancestor in type(core).__mro__:
-        if rule := _SUITE_RULES.get(ancestor.__module__.partition(".")[0]):
-            metadata.setdefault(SUCCESS_RULE_KEY, rule)
+    if comes_from(core, "envpool"):  # its reset takes a seed, and drops it
+        return False
+    served = getattr(core, "env_contract", None)  # that of a RemoteEnv inside wrappers
+    return can_be_seeded(env) and (not isinstance(served, EnvContract) or served.seedable)
+
+
+def contract_of(env: Any, autoreset: str | None = None) -> EnvContract:
+    """`autoreset` is the mode of a vector env that does not declare one."""
+    vector = vector_in(env)
+    observation_space, action_space = _lane_spaces(env if vector is None else vector)
+    metadata = metadata_of(env)
+    if rule := benchmark_rule(env):
+        metadata.setdefault(SUCCESS_RULE_KEY, rule)
     name = getattr(getattr(env, "spec", None), "id", None)
-    count = int(getattr(env, "num_envs", 1))
+    count = int(getattr(vector, "num_envs", 1))
+    if autoreset is not None:
+        parse_mode(autoreset)
+    mode = autoreset_mode(env, autoreset) if count > 1 else EnvContract().autoreset_mode
     return EnvContract(
         id=name if isinstance(name, str) else EnvContract().id,
         num_envs=count,
@@ -57,9 +67,29 @@ def contract_of(env: Any) -> EnvContract:
         metadata=metadata,
         observation_space=observation_space,
         action_space=action_space,
-        autoreset_mode=autoreset_mode(env) if count > 1 else EnvContract().autoreset_mode,
-        resets_lanes=count == 1 or resets_lanes(env),
+        autoreset_mode=mode,
+        resets_lanes=count == 1 or resets_lanes(env, mode),
+        seedable=_is_seedable(env),
     )
+
+
+def _flag(name: str, value: Any) -> bool:
+    if (flag := truth(value)) < 0:
+        raise ValueError(
+            f"the env's {name} must be one truth value, got {reprlib.repr(value)}; return True or "
+            "False for the episode as a whole, or give a vector env a num_envs"
+        )
+    return flag == 1
+
+
+def _flags(name: str, value: Any, count: int) -> Any:
+    flags = np.asarray(value)
+    if flags.size != count or (flags.dtype != bool and min(map(truth, flags.flat)) < 0):
+        raise ValueError(
+            f"the vector env's {name} must hold one truth value for each of its {count} lanes, got "
+            f"{reprlib.repr(value)}"
+        )
+    return flags.astype(bool).reshape(count)
 
 
 class Env:
@@ -70,15 +100,28 @@ class Env:
     """
 
     def __init__(
-        self, env: Any, framework: Framework | None = None, *, fixed: bool = False
+        self,
+        env: Any,
+        framework: Framework | None = None,
+        *,
+        fixed: bool = False,
+        autoreset: str | None = None,
     ) -> None:
         self.source, self.framework = env, framework
-        self.contract = contract = contract_of(env)
-        self._squeezed = is_vector(env) and contract.num_envs == 1
+        self.contract = contract = contract_of(env, autoreset)
+        self._is_vector = vector_in(env) is not None
+        self._squeezed = self._is_vector and contract.num_envs == 1
         self._unseen, self._fixed, self._converts = True, fixed, framework is not None
+        self._home, self._has_stepped = threading.current_thread(), False
+        if self._is_vector and comes_from(env, "stable_baselines3"):
+            env = StableBaselinesVector(env)
+        self._render = getattr(env, "render", lambda: None)
         if self._squeezed:
-            sides = contract.observation_space, contract.action_space
-            lane = OneLane(env, self._converted(env.step), *sides)
+            step, sides = (
+                self._converted(env.step),
+                (contract.observation_space, contract.action_space),
+            )
+            lane = OneLane(env, lambda actions: self._standard(step(actions), batch=True), *sides)
             self._reset, self._step = reset_of(lane, None), lane.step
         else:
             self._reset, self._step = reset_of(env, contract.observation_space), env.step
@@ -97,7 +140,11 @@ class Env:
         return lambda action: step(self.framework.from_numpy(action) if self.framework else action)
 
     def reset(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
-        result = self._reset(seed, options)
+        try:
+            result = self._reset(seed, options)
+        except Exception as error:
+            hint_at_thread(error, self._home, is_first_call=self._unseen)
+            raise
         if self._unseen:
             self._unseen = False
             if found := Framework.found_in(result[0]):
@@ -121,18 +168,56 @@ class Env:
             )
 
     def step(self, action: Any) -> Transition:
-        result: Transition = self._step(action)
+        """Its flags are bools or, with many lanes, arrays of them."""
+        try:
+            result: Transition = self._step(action)
+        except Exception as error:
+            hint_at_thread(error, self._home, is_first_call=not self._has_stepped)
+            raise
+        self._has_stepped = True
+        if is_standard_step(result) and not (self._converts or self._is_vector):
+            return result
+        return self._standard(result, batch=self.contract.num_envs > 1)
+
+    def _standard(self, result: Any, *, batch: bool) -> Transition:
         if type(result) is not tuple or len(result) != 5:
+            if type(result) in (tuple, list) and len(result) == 4:
+                result = (
+                    *result[:2],
+                    _flag("done (terminated or truncated)", result[2]),
+                    result[3],
+                )
             result = five_tuple(result)
-        return to_numpy(result) if self._converts else result
+        observation, reward, terminated, truncated, info = (
+            to_numpy(result) if self._converts else result
+        )
+        if not batch:
+            return (
+                observation,
+                reward,
+                _flag("terminated", terminated),
+                _flag("truncated", truncated),
+                info,
+            )
+        count = self.contract.num_envs
+        flags = _flags("terminated", terminated, count), _flags("truncated", truncated, count)
+        return observation, np.array(reward, np.float64).reshape(count), *flags, info
 
     def render(self, lane: int = 0) -> Any:
-        frame = to_numpy(self.source.render()) if hasattr(self.source, "render") else None
-        return frame[lane] if frame is not None and is_vector(self.source) else frame
+        try:
+            frame = to_numpy(self._render())
+        except Exception as error:
+            hint_at_thread(error, self._home)
+            raise
+        return frame[lane] if frame is not None and self._is_vector else frame
 
     def close(self) -> None:
-        if hasattr(self.source, "close"):
-            self.source.close()
+        try:
+            if hasattr(self.source, "close"):
+                self.source.close()
+        except Exception as error:
+            hint_at_thread(error, self._home)
+            raise
 
     def destroy(self) -> None:
         """Close an env that we made, and free it here and now.
@@ -143,6 +228,6 @@ class Env:
         try:
             self.close()
         finally:
-            del self.source, self._reset, self._step
+            del self.source, self._reset, self._step, self._render
             if self.contract.render_mode:
                 gc.collect()

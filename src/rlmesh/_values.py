@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections import deque
+from collections import UserDict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import IntEnum
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -67,13 +68,13 @@ def is_image(space: spaces.Space[Any]) -> bool:
 def snapshot(value: Any, enclosing: tuple[int, ...] = ()) -> Any:
     """A copy that later writes to `value` cannot reach. Objects that are not data are shared."""
     kind = type(value)
-    if kind is np.ndarray:
+    if kind is np.ndarray and not value.dtype.hasobject:
         return value.copy()
     if kind in _IMMUTABLE or id(value) in enclosing or len(enclosing) > MAX_NESTING:
         return value
     enclosing = (*enclosing, id(value))
-    if isinstance(value, dict):
-        clone = {} if kind is dict else copy.copy(value)
+    if isinstance(value, dict | UserDict):
+        clone: Any = {} if kind is dict else copy.copy(value)
         for key, child in value.items():
             clone[key] = snapshot(child, enclosing)
         return clone
@@ -81,9 +82,24 @@ def snapshot(value: Any, enclosing: tuple[int, ...] = ()) -> Any:
         return getattr(kind, "_make", kind)(snapshot(child, enclosing) for child in value)
     if kind is deque:
         return deque((snapshot(child, enclosing) for child in value), value.maxlen)
+    if kind is np.ndarray and value.dtype == object:
+        items = (snapshot(child, enclosing) for child in value.flat)
+        return np.fromiter(items, object, value.size).reshape(value.shape)
+    if names := _field_names(value):
+        clone = copy.copy(value)
+        for name in names:  # by object's method, as a dataclass may be frozen
+            object.__setattr__(clone, name, snapshot(getattr(value, name), enclosing))
+        return clone
     if isinstance(value, np.ndarray | list | set | deque | bytearray):
         return value.copy()
     return value.clone() if hasattr(value, "__dlpack__") and hasattr(value, "clone") else value
+
+
+def _field_names(value: Any) -> list[str]:
+    if isinstance(value, SimpleNamespace):
+        return list(vars(value))
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(type(value)) else ()
+    return [field.name for field in fields if hasattr(value, field.name)]
 
 
 def digest(value: Any) -> str:
@@ -123,13 +139,3 @@ def signature(value: Any) -> str:
 
 def shape_error(name: str, shape: Sequence[int], wanted: Sequence[int]) -> ValueError:
     return ValueError(f"{name} has shape {tuple(shape)}, but its space has {tuple(wanted)}")
-
-
-def refuse_transposed_frames(space: Any, observation: Any) -> None:
-    """Catch a CHW frame in an HWC space, or the reverse. A local env may have other slack."""
-    cameras = {path: leaf.shape for path, leaf in space_leaves(space) if is_image(leaf)}
-    for path, frame in value_leaves(observation) if cameras else ():
-        shape = tuple(getattr(frame, "shape", ()))
-        wanted = cameras.get(path, shape)
-        if shape != wanted and sorted(shape) == sorted(wanted):
-            raise shape_error(path_name("observation", path), shape, wanted)

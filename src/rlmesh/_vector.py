@@ -9,38 +9,36 @@ import gymnasium
 import numpy as np
 
 from rlmesh import spaces
+from rlmesh._autoreset import DISABLED as DISABLED
+from rlmesh._autoreset import NEXT_STEP, autoreset_mode
+from rlmesh._autoreset import SAME_STEP as SAME_STEP
+from rlmesh._layers import comes_from, core_of
 from rlmesh._values import children
 
-NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
 
 
-def is_vector(env: Any) -> bool:
-    return any(hasattr(env, name) for name in ("num_envs", "single_action_space"))
-
-
-def autoreset_mode(env: Any) -> str:
-    # Some versions write the mode into metadata that every env of a class shares.
-    mode = getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
-    mode = mode or (getattr(env, "metadata", None) or {}).get("autoreset_mode", NEXT_STEP)
-    spelt = str(getattr(mode, "value", mode)).replace("_", "").lower()
-    for known in (NEXT_STEP, SAME_STEP, DISABLED):
-        if known.lower() == spelt:
-            return known
-    raise ValueError(f"the vector env has an unknown autoreset_mode, {mode!r}")
+def vector_in(env: Any) -> Any:
+    """The env, or what it wraps, that has the lanes' number and spaces. None for a single env."""
+    if hasattr(env, "num_envs") or hasattr(env, "single_action_space"):
+        return env
+    # `gym.make` puts these in wrappers for single envs, which hide their lanes.
+    core = core_of(env)
+    is_batched = comes_from(core, "isaaclab") or comes_from(core, "mani_skill")
+    return core if is_batched and core.num_envs > 1 else None
 
 
 def _restarts_after_reset(env: Any) -> bool:
     """Without shared memory, Gymnasium's workers restart an ended lane even after its reset."""
-    core = getattr(env, "unwrapped", env)
+    core = core_of(env)
     is_async = isinstance(core, gymnasium.vector.AsyncVectorEnv)
     return is_async and not core.shared_memory and autoreset_mode(env) == NEXT_STEP
 
 
-def resets_lanes(env: Any) -> bool:
+def resets_lanes(env: Any, mode: str) -> bool:
     """Whether `reset` obeys a `reset_mask`. One that does not would reset every lane."""
     vector = gymnasium.vector
-    if autoreset_mode(env) == DISABLED:
+    if mode == DISABLED:
         return True
     if not hasattr(vector, "AutoresetMode") or _restarts_after_reset(env):
         return False
@@ -117,12 +115,43 @@ def split_ending(
     fresh = dict(info)
     last = fresh.pop("final_obs", fresh.pop("final_observation", observation))
     final = fresh.pop("final_info", None)
+    if final is not None and "episode" in fresh:  # a wrapper's account of the one that has ended
+        final = {"episode": fresh.pop("episode"), **final}
     return last, fresh if final is None else final, fresh
 
 
 def was_restarted(info: Mapping[Any, Any]) -> bool:
     """For envs that restart within the step without declaring it, as older Gymnasium's did."""
     return "final_obs" in info or "final_observation" in info
+
+
+class StableBaselinesVector:
+    """A VecEnv of Stable-Baselines3, with the calls of a Gymnasium vector env."""
+
+    def __init__(self, vector: Any) -> None:
+        self._vector = vector
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        if seed is not None:
+            self._vector.seed(seed)
+        if options is not None:
+            self._vector.set_options(options)
+        return self._vector.reset(), infos_of(core_of(self._vector).reset_infos)
+
+    def step(self, actions: Any) -> tuple[Any, ...]:
+        batch, rewards, ended, infos = self._vector.step(actions)
+        rows = [dict(info) for info in infos]
+        for lane in np.flatnonzero(ended):
+            final, fresh = rows[lane], core_of(self._vector).reset_infos[lane]
+            rows[lane] = {**fresh, "final_info": final}
+            if "terminal_observation" in final:
+                rows[lane]["final_obs"] = final.pop("terminal_observation")
+        timed_out = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
+        return batch, rewards, ended & ~timed_out, ended & timed_out, infos_of(rows)
+
+    def render(self) -> Any:
+        """A frame for each lane. The VecEnv's own `render` tiles them into one."""
+        return self._vector.get_images()
 
 
 class OneLane:

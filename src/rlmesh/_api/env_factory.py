@@ -28,19 +28,28 @@ class EnvFactory(FactoryCore):
         options: ServeOptions | None = None,
         framework: str | None = None,
         device: Any = None,
+        autoreset: str | None = None,
         workflow_edition: str | None = None,
         **make_kwargs: Any,
     ) -> None:
         """Serve until stopped, building envs for each client.
 
         `num_envs` serves that many lanes or, with a `vectorization_mode` of "sync" or "async", an
-        untagged Gymnasium vector env.
+        untagged Gymnasium vector env. `autoreset` is for a `make` that returns a vector env which
+        does not say how it restarts its lanes.
         """
         choose_edition(
             workflow_edition, (options or ServeOptions()).workflow_edition, self.workflow_edition
         )
         recipe = Recipe(self, make_kwargs, num_envs, vectorization_mode, served_here=True)
-        server = EnvServer(recipe, address, options=options, framework=framework, device=device)
+        server = EnvServer(
+            recipe,
+            address,
+            options=options,
+            framework=framework,
+            device=device,
+            autoreset=autoreset,
+        )
         server._serve()
 
     @classmethod

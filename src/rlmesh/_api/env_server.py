@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from rlmesh._api.env_identity import env_reporter
 from rlmesh._api.recipe import Recipe, is_factory
 from rlmesh._api.server import Server
+from rlmesh._autoreset import refuse_undeclared
 from rlmesh._contract import EnvContract
 from rlmesh._env import Env, core_of, is_env
 from rlmesh._frameworks import Framework
@@ -29,6 +30,7 @@ class EnvServer(Server):
     """Binds at once. `serve()` then blocks, and `start()` serves in the background.
 
     Clients take turns on env objects. Given an EnvFactory, each gets an env of its own.
+    `autoreset` says how a vector env restarts its lanes, if it does not say so itself.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class EnvServer(Server):
         tags: EnvTags | None = None,
         framework: str | None = None,
         device: Any = None,
+        autoreset: str | None = None,
         close_env_on_shutdown: bool = True,
     ) -> None:
         from rlmesh._remote.endpoint import Endpoint
@@ -52,7 +55,7 @@ class EnvServer(Server):
 
         where, options = Address.of(address, host, port, path, transport), options or ServeOptions()
         super().__init__(where, options)
-        recipe = Recipe.of(env) if is_factory(env) and not is_env(env) else None
+        recipe = Recipe.of(env, autoreset) if is_factory(env) and not is_env(env) else None
         actions = Framework.of(framework or (recipe.framework if recipe else None), device)
         make = partial(recipe.build, actions, fixed=True) if recipe else None
         self._berths: list[Berth] = []
@@ -61,7 +64,7 @@ class EnvServer(Server):
             if recipe and make:
                 self._build(recipe, make)
             else:
-                self._take(env, actions)
+                self._take(env, actions, autoreset)
             envs = [berth.env for berth in self._berths if berth.env]
             self._contract = _contract_of(envs, tags)
             hosted = EnvHost(Seat(self._berths), make, options.max_sessions, owns_envs=owns_envs)
@@ -84,7 +87,7 @@ class EnvServer(Server):
             self._berths.append(Berth(Worker("env", pinned=True) if lane else self._worker))
             self._berths[-1].env = _call_on(self._berths[-1], make)
 
-    def _take(self, env: Any, actions: Framework | None) -> None:
+    def _take(self, env: Any, actions: Framework | None, autoreset: str | None) -> None:
         from rlmesh._remote.env_host import Berth
 
         lanes = list(env) if isinstance(env, list | tuple) else [env]
@@ -96,7 +99,7 @@ class EnvServer(Server):
             raise ValueError("a list of envs must be non-empty, and hold no env twice")
         for lane in lanes:
             worker = self._worker if len(lanes) == 1 else Worker("env")
-            self._berths.append(Berth(worker, Env(lane, actions, fixed=True)))
+            self._berths.append(Berth(worker, Env(lane, actions, fixed=True, autoreset=autoreset)))
 
     @property
     def env_contract(self) -> EnvContract:
@@ -129,6 +132,7 @@ def _contract_of(envs: list[Env], tags: EnvTags | None) -> EnvContract:
             raise ValueError(f"lane {lane} is itself a vector env; a list takes single envs")
         if changed := [name for name in contract.differences(env.contract) if name != "id"]:
             raise ValueError(f"lanes must be alike, but lane {lane} has another {changed[0]}")
+    refuse_undeclared(contract.autoreset_mode)
     metadata = contract.metadata | (tags.to_metadata() if tags else {})
     count = len(envs) * contract.num_envs
     contract = dataclasses.replace(contract, metadata=metadata, num_envs=count)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
@@ -12,6 +13,7 @@ from rlmesh._api.handle import EnvHandle
 from rlmesh._api.lookup import is_address, named_env
 from rlmesh._api.recipe import Recipe, is_factory
 from rlmesh._api.server import Server
+from rlmesh._autoreset import DISABLED, UNDECLARED, agreed_mode, refuse_undeclared
 from rlmesh._contract import choose_edition
 from rlmesh._env import Env, core_of, is_env
 from rlmesh._frameworks import Framework
@@ -60,7 +62,7 @@ def env_target(env: Any, options: SessionOptions, driver: Driver) -> EnvTarget:
     if is_env(env):
         return _Borrowed(env, options, driver)
     if is_factory(env):
-        recipe = Recipe.of(env)
+        recipe = Recipe.of(env, options.autoreset)
         choose_edition(options.workflow_edition, getattr(recipe.factory, "workflow_edition", None))
         return _Made(recipe, driver)
     if isinstance(getattr(env, "address", None), str):
@@ -92,23 +94,38 @@ def recipe_for_workers(env: Any) -> Recipe:
 
 
 def _local_lanes(port: LocalEnv, around: Surroundings) -> Sequence[EnvPort]:
+    refuse_undeclared(port.contract.autoreset_mode)
+    port.check_values(around.advisories)
     return [port] if port.contract.num_envs == 1 else Lockstep(port, around.crowd).lanes()
 
 
-async def _served_lanes(client: EnvClient, around: Surroundings) -> Sequence[EnvPort]:
+async def _served_lanes(
+    client: EnvClient, around: Surroundings, autoreset: str | None
+) -> Sequence[EnvPort]:
     from rlmesh._remote.env_ports import ServedBatch, ServedLane
 
     await client.attend(around)
     if client.steps_lanes_alone:
         return [ServedLane(client, lane) for lane in range(client.contract.num_envs)]
-    return Lockstep(ServedBatch(client), around.crowd).lanes()
+    batch, contract = ServedBatch(client), client.contract
+    # Another implementation may have guessed the mode that it declares, so its user's word wins.
+    unusable = contract.autoreset_mode == DISABLED and not contract.resets_lanes
+    doubtful = unusable or (autoreset is not None and not client.exact)
+    mode = agreed_mode(UNDECLARED if doubtful else contract.autoreset_mode, autoreset)
+    if mode == UNDECLARED:
+        raise ValueError(
+            f"the vector env at {client.dialer.address} cannot reset one lane, and declares no "
+            'autoreset; if it does restart its lanes, pass autoreset="next_step" or "same_step"'
+        )
+    batch.contract = dataclasses.replace(contract, autoreset_mode=mode)
+    return Lockstep(batch, around.crowd).lanes()
 
 
 class _Borrowed:
     edition = None
 
     def __init__(self, env: Any, options: SessionOptions, driver: Driver) -> None:
-        self._env = Env(env)
+        self._env = Env(env, autoreset=options.autoreset)
         self._port = LocalEnv(self._env, worker_of(core_of(env)), driver)
         self._stops, self._driver = options.close_env, driver
 
@@ -181,6 +198,7 @@ class _Dialled:
         )
         self._client = EnvClient(Address.parse(address), dialling)
         self._stops, self._server, self._driver = options.close_env, server, driver
+        self._autoreset = options.autoreset
 
     @property
     def edition(self) -> str:
@@ -199,7 +217,7 @@ class _Dialled:
             if isinstance(self._server, Server) and not self._server._started:
                 raise TimeoutError(f"{error}, as nobody has called its start()") from None
             raise
-        return await _served_lanes(self._client, around)
+        return await _served_lanes(self._client, around, self._autoreset)
 
     async def close(self) -> None:
         stop_server = getattr(self._server, "shutdown", None)
@@ -226,7 +244,7 @@ class _Handle:
 
     async def open(self, around: Surroundings) -> Sequence[EnvPort]:
         self._client.dialer.options = self._own_settings.within(self._options)
-        return await _served_lanes(self._client, around)
+        return await _served_lanes(self._client, around, self._options.autoreset)
 
     async def close(self) -> None:
         self._client.dialer.options = self._own_settings

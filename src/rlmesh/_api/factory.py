@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from rlmesh._autoreset import metadata_of
 from rlmesh._contract import ENV_RESET_OPTIONS_KEY, SUCCESS_RULE_KEY
 from rlmesh._run.options import SuccessRule, check_success_rule
 from rlmesh.adapters import ENV_BRANCH_METADATA_KEY, EnvTags
@@ -81,7 +82,7 @@ def _publishing(make: Callable[..., Any]) -> Any:
             declared[SUCCESS_RULE_KEY] = rule
         if declared and env is not None:
             # A copy, since Gymnasium envs share one metadata dict across their class.
-            env.metadata = {**(getattr(env, "metadata", None) or {}), **declared}
+            env.metadata = metadata_of(env) | declared
         return env
 
     vars(publish)["publishes"] = True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -36,6 +36,8 @@ class Recipe:
     """Gathers the envs into one Gymnasium vector env. Without it, a server makes them lanes."""
     served_here: bool = False
     """The thread that builds the first env is about to serve it."""
+    autoreset: str | None = None
+    """The mode of a vector env that does not declare one."""
     is_placed: ClassVar[bool] = False
     """It is one of a run's many workers."""
 
@@ -53,8 +55,9 @@ class Recipe:
         return self.factory.make if isinstance(self.factory, SimpleNamespace) else self.factory
 
     @classmethod
-    def of(cls, factory: Any) -> Recipe:
-        return factory if isinstance(factory, Recipe) else cls(factory)
+    def of(cls, factory: Any, autoreset: str | None = None) -> Recipe:
+        recipe = factory if isinstance(factory, Recipe) else cls(factory)
+        return recipe if autoreset is None else replace(recipe, autoreset=autoreset)
 
     @property
     def lanes(self) -> int:
@@ -94,7 +97,8 @@ class Recipe:
     def build(self, framework: Framework | None = None, *, fixed: bool = False) -> Env:
         env = self.make()
         try:
-            return Env(env, framework if fixed else Framework.of(self.framework), fixed=fixed)
+            framework = framework if fixed else Framework.of(self.framework)
+            return Env(env, framework, fixed=fixed, autoreset=self.autoreset)
         except BaseException:
             if hasattr(env, "close"):
                 env.close()

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from rlmesh._api.lookup import is_address
+from rlmesh._autoreset import KEYWORDS
 from rlmesh._cli.stdout import stdout_aside
 from rlmesh._cli.targets import json_object, load_env, parse_address
 from rlmesh._remote.conformance.findings import Report, Verdict
@@ -75,6 +76,11 @@ def _show(report: Report) -> None:
     metavar="SECONDS",
     help="For each call to a server.",
 )
+@click.option(
+    "--autoreset",
+    type=click.Choice(list(KEYWORDS.values())),
+    help="The mode to check a vector env against, if it declares none.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the findings alone, as JSON.")
 def check(
     target: str,
@@ -84,6 +90,7 @@ def check(
     steps: int,
     seconds: float,
     timeout: float,
+    autoreset: str | None,
     as_json: bool,
 ) -> None:
     """Check an env or a server for faults that would spoil an evaluation.
@@ -105,7 +112,7 @@ def check(
         model = parse_address(model)
     report = Report(one_line)
     with stdout_aside():
-        checker = Checker(report, Caps(steps, seconds), timeout, model, model_kwargs)
+        checker = Checker(report, Caps(steps, seconds), timeout, model, model_kwargs, autoreset)
         checker.check(load_env(target, env_kwargs))
     failed = report.count("fail") > 0
     if as_json:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from rlmesh._cli.check_autoreset import judge_autoreset
 from rlmesh._cli.check_frames import Film
 from rlmesh._cli.check_seeds import Trace, all_alike, repeats, varies
 from rlmesh._cli.check_values import CHECKS, Values
@@ -19,6 +20,7 @@ from rlmesh._core.tally import Series, Tally
 from rlmesh._env import Env
 from rlmesh._remote.conformance.findings import Finding, Report, require
 from rlmesh._remote.conformance.served_env import ServedEnv, random_actions
+from rlmesh._success import bad_flag_error
 from rlmesh._values import digest, is_image, path_name, snapshot, space_leaves, value_leaves
 from rlmesh._vector import info_of, row_of, split_ending
 
@@ -76,6 +78,10 @@ class Episodes:
         alike = report.run("repeats", partial(repeats, self._first, self._again, self._unit))
         report.run("varies", partial(varies, self._first, self._unit, repeatable=alike))
         report.run("success", self._success)
+        if self._lanes > 1:
+            longer = Caps(4 * self._caps.steps, 4 * self._caps.seconds)  # for several episodes
+            advice = "a vector env that restarts its lanes must go on stepping after an ending"
+            report.run("autoreset", partial(judge_autoreset, self._env, longer.count()), advice)
         moved = any(
             step.get(part) != mark for t in traces for step in t[1:] for part, mark in t[0].items()
         )
@@ -167,6 +173,8 @@ class Episodes:
         return self._rendered.finding(scene_moved=moved)
 
     def _success(self) -> Finding | str:
+        if self._tally.bad_flag is not None:
+            raise bad_flag_error(*self._tally.bad_flag)
         if self._tally.success_any is not None:
             return f"a flag is given, and was {'' if self._tally.success_any else 'never '}true"
         if not self._tally.steps:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from rlmesh._api.env_server import EnvServer
 from rlmesh._api.lookup import is_address
 from rlmesh._api.recipe import Recipe
+from rlmesh._autoreset import parse_mode
 from rlmesh._cli.check_adapter import check_env_tags, check_local_model, check_served_model
 from rlmesh._cli.check_episodes import Caps, Episodes, Renew
 from rlmesh._env import Env
@@ -35,6 +36,7 @@ class Checker:
     timeout: float
     model: str | None
     model_keywords: dict[str, Any]
+    autoreset: str | None
 
     def check(self, target: Any) -> None:
         """`target` is what `load_env` gives."""
@@ -66,7 +68,9 @@ class Checker:
         joined: list[ServedEnv] = []
 
         def join() -> str:
-            joined.append(ServedEnv(peer, peer.handshake([EXACT_VALUES]), exact=True))
+            joined.append(env := ServedEnv(peer, peer.handshake([EXACT_VALUES]), exact=True))
+            if self.autoreset is not None:
+                env.contract = replace(env.contract, autoreset_mode=parse_mode(self.autoreset))
             return "none has been played yet"
 
         def renew() -> ServedEnv:
@@ -90,7 +94,10 @@ class Checker:
         built: list[Env] = []
 
         def make() -> str:
-            built.append(target.build() if isinstance(target, Recipe) else Env(target))
+            if isinstance(target, Recipe):
+                built.append(Recipe.of(target, self.autoreset).build())
+            else:
+                built.append(Env(target, autoreset=self.autoreset))
             return built[0].contract.id
 
         def destroy() -> str:
@@ -119,7 +126,13 @@ class Checker:
 
     def _serve_and_probe(self, env: Env, framework: str | None) -> str:
         """The env stays on this thread, which has its OpenGL context; the probes take another."""
-        server = EnvServer(env.source, port=0, framework=framework, close_env_on_shutdown=False)
+        server = EnvServer(
+            env.source,
+            port=0,
+            framework=framework,
+            autoreset=self.autoreset,
+            close_env_on_shutdown=False,
+        )
         # Each failure is in the report already, so the server need not log it too.
         logging.getLogger("rlmesh").addHandler(logging.NullHandler())
         finished = threading.Event()

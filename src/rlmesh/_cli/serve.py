@@ -13,6 +13,7 @@ import click
 from rlmesh._api.env_server import EnvServer
 from rlmesh._api.lookup import as_env, find
 from rlmesh._api.recipe import Recipe
+from rlmesh._autoreset import KEYWORDS
 from rlmesh._cli.targets import as_model, json_object
 from rlmesh._env import is_env
 from rlmesh._frameworks import FRAMEWORKS
@@ -22,7 +23,15 @@ from rlmesh._remote.options import DEFAULT_MESSAGE_BYTES, ServeOptions, ambient_
 F = TypeVar("F", bound=Callable[..., Any])
 
 _DEFAULT_PORT = 5555
-_SERVING = ("address", "num_envs", "vectorization_mode", "framework", "device", "workflow_edition")
+_SERVING = (
+    "address",
+    "num_envs",
+    "vectorization_mode",
+    "framework",
+    "device",
+    "autoreset",
+    "workflow_edition",
+)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -61,6 +70,11 @@ def _option(*names: str, variable: str | None = None, **settings: Any) -> Callab
     type=click.Choice(["sync", "async"]),
     help="Serve them as one Gymnasium vector env instead.",
 )
+@_option(
+    "--autoreset",
+    type=click.Choice(list(KEYWORDS.values())),
+    help="How a vector env restarts its lanes, if it does not say.",
+)
 @_option("--replicas", default=1, type=click.IntRange(1), help="Instances of a model to build.")
 @_option(
     "--protocol", default="rlmesh", type=click.Choice(["rlmesh", "openpi"]), help="For a model."
@@ -93,6 +107,7 @@ def serve(
     device: str | None,
     num_envs: int,
     vectorization_mode: str | None,
+    autoreset: str | None,
     replicas: int,
     protocol: str,
     **flags: Any,
@@ -117,9 +132,9 @@ def serve(
     found, kind = find(word, "env") if env_target else find(word, "env", "model")
     vectorized = num_envs > 1 or vectorization_mode is not None
     if kind == "model":
-        if framework or device or vectorized:
+        if framework or device or autoreset or vectorized:
             raise click.UsageError(
-                f"{word} is a model; --framework, --device and lanes are for envs"
+                f"{word} is a model; --framework, --device, --autoreset and lanes are for envs"
             )
         as_model(found, word, keywords).serve(
             address, options=options, replicas=replicas, protocol=protocol
@@ -134,7 +149,9 @@ def serve(
         raise click.UsageError("--device requires --framework torch or jax")
     if not is_env(env):
         env = Recipe(env, keywords, num_envs, vectorization_mode, served_here=True)
-    server = EnvServer(env, address, options=options, framework=framework, device=device)
+    server = EnvServer(
+        env, address, options=options, framework=framework, device=device, autoreset=autoreset
+    )
     server._serve()
 
 

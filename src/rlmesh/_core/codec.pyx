@@ -20,6 +20,8 @@ from rlmesh._core.wire cimport (
 
 from collections.abc import Mapping
 
+import numpy as np
+
 cnp.import_array()
 
 cdef enum:
@@ -28,6 +30,9 @@ cdef enum:
     KEY_ORDER = 1001
     POSITION = 1
     VALUE = 2
+    NAN = 1  # as `Bounds.check` gives it
+
+cdef object INT64 = np.int64
 
 
 @cython.final
@@ -38,6 +43,8 @@ cdef class Leaf:
     cdef Bounds bounds
     cdef bint is_int64
     cdef object least, most
+    cdef int reported  # the faults that `check` need not look into again
+    cdef str checked_text
 
     def __init__(self, rules, *, cnp.dtype dtype=None, tuple shape=(), Bounds bounds=None,
                  choices=None):
@@ -46,7 +53,7 @@ cdef class Leaf:
         if choices is not None:
             self.is_int64, self.least, self.most = True, choices[0], choices[len(choices) - 1]
 
-    cdef bint fits(self, value) except -1:
+    cdef bint has_shape(self, value) except -1:
         if self.dtype is None or type(value) is not cnp.ndarray:
             return False
         cdef cnp.ndarray array = <cnp.ndarray>value
@@ -56,7 +63,38 @@ cdef class Leaf:
         for axis in range(len(self.shape)):
             if cnp.PyArray_DIM(array, axis) != self.shape[axis]:
                 return False
-        return cnp.PyArray_EquivTypes(<cnp.dtype>cnp.PyArray_DESCR(array), self.dtype)
+        return True
+
+    cdef bint fits(self, value) except -1:
+        return self.has_shape(value) and cnp.PyArray_EquivTypes(
+            <cnp.dtype>cnp.PyArray_DESCR(<cnp.ndarray>value), self.dtype
+        )
+
+    cdef bint is_other_float(self, value) except -1:
+        """Whether only the width of its floats keeps it from fitting."""
+        return (
+            self.has_shape(value)
+            and cnp.PyArray_ISFLOAT(<cnp.ndarray>value)
+            and cnp.PyDataType_ISFLOAT(self.dtype)
+        )
+
+    cdef int check(self, value, audit) except -1:
+        """As `write`, without the writing. `audit` returns whether it found a fault."""
+        cdef int faults = 0
+        if self.is_int64:
+            number = int(value) if type(value) is INT64 else value
+            if type(number) is int and self.least <= number <= self.most:
+                return 0
+        elif self.fits(value) or self.is_other_float(value):
+            faults = 0 if self.bounds is None else self.bounds.check(value)
+            if not faults & ~self.reported:
+                return 0
+        elif type(value) is str and value == self.checked_text:
+            return 0
+        if audit(self.rules, self.rules.conform(value)):
+            self.reported |= NAN if faults & NAN else faults  # a NaN hides any other fault
+        if type(value) is str:
+            self.checked_text = value
 
     cdef int write(self, Writer writer, value, Py_ssize_t position, MetaWriter exact, audit) except -1:
         cdef int64_t integer
@@ -166,6 +204,28 @@ cdef class Branch:
         if len(value) != count:
             raise ValueError(f"the key order sent for {self.name} is not a permutation")
         return value
+
+
+@cython.final
+cdef class ValueChecker:
+    """The checks of a `ValueCodec`, for values that stay in this process."""
+
+    cdef Branch top
+    cdef list leaves
+    cdef object audit
+
+    def __init__(self, Branch top, list leaves not None, audit):
+        self.top, self.leaves, self.audit = top, leaves, audit
+
+    def check(self, value):
+        cdef Py_ssize_t i
+        if self.top is None and self.leaves:
+            (<Leaf?>self.leaves[0]).check(value, self.audit)
+            return
+        cdef list values = []
+        (<Branch?>self.top).flatten(value, values, [])
+        for i in range(min(len(values), len(self.leaves))):
+            (<Leaf?>self.leaves[i]).check(values[i], self.audit)
 
 
 @cython.final

@@ -1,7 +1,7 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
 """The bookkeeping of every step: clocks, reward, success flags and latency histograms."""
 
-from libc.math cimport INFINITY, ceil, frexp, isnan, ldexp
+from libc.math cimport INFINITY, ceil, frexp, ldexp
 from libc.stdint cimport int64_t, uint64_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
@@ -13,6 +13,7 @@ cdef enum:
 
 cdef tuple SUCCESS_KEYS = ("is_success", "success", "task_success")
 cdef tuple NUMBERS = (int, float, np.bool_, np.integer, np.floating)
+cdef type BOOL = np.bool_
 
 
 cdef inline int64_t now() noexcept:
@@ -57,7 +58,7 @@ cdef class Series:
 
 cpdef double as_reward(value) except? -1:
     """A reward as a float. Envs also return arrays and tensors of one element."""
-    if isinstance(value, NUMBERS):
+    if isinstance(value, float) or isinstance(value, NUMBERS):
         return value
     try:
         return value.item() if hasattr(value, "item") else value
@@ -65,27 +66,36 @@ cpdef double as_reward(value) except? -1:
         raise TypeError(f"the env's reward must be one number, got {value!r}") from None
 
 
-cpdef int success_flag(info) except -2:
-    """1 or 0 for the first success key that holds a usable flag, else -1."""
-    cdef double number
-    if not info:
-        return -1
-    for key in SUCCESS_KEYS:
-        value = info.get(key)
-        if value is None:
-            continue
-        if type(value) is list and len(value) == 1:  # an array, as other servers send it
-            value = value[0]
+cpdef int truth(value) except -2:
+    """1 or 0 for true, false, 1 or 0, alone or as the one element of an array. Else -1."""
+    if value is True or value is False:
+        return value is True
+    if type(value) is list and len(value) == 1:  # an array, as other servers send it
+        value = value[0]
+    if not isinstance(value, NUMBERS):
+        if not (hasattr(value, "shape") and hasattr(value, "item") and np.prod(value.shape) == 1):
+            return -1
+        value = value.item()
         if not isinstance(value, NUMBERS):
-            if not (hasattr(value, "shape") and np.prod(value.shape) == 1):
-                continue
-            value = value.item()
-            if not isinstance(value, NUMBERS):
-                continue
-        number = value
-        if not isnan(number):
-            return number != 0
-    return -1
+            return -1
+    if not value:
+        return 0
+    return 1 if isinstance(value, BOOL) or value == 1 else -1
+
+
+cdef object success_key(info):
+    """The first success key that has a value, or None."""
+    if info:
+        for key in SUCCESS_KEYS:
+            if info.get(key) is not None:
+                return key
+    return None
+
+
+def succeeded(info):
+    """Whether the info holds a success flag that is true."""
+    key = success_key(info)
+    return key is not None and truth(info[key]) == 1
 
 
 cdef class Meter:
@@ -123,6 +133,7 @@ cdef class Tally:
     cdef readonly int64_t steps
     cdef readonly double reward, last_reward
     cdef readonly object success_final, success_any, first_success_step
+    cdef readonly tuple bad_flag  # the first success key whose value was no flag, and that value
     cdef int64_t began, mark, round_began, predict_ns, step_ns, last_predict_ns, last_step_ns
     cdef readonly int64_t max_steps
     cdef double max_ns
@@ -161,7 +172,10 @@ cdef class Tally:
         """Record a step. Returns whether the episode has reached a limit and must end."""
         cdef int64_t time = now()
         self.last_reward = as_reward(reward)
-        cdef int flag = success_flag(info)
+        key = success_key(info)
+        cdef int flag = -1 if key is None else truth(info[key])
+        if flag < 0 and key is not None and self.bad_flag is None:
+            self.bad_flag = key, info[key]
         if flag >= 0:
             self.success_final = flag == 1
             if not self.success_any:

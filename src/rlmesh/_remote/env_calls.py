@@ -14,10 +14,9 @@ import numpy as np
 from rlmesh._contract import EDITIONS, EnvContract
 from rlmesh._core.codec import ValueCodec
 from rlmesh._core.meta import read_map, read_value
-from rlmesh._core.tally import as_reward, success_flag
+from rlmesh._core.tally import as_reward, succeeded
 from rlmesh._core.wire import Writer
 from rlmesh._env import Env
-from rlmesh._remote.auditor import CONFORMANCE_KEY, Auditor, as_sentence
 from rlmesh._remote.env_host import Berth, EnvHost
 from rlmesh._remote.errors import Declined
 from rlmesh._remote.ledger import Ledgers
@@ -25,6 +24,7 @@ from rlmesh._remote.options import AHEAD_SECONDS
 from rlmesh._remote.schema import EXACT_VALUES, STEP_AHEAD, VIEW, env_pb
 from rlmesh._remote.space_codec import view_codecs
 from rlmesh._remote.value_codec import Codecs, meta_writer
+from rlmesh._run.auditor import CONFORMANCE_KEY, Auditor, as_sentence
 from rlmesh._values import digest
 from rlmesh._vector import batch_of, infos_of, row_of
 from rlmesh.adapters._view import View
@@ -187,7 +187,7 @@ class EnvCalls:
         size, looked = 0, times[0]
         for action in request.further_actions:
             ended = reply["terminated_mask"] != b"\0" or reply["truncated_mask"] != b"\0"
-            if ended or (request.stop_on_success and success_flag(info) == 1):
+            if ended or (request.stop_on_success and succeeded(info)):
                 break
             seen = self._observed(reply)["observation"] if request.every_observation else None
             size += len(seen or ()) + len(reply["infos"] or ()) + 64
@@ -226,8 +226,7 @@ class EnvCalls:
             observation, rewards, *flags, info = self._step_many(lanes, action)
             times.append(_now())
             terminated, truncated = (np.asarray(column, bool).tobytes() for column in flags)
-        if (total := sum(rewards)) != total:
-            self.auditor.fault("reward", "nan", "is NaN")
+        self.auditor.rewarded(sum(rewards))
         reply = self._outcome(observation, info, lanes)
         reply["rewards"], reply["env_indices"] = rewards, request.env_indices
         reply["terminated_mask"], reply["truncated_mask"] = terminated, truncated
@@ -241,8 +240,7 @@ class EnvCalls:
     def _step_many(self, lanes: list[int], action: Any) -> tuple[Any, ...]:
         if self._lockstep:
             observation, rewards, terminated, truncated, info = self._env(0).step(action)
-            rewards = np.asarray(rewards, np.float64).reshape(len(lanes)).tolist()
-            return observation, rewards, terminated, truncated, info
+            return observation, rewards.tolist(), terminated, truncated, info
         actions = [row_of(self._contract.action_space, action, row) for row in range(len(lanes))]
         rows = self._on_each(lanes, lambda lane, one: self._env(lane).step(one), actions)
         observations, rewards, terminated, truncated, infos = zip(*rows, strict=True)

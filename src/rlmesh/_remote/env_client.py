@@ -11,10 +11,9 @@ from rlmesh._contract import EnvContract
 from rlmesh._core.codec import ValueCodec
 from rlmesh._core.meta import read_map, read_value
 from rlmesh._remote.address import Address
-from rlmesh._remote.auditor import CONFORMANCE_KEY, as_sentence
 from rlmesh._remote.conversation import Reply
 from rlmesh._remote.dialer import Dialer
-from rlmesh._remote.options import AHEAD_SECONDS, DialOptions, switched_off, validation_policy
+from rlmesh._remote.options import AHEAD_SECONDS, DialOptions, switched_off
 from rlmesh._remote.schema import EXACT_VALUES, STEP_AHEAD, SUBSET_STEP, VIEW, env_pb
 from rlmesh._remote.space_codec import read_contract, view_codecs
 from rlmesh._remote.value_codec import Codecs, meta_writer
@@ -26,6 +25,7 @@ from rlmesh._rlmesh import (
     RequestTimeoutError,
     with_trace,
 )
+from rlmesh._run.auditor import CONFORMANCE_KEY, as_sentence, validation_policy
 from rlmesh._run.ports import SHARED_ENV, Episode, Surroundings
 from rlmesh.adapters._view import View
 

@@ -10,7 +10,6 @@ from rlmesh._contract import SUCCESS_RULE_KEY, EnvContract
 from rlmesh._remote.env_calls import Hosting
 from rlmesh._remote.env_guest import EnvGuest
 from rlmesh._remote.env_host import EnvHost
-from rlmesh._remote.options import validation_policy
 from rlmesh._remote.schema import (
     EXACT_VALUES,
     STEP_AHEAD,
@@ -22,6 +21,7 @@ from rlmesh._remote.schema import (
 from rlmesh._remote.space_codec import check_size, write_contract
 from rlmesh._remote.streams import Incoming
 from rlmesh._remote.value_codec import Codecs
+from rlmesh._run.auditor import validation_policy
 
 
 class EnvService:

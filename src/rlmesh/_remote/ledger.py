@@ -7,8 +7,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rlmesh._autoreset import DISABLED, NEXT_STEP
 from rlmesh._contract import EnvContract
-from rlmesh._vector import DISABLED, NEXT_STEP, info_of, split_ending
+from rlmesh._vector import info_of, split_ending
 
 Record = dict[str, Any]
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlmesh import spaces
+from rlmesh._autoreset import DISABLED, NEXT_STEP, SAME_STEP
 from rlmesh._contract import EnvContract, uniform_bounds
 from rlmesh._core.meta import read_map, read_value
 from rlmesh._core.wire import array_from
@@ -18,7 +19,6 @@ from rlmesh._remote.options import too_large
 from rlmesh._remote.schema import DTYPES, core_pb, spaces_pb
 from rlmesh._remote.value_codec import ByRows, keep_heap_warm, meta_writer
 from rlmesh._values import MAX_NESTING
-from rlmesh._vector import DISABLED, NEXT_STEP, SAME_STEP
 from rlmesh.adapters._view import View
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
@@ -33,6 +33,7 @@ _MOST_PARTS = 1 << 14  # four bytes of a spec can stand for a space of ten thous
 _MOST_PATH_BYTES = 1 << 24
 _MOST_STACKED_BYTES = 1 << 25
 _LARGE = 1 << 12
+_UNSEEDABLE_KEY = "x.unseedable.v1"
 _ANY_LENGTH = 2**31 - 1
 
 
@@ -242,7 +243,10 @@ def write_contract(contract: EnvContract, *, exact: bool) -> Any:
         if getattr(contract, side) is None:
             raise ValueError(f"an env needs an {side} to be used across a socket")
         write_space(getattr(contract, side), getattr(spec, side))
-    spec.metadata.MergeFromString(bytes(meta_writer(exact=exact).map(contract.metadata)))
+    metadata = contract.metadata | (
+        {_UNSEEDABLE_KEY: True} if exact and not contract.seedable else {}
+    )
+    spec.metadata.MergeFromString(bytes(meta_writer(exact=exact).map(metadata)))
     return message
 
 
@@ -270,13 +274,16 @@ def read_contract(message: Any, limit: int, *, lanes_alone: bool) -> EnvContract
         observation, action = read_space(spec.observation_space), read_space(spec.action_space)
     except (AssertionError, TypeError, OverflowError) as error:  # Gymnasium's own checks
         raise ValueError(f"a space is not valid: {error}") from None
+    metadata = read_map(spec.metadata.SerializeToString())
+    seedable = metadata.pop(_UNSEEDABLE_KEY, None) is not True
     return EnvContract(
         id=spec.id,
-        metadata=read_map(spec.metadata.SerializeToString()),
+        metadata=metadata,
         observation_space=observation,
         action_space=action,
         num_envs=count,
         render_mode=message.render_mode or None,
         autoreset_mode=modes[message.autoreset_mode],
         resets_lanes=count == 1 or lanes_alone or message.takes_reset_mask,
+        seedable=seedable,
     )

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from rlmesh import spaces
 from rlmesh._contract import EnvContract
-from rlmesh._core.codec import Branch, ValueCodec
+from rlmesh._core.codec import ValueCodec
 from rlmesh._core.meta import MetaWriter
 from rlmesh._metadata import sanitize
-from rlmesh._remote.leaves import leaf_for
 from rlmesh._remote.schema import DTYPES
-from rlmesh._values import MAX_NESTING, Path, children, path_name, space_leaves
+from rlmesh._run.leaf_rules import branch_for, leaf_for
+from rlmesh._values import path_name, space_leaves
 
 
 def meta_writer(*, exact: bool, lossy: Callable[[str, str], None] | None = None) -> MetaWriter:
@@ -34,16 +33,6 @@ def _leaf_specs(spec: Any) -> Iterator[Any]:
         yield spec
 
 
-def _branch(space: Any, root: str, path: Path) -> Branch | None:
-    if (inner := children(space)) is None:
-        return None
-    if len(path) >= MAX_NESTING:
-        raise ValueError(f"the {root} space nests deeper than the limit of {MAX_NESTING}")
-    keys = tuple(inner) if isinstance(space, spaces.Dict) else None
-    below = tuple(_branch(child, root, (*path, key)) for key, child in inner.items())
-    return Branch(path_name(root, path), keys, below)
-
-
 def value_codec(root: str, space: Any, spec: Any, rows: int = 1) -> ValueCodec:
     """`spec` is the space's SpaceSpec, which says in what type each leaf travels.
 
@@ -53,9 +42,7 @@ def value_codec(root: str, space: Any, spec: Any, rows: int = 1) -> ValueCodec:
         leaf_for(path_name(root, path), leaf, DTYPES.get(leaf_spec.dtype, np.dtype("u1")), rows)
         for (path, leaf), leaf_spec in zip(space_leaves(space), _leaf_specs(spec), strict=True)
     ]
-    return ValueCodec(
-        root, _branch(space, root, ()), leaves, meta_writer(exact=True, lossy=_refuse)
-    )
+    return ValueCodec(root, branch_for(space, root), leaves, meta_writer(exact=True, lossy=_refuse))
 
 
 class ByRows(dict[int, ValueCodec]):

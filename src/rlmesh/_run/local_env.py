@@ -7,13 +7,20 @@ import types
 from collections.abc import Callable, Generator
 from typing import Any
 
+import numpy as np
+
+from rlmesh._core.checked_env import CheckedEnv
+from rlmesh._core.tally import as_reward
 from rlmesh._env import Env, Transition, core_of
 from rlmesh._run.attached import Attached
+from rlmesh._run.auditor import Auditor, validation_policy
 from rlmesh._run.driver import Driver
+from rlmesh._run.leaf_rules import checker_for
 from rlmesh._run.pending import InTask
 from rlmesh._run.ports import SHARED_ENV, Episode
 from rlmesh._run.worker import Worker
-from rlmesh._values import refuse_transposed_frames
+from rlmesh._values import snapshot
+from rlmesh.results.advisories import Advisories
 
 
 @types.coroutine
@@ -24,15 +31,31 @@ def _one_turn() -> Generator[None, None, None]:
 _occupant_of = Attached(lambda name: types.SimpleNamespace(port=None))
 
 
+def _checked(env: Env, advisories: Advisories) -> CheckedEnv:
+    contract, auditor = env.contract, Auditor(validation_policy(), advisories.warn)
+    rows = contract.num_envs
+    total: Callable[[Any], float] = as_reward if rows == 1 else np.sum
+    return CheckedEnv(
+        env,
+        checker_for("observation", contract.observation_space, rows, auditor.observed),
+        checker_for("action", contract.action_space, rows, auditor.commanded),
+        lambda reward: auditor.rewarded(total(reward)),
+        snapshot,
+    )
+
+
 class LocalEnv:
     def __init__(self, env: Env, worker: Worker, driver: Driver) -> None:
         self.contract = env.contract
         self._env, self._worker, self._driver = env, worker, driver
         # It may hold an OpenGL context on the caller's thread. Anywhere else its frames are black.
         self.stays = env.renders and not worker.pinned
-        self._frames_checked = False
         self._occupant = _occupant_of(core_of(env.source))
-        self._thread = 0
+        self._key, self._thread = object(), 0
+
+    def check_values(self, advisories: Advisories) -> None:
+        """Begin a session's use, before its first reset. Lesser faults go to `advisories`."""
+        self._checked = _checked(self._env, advisories)
 
     async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call `function` on the thread where this env lives."""
@@ -47,32 +70,26 @@ class LocalEnv:
                 self._driver.raise_stop()
 
     def _occupy(self) -> None:
-        self._occupant.port, self._thread = id(self), threading.get_ident()
+        self._occupant.port, self._thread = self._key, threading.get_ident()
 
     async def reset(
         self, episode: Episode, options: dict[str, Any] | None
     ) -> tuple[Any, dict[str, Any]]:
-        await self._breathe()
-        self._occupy()
-        observation, info = await self.call(self._env.reset, episode.seed, options)
-        if not self._frames_checked:
-            refuse_transposed_frames(self.contract.observation_space, observation)
-            self._frames_checked = True
-        return observation, info
+        return await self.reset_batch(episode.seed, options)
 
     async def reset_batch(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, Any]:
         await self._breathe()
         self._occupy()
-        start: tuple[Any, Any] = await self.call(self._env.reset, seed, options)
+        start: tuple[Any, Any] = await self.call(self._checked.reset, seed, options)
         return start
 
     async def step(self, action: Any) -> Transition:
-        if self._occupant.port != id(self):
+        if self._occupant.port is not self._key:
             raise RuntimeError(SHARED_ENV)
         if self._driver.blocking and not (self._worker.pinned or self._worker.backlog):
-            return self._env.step(action)
+            return self._checked.step(action)
         await self._breathe()
-        transition: Transition = await self.call(self._env.step, action)
+        transition: Transition = await self.call(self._checked.step, action)
         return transition
 
     async def render(self, lane: int = 0) -> Any:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from rlmesh._contract import EXTRAS_KEY, SUCCESS_RULE_KEY, EnvContract
 from rlmesh._core.tally import Tally
@@ -17,17 +20,51 @@ from rlmesh._rlmesh import without_trace
 from rlmesh._run.early_stop import EarlyStop
 from rlmesh._run.lane import Lane
 from rlmesh._run.options import PlayOptions, SuccessRule, check_success_rule
+from rlmesh._success import NoVerdictError, as_verdict, bad_flag_error
 from rlmesh.results import EpisodeResult, RunResult, TelemetryRow
 from rlmesh.results.advisories import Advisories
 
 CUT_SHORT = "episodes were cut short from the viewer, and count as they ended"
+UNSEEDABLE = (
+    "the env cannot be given a seed, so the result lists none, and randomness of the env's own "
+    "will not repeat; give its reset() a `seed` keyword"
+)
 _LONGEST_ERROR = 2000
+# An env may add up its rewards in float32, or round the sum.
+_REWARD_TOLERANCE = 1e-3
+
+
+def _reported(account: Mapping[str, Any], *keys: str) -> float | None:
+    """The number under the first of the keys, which are Gymnasium's and then ManiSkill's."""
+    for key in keys:
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            return float(np.asarray(account[key]).item())
+    return None
+
+
+def _disagreement(account: Any, result: EpisodeResult) -> str | None:
+    """How the env's own account of an episode, its `info["episode"]`, differs from ours."""
+    if not isinstance(account, Mapping):
+        return None
+    steps, reward = _reported(account, "l", "episode_len"), _reported(account, "r", "return")
+    found = []
+    if steps is not None and steps != result.steps:
+        found.append(f"{steps:g} steps where {result.steps} were counted")
+    if reward is not None and abs(reward - result.reward) > _REWARD_TOLERANCE * max(abs(reward), 1):
+        found.append(f"a reward of {reward:g} where {result.reward:g} was counted")
+    if not found:
+        return None
+    return (
+        f'the env\'s own info["episode"] for episode {result.index} has {" and ".join(found)}; a '
+        "wrapper may be clipping or scaling rewards, skipping frames or ending an episode at each "
+        "life. To report the env's own score, evaluate without that wrapper"
+    )
 
 
 class Scorecard:
     def __init__(self, options: PlayOptions) -> None:
         self.advisories, self.provenance = Advisories(), Provenance({}, {})
-        self._options, self._owns_resets = options, True
+        self._options, self._gives_seeds, self._gives_trials = options, True, False
         self._stop = None if options.until_width is None else EarlyStop(options.until_width)
         self._rule: SuccessRule | None = options.success
         self._episodes: list[EpisodeResult] = []
@@ -35,7 +72,11 @@ class Scorecard:
         self._starts: dict[int | None, str | None] = {}
 
     def meet(self, contract: EnvContract) -> None:
-        self._owns_resets = contract.resets_lanes
+        self._gives_seeds = contract.resets_lanes and contract.seedable
+        self._gives_trials = contract.resets_lanes and contract.wants_trial_index
+        seeds = map(self._options.seed, range(self._options.count))
+        if not contract.seedable and any(seed is not None for seed in seeds):
+            self.advisories.warn(UNSEEDABLE, once="seed")
         self._rule = self._rule or contract.metadata.get(SUCCESS_RULE_KEY)
         check_success_rule(self._rule)
         # An env that takes a trial index is meant to start each trial differently.
@@ -62,8 +103,10 @@ class Scorecard:
         return None if self._stop is None else self._stop.stopped_at
 
     def resume(self, saved: Sequence[EpisodeResult]) -> None:
-        for episode in saved:
-            self.add(episode)
+        for episode in saved:  # older runs list a seed and a trial whatever the env took
+            seed = episode.seed if self._gives_seeds else None
+            trial = episode.trial if self._gives_trials else None
+            self.add(dataclasses.replace(episode, seed=seed, trial=trial))
 
     def started(self, seed: int | None, start: str | None) -> None:
         if seed in self._starts:
@@ -75,8 +118,11 @@ class Scorecard:
                 )
             self._starts[seed] = start
 
+    def _seed(self, index: int) -> int | None:
+        return self._options.seed(index) if self._gives_seeds else None
+
     def _trial(self, index: int) -> int | None:
-        return self._options.trial_index_base + index if self._owns_resets else None
+        return self._options.trial_index_base + index if self._gives_trials else None
 
     @staticmethod
     def error_text(error: Exception) -> str:
@@ -90,7 +136,7 @@ class Scorecard:
     ) -> EpisodeResult:
         return EpisodeResult(
             index=index,
-            seed=self._options.seed(index),
+            seed=self._seed(index),
             steps=tally.steps if tally else 0,
             reward=tally.reward if tally else 0.0,
             terminated=False,
@@ -111,7 +157,7 @@ class Scorecard:
         predict_ms, step_ms = tally.mean_ms
         result = EpisodeResult(
             index=index,
-            seed=self._options.seed(index),
+            seed=self._seed(index),
             steps=tally.steps,
             reward=tally.reward,
             terminated=terminated,
@@ -129,9 +175,17 @@ class Scorecard:
             cut_short=lane.cut_short,
             extras=sanitize_metadata(info[EXTRAS_KEY]) if info and EXTRAS_KEY in info else None,
         )
-        if callable(self._rule):
-            verdict = self._rule(info, result)
-            result = dataclasses.replace(result, success=None if verdict is None else bool(verdict))
+        try:
+            if callable(self._rule):
+                result = dataclasses.replace(result, success=as_verdict(self._rule(info, result)))
+            elif tally.bad_flag is not None:
+                raise bad_flag_error(*tally.bad_flag)
+        except NoVerdictError as error:
+            if self._options.on_error != "record":
+                raise
+            return self.failed(index, attempt, start, tally, error)
+        if info and (disagreement := _disagreement(info.get("episode"), result)):
+            self.advisories.warn(disagreement, once="episode")
         if math.isnan(tally.reward):
             self.advisories.warn(f"the reward of episode {index} is NaN", once="reward")
         return result

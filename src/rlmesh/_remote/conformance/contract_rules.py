@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from rlmesh._autoreset import DISABLED, SAME_STEP
 from rlmesh._contract import EnvContract
 from rlmesh._remote.conformance.findings import Finding, require
 from rlmesh._remote.schema import DTYPES, SUBSET_STEP, capabilities_of
 from rlmesh._remote.space_codec import read_contract
-from rlmesh._vector import DISABLED, SAME_STEP
 
 
 def contract_in(hello: Any, limit: int) -> EnvContract:

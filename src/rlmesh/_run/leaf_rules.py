@@ -1,10 +1,11 @@
-"""The rules of one leaf, for values that are not just what its space describes."""
+"""What each leaf of a space accepts, in this process or on the wire, and how it travels."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import struct
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,9 +14,10 @@ from gymnasium.vector.utils import iterate
 from rlmesh import spaces
 from rlmesh._contract import uniform_bounds
 from rlmesh._core.bounds import Bounds
-from rlmesh._core.codec import Leaf
+from rlmesh._core.codec import Branch, Leaf, ValueChecker
 from rlmesh._core.wire import array_from
-from rlmesh._values import children, shape_error
+from rlmesh._frameworks import to_numpy
+from rlmesh._values import MAX_NESTING, Path, children, path_name, shape_error, space_leaves
 
 _NAN, _OUTSIDE = 1, 2
 _FEW_BOUNDS = 1024
@@ -41,7 +43,7 @@ class Rules(Protocol):
 
 def _numbers(name: str, value: Any) -> Any:
     try:
-        array = np.asarray(value)
+        array = np.asarray(to_numpy(value) if hasattr(value, "__dlpack__") else value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise ValueError(f"{name} is not an array of numbers: {error}") from None
     if array.dtype.kind not in "biuf":
@@ -218,6 +220,30 @@ def _rules(name: str, space: Any, wire: np.dtype[Any], rows: int) -> Rules:
 
 def leaf_for(name: str, space: Any, wire: np.dtype[Any], rows: int) -> Leaf:
     return _rules(name, space, wire, rows).leaf()
+
+
+def branch_for(space: Any, root: str, path: Path = ()) -> Branch | None:
+    if (inner := children(space)) is None:
+        return None
+    if len(path) >= MAX_NESTING:
+        raise ValueError(f"the {root} space nests deeper than the limit of {MAX_NESTING}")
+    keys = tuple(inner) if isinstance(space, spaces.Dict) else None
+    below = tuple(branch_for(child, root, (*path, key)) for key, child in inner.items())
+    return Branch(path_name(root, path), keys, below)
+
+
+def checker_for(
+    root: str, space: Any, rows: int, audit: Callable[[Rules, Any], bool]
+) -> Callable[[Any], None] | None:
+    """A function that checks a value as the wire would. None if there is no space to go by."""
+    if space is None:
+        return None
+    leaves = []
+    for path, leaf in space_leaves(space):
+        is_choice = isinstance(leaf, spaces.Discrete) and rows == 1
+        dtype = np.dtype(np.int64 if is_choice else getattr(leaf, "dtype", None))
+        leaves.append(leaf_for(path_name(root, path), leaf, dtype, rows))
+    return ValueChecker(branch_for(space, root), leaves, audit).check
 
 
 def _audit_inside(name: str, space: Any, value: Any) -> tuple[str, str] | None:

@@ -1,0 +1,142 @@
+"""Whether a vector env restarts its lanes in the way that it is said to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from rlmesh._autoreset import DISABLED, KEYWORDS, NEXT_STEP, SAME_STEP, UNDECLARED, library_mode
+from rlmesh._env import Env
+from rlmesh._remote.conformance.findings import Finding
+from rlmesh._remote.conformance.served_env import ServedEnv, random_actions
+from rlmesh._remote.schema import SUBSET_STEP
+from rlmesh._values import digest
+from rlmesh._vector import info_of, row_of, was_restarted
+
+_MOST_LANES = 16
+_ENDINGS = 4  # for each lane, so that chance does not pass for a pattern
+_FIX = 'declare the true mode, in the env\'s metadata["autoreset_mode"] or else with --autoreset'
+
+Clue = tuple[set[str], str]
+"""The modes that could explain something seen, and what that was."""
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One lane's part of a step. The reset counts as step 0."""
+
+    observation: str
+    reward: float = 0.0
+    ended: bool = False
+    has_final_observation: bool = False
+
+
+def _digests(env: Env | ServedEnv, batch: Any) -> list[str]:
+    space, lanes = env.contract.observation_space, min(env.contract.num_envs, _MOST_LANES)
+    return [digest(row_of(space, batch, lane)) for lane in range(lanes)]
+
+
+def _endings(lane: Sequence[Step]) -> list[int]:
+    return [number for number, step in enumerate(lane) if step.ended]
+
+
+def _play(env: Env | ServedEnv, steps: Iterator[int], swerve_at: int = 0) -> list[list[Step]]:
+    """Step on through the endings. Step `swerve_at` gets other actions, and is the last."""
+    count = env.contract.num_envs
+    actions = random_actions(env.contract, count)
+    lanes = [[Step(start)] for start in _digests(env, env.reset(0, None)[0])]
+    endings = np.zeros(len(lanes), int)
+    for number in steps:
+        if number == swerve_at:
+            next(actions)
+        batch, rewards, terminated, truncated, infos = env.step(next(actions))
+        ended = np.logical_or(terminated, truncated)
+        for row, seen in enumerate(_digests(env, batch)):
+            final = was_restarted(info_of(infos, row, count))
+            lanes[row].append(Step(seen, float(rewards[row]), bool(ended[row]), final))
+        endings += ended[: len(lanes)]
+        if number == swerve_at or endings.min() >= _ENDINGS:
+            break
+    return lanes
+
+
+def _clues_at_endings(lanes: list[list[Step]]) -> Iterator[Clue]:
+    ends = [(lane, n) for lane in lanes for n in _endings(lane) if n + 1 < len(lane)]
+    after = [lane[n + 1] for lane, n in ends]
+    if any(lane[n].has_final_observation for lane, n in ends):
+        yield {SAME_STEP}, "the info of an ending step holds a final observation"
+    if all(step.ended for step in after) and any(not lane[1].ended for lane in lanes):
+        yield {DISABLED}, "a lane that has ended stays ended"
+    if any(step.ended or step.reward for step in after):
+        yield {SAME_STEP, DISABLED}, "the step after an ending gives a reward or another ending"
+    elif all(b.reward for lane in lanes for a, b in pairwise(lane) if not a.ended):
+        yield {NEXT_STEP}, "the steps after endings, and no others, give no reward"
+    starts = {
+        tuple(step.observation == lane[0].observation for step in lane[n : n + 2])
+        for lane, n in ends
+    }
+    if starts == {(True, False)} and len(ends) >= _ENDINGS:
+        yield {SAME_STEP}, "each ending step shows the first observation again"
+    if starts == {(False, True)} and len(ends) >= _ENDINGS:
+        yield {NEXT_STEP}, "each step after an ending shows the first observation again"
+
+
+def _clues_in_lengths(lanes: list[list[Step]]) -> Iterator[Clue]:
+    endings = [_endings(lane) for lane in lanes]
+    extra = [b - a - ends[0] for ends in endings for a, b in pairwise(ends)]
+    if len(extra) >= _ENDINGS and set(extra) == {1}:
+        yield {NEXT_STEP}, "each later episode takes one step more than the first"
+    if len(extra) >= _ENDINGS and set(extra) == {0} and any(ends[:1] > [1] for ends in endings):
+        yield {SAME_STEP}, "each later episode takes as many steps as the first"
+    if not extra and all(ends and len(lanes[0]) > 10 * ends[0] for ends in endings):
+        yield {DISABLED}, "no lane ends a second time"
+
+
+def _clue_in_actions(env: Env | ServedEnv, lanes: list[list[Step]]) -> Iterator[Clue]:
+    """A step that restarts a lane ignores the action."""
+    end, row = min((ends[0], row) for row, lane in enumerate(lanes) if (ends := _endings(lane)))
+    alike, other = (_play(env, iter(range(1, end + 2)), at)[row] for at in (0, end + 1))
+    if alike == lanes[row][: end + 2] and alike[:-1] == other[:-1] and alike != other:
+        yield {SAME_STEP, DISABLED}, "the step after an ending obeys its action"
+
+
+def _judge_mask(env: Env) -> Finding:
+    count = env.contract.num_envs
+    env.reset(0, None)
+    before = _digests(env, env.step(next(random_actions(env.contract, count)))[0])
+    after = _digests(env, env.reset(None, {"reset_mask": np.arange(count) == 0})[0])
+    if before[1:] != after[1:]:
+        detail = "it is said to be 'disabled', but a reset of lane 0 changed the other lanes"
+        return Finding("fail", detail, f'obey options["reset_mask"], or {_FIX}')
+    return Finding("pass", "'disabled': a reset of one lane leaves the others alone")
+
+
+def judge_autoreset(env: Env | ServedEnv, steps: Iterator[int]) -> Finding:
+    declared = env.contract.autoreset_mode
+    if isinstance(env, Env) and library_mode(env.source):
+        return Finding("pass", f"{KEYWORDS[declared]!r}, as its library has it")
+    if isinstance(env, ServedEnv) and (declared == DISABLED or SUBSET_STEP in env.capabilities):
+        return Finding("skip", "the client resets this server's lanes")
+    if isinstance(env, Env) and declared == DISABLED:
+        return _judge_mask(env)
+    lanes, clues = _play(env, steps), list[Clue]()
+    if has_ended := any(step.ended for lane in lanes for step in lane[:-1]):
+        clues += [*_clues_at_endings(lanes), *_clues_in_lengths(lanes)]
+        clues += _clue_in_actions(env, lanes)
+    possible = set(KEYWORDS).intersection(*(modes for modes, _ in clues))
+    names = " or ".join(repr(KEYWORDS[mode]) for mode in KEYWORDS if mode in possible)
+    seems = f"; it behaves as {names}" if clues and possible else ""
+    if declared == UNDECLARED:
+        return Finding("fail", f"the vector env declares no autoreset mode{seems}", _FIX)
+    said = f"it is said to be {KEYWORDS[declared]!r}"
+    if against := [seen for modes, seen in clues if declared not in modes]:
+        return Finding("fail", f"{said}, but {against[0]}{seems}", _FIX)
+    if clues:
+        return Finding("pass", f"{said}, and {clues[0][1]}")
+    if not has_ended:
+        return Finding("skip", f"{said}, but no episode ended; raise --max-episode-steps")
+    return Finding("warn", f"{said}, which nothing showed", "compare that with the env's source")
