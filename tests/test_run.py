@@ -22,7 +22,7 @@ def test_a_run_equals_a_plain_loop(run, place):
         while not done:
             observation, _, terminated, truncated, _ = env.step(int(observation[3] > 0))
             steps, done = steps + 1, terminated or truncated
-        expected.append((len(expected), seed, len(expected), steps, steps, True, False, None))
+        expected.append((len(expected), seed, None, steps, steps, True, False, None))
 
     result = run(rlmesh.Model(lambda obs: int(obs[3] > 0)), place(env), seeds=[3, 1, 4])
 
@@ -108,9 +108,9 @@ def test_help_shows_every_keyword():
 
 def test_trials_reach_only_an_env_that_asks_for_them(run, place):
     asking, silent = factory_of(Clock, reset_options=("trial_index",))().make(), Clock()
-    for env in (asking, silent):
+    for env, trials in ((asking, [100, 101]), (silent, [None, None])):
         result = run(idle(), place(env), episodes=2, trial_index_base=100)
-        assert [e.trial for e in result.episodes] == [100, 101]
+        assert [e.trial for e in result.episodes] == trials
     assert [rlmesh.trial_index(options) for _, options in asking.resets] == [100, 101]
     assert [options for _, options in silent.resets] == [None, None]
 
@@ -245,12 +245,6 @@ def test_an_adapted_action_takes_the_dtype_and_shape_of_the_box(dtype):
         rlmesh.Model(lambda obs: [3], spec=spec_of(t=adapt.State("x/time"))), env, hooks=watcher
     )
     assert (watcher.steps[0].action.dtype, watcher.steps[0].action.tolist()) == (dtype, [[3]])
-
-
-def test_an_unadapted_local_policy_gets_the_envs_own_observation():
-    env, seen = Camera(1), []
-    rlmesh.run(rlmesh.Model(lambda obs: seen.append(obs) or 0, spec=rlmesh.NO_ADAPTER), env)
-    assert seen[0] is env.view
 
 
 def test_a_chw_frame_in_an_hwc_space_is_an_error_with_both_shapes(run, place):

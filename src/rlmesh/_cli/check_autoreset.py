@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -44,22 +44,20 @@ def _endings(lane: Sequence[Step]) -> list[int]:
     return [number for number, step in enumerate(lane) if step.ended]
 
 
-def _play(env: Env | ServedEnv, steps: Iterator[int], swerve_at: int = 0) -> list[list[Step]]:
-    """Step on through the endings. Step `swerve_at` gets other actions, and is the last."""
+def _play(env: Env | ServedEnv, steps: Iterable[int]) -> list[list[Step]]:
+    """Step on through the endings, with no further reset."""
     count = env.contract.num_envs
     actions = random_actions(env.contract, count)
     lanes = [[Step(start)] for start in _digests(env, env.reset(0, None)[0])]
     endings = np.zeros(len(lanes), int)
-    for number in steps:
-        if number == swerve_at:
-            next(actions)
-        batch, rewards, terminated, truncated, infos = env.step(next(actions))
+    for _, action in zip(steps, actions, strict=False):
+        batch, rewards, terminated, truncated, infos = env.step(action)
         ended = np.logical_or(terminated, truncated)
         for row, seen in enumerate(_digests(env, batch)):
             final = was_restarted(info_of(infos, row, count))
             lanes[row].append(Step(seen, float(rewards[row]), bool(ended[row]), final))
         endings += ended[: len(lanes)]
-        if number == swerve_at or endings.min() >= _ENDINGS:
+        if endings.min() >= _ENDINGS:
             break
     return lanes
 
@@ -96,12 +94,35 @@ def _clues_in_lengths(lanes: list[list[Step]]) -> Iterator[Clue]:
         yield {DISABLED}, "no lane ends a second time"
 
 
-def _clue_in_actions(env: Env | ServedEnv, lanes: list[list[Step]]) -> Iterator[Clue]:
-    """A step that restarts a lane ignores the action."""
-    end, row = min((ends[0], row) for row, lane in enumerate(lanes) if (ends := _endings(lane)))
-    alike, other = (_play(env, iter(range(1, end + 2)), at)[row] for at in (0, end + 1))
-    if alike == lanes[row][: end + 2] and alike[:-1] == other[:-1] and alike != other:
+def _obeys(env: Env | ServedEnv, lane: list[Step], row: int, number: int) -> bool | None:
+    """Whether another action at this step changes the observation. None if replays differ."""
+    contract = env.contract
+    actions = random_actions(contract, contract.num_envs)
+    *earlier, usual = islice(actions, number)
+
+    def mark(action: Any) -> str:
+        return digest(row_of(contract.action_space, action, row))
+
+    other = next((one for one in islice(actions, 50) if mark(one) != mark(usual)), None)
+    seen = []
+    for last in () if other is None else (usual, other):
+        env.reset(0, None)
+        for action in earlier:
+            env.step(action)
+        seen.append(_digests(env, env.step(last)[0])[row])
+    return seen[0] != seen[1] if seen[:1] == [lane[number].observation] else None
+
+
+def _clues_in_actions(env: Env | ServedEnv, lanes: list[list[Step]]) -> Iterator[Clue]:
+    """A step that restarts a lane ignores the action, and an episode's first step does not."""
+    ends = sorted((n, row) for row, lane in enumerate(lanes) for n in _endings(lane[:-1]))
+    answers = [_obeys(env, lanes[row], row, n + 1) for n, row in ends[: 2 * _ENDINGS]]
+    if any(answers):
         yield {SAME_STEP, DISABLED}, "the step after an ending obeys its action"
+    elif answers.count(False) >= _ENDINGS and all(
+        _obeys(env, lane, row, 1) for row, lane in enumerate(lanes)
+    ):
+        yield {NEXT_STEP}, "the steps after endings ignore their actions"
 
 
 def _judge_mask(env: Env) -> Finding:
@@ -115,7 +136,7 @@ def _judge_mask(env: Env) -> Finding:
     return Finding("pass", "'disabled': a reset of one lane leaves the others alone")
 
 
-def judge_autoreset(env: Env | ServedEnv, steps: Iterator[int]) -> Finding:
+def judge_autoreset(env: Env | ServedEnv, steps: Iterable[int]) -> Finding:
     declared = env.contract.autoreset_mode
     if isinstance(env, Env) and library_mode(env.source):
         return Finding("pass", f"{KEYWORDS[declared]!r}, as its library has it")
@@ -126,7 +147,7 @@ def judge_autoreset(env: Env | ServedEnv, steps: Iterator[int]) -> Finding:
     lanes, clues = _play(env, steps), list[Clue]()
     if has_ended := any(step.ended for lane in lanes for step in lane[:-1]):
         clues += [*_clues_at_endings(lanes), *_clues_in_lengths(lanes)]
-        clues += _clue_in_actions(env, lanes)
+        clues = clues or list(_clues_in_actions(env, lanes))  # which replays many steps
     possible = set(KEYWORDS).intersection(*(modes for modes, _ in clues))
     names = " or ".join(repr(KEYWORDS[mode]) for mode in KEYWORDS if mode in possible)
     seems = f"; it behaves as {names}" if clues and possible else ""

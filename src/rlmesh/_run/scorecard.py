@@ -26,7 +26,7 @@ from rlmesh.results.advisories import Advisories
 
 CUT_SHORT = "episodes were cut short from the viewer, and count as they ended"
 UNSEEDABLE = (
-    "the env cannot be given a seed, so the result lists none, and randomness of the env's own "
+    "the env cannot be seeded, so the result lists no seeds, and randomness of the env's own "
     "will not repeat; give its reset() a `seed` keyword"
 )
 _LONGEST_ERROR = 2000
