@@ -93,6 +93,14 @@ def test_a_mode_that_contradicts_the_envs_own_is_refused(place):
         rlmesh.run(idle(), place(gym.vector.SyncVectorEnv([Clock] * 2)), autoreset="same_step")
 
 
+def test_the_keyword_overrules_a_server_without_our_extensions(serve, monkeypatch):
+    monkeypatch.setattr("rlmesh._remote.env_client._OFFERS", frozenset())
+    env = Lanes("same_step")
+    env.metadata = {"autoreset_mode": "NextStep"}
+    result = rlmesh.run(idle(), serve(env).address, episodes=12, autoreset="same_step")
+    assert scores(result) == WHOLE
+
+
 def test_a_mode_that_another_env_left_in_gymnasiums_metadata_does_not_count(monkeypatch):
     monkeypatch.setitem(gym.Env.metadata, "autoreset_mode", "NextStep")
     for env in (Lanes("same_step"), factory_of(lambda: Lanes("same_step"), success="any")):
@@ -124,6 +132,16 @@ def test_check_passes_only_a_true_declaration(mode, declared, pay, spread):
     env = Env(Lanes(mode, pay=pay, spread=spread), autoreset=declared)
     finding = judge_autoreset(env, range(500))
     assert finding.verdict == ("pass" if mode == declared else "fail"), finding
+
+
+def test_check_sees_restarts_in_a_disabled_env_that_does_obey_its_mask():
+    class Masked(Lanes):
+        def reset(self, *, seed=None, options=None):
+            self.mode = "disabled"
+            start, self.mode = super().reset(seed=seed, options=options), "next_step"
+            return start
+
+    assert judge_autoreset(Env(Masked(None), autoreset="disabled"), range(99)).verdict == "fail"
 
 
 def test_the_check_command_names_the_mode_that_it_sees(cli, write):

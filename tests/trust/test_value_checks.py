@@ -11,6 +11,8 @@ from gymnasium import spaces
 from rigs import Camera, Clock, factory_of, idle
 
 import rlmesh
+from rlmesh._env import Env
+from rlmesh._remote.space_codec import write_contract
 
 REFUSED = (ValueError, rlmesh.EnvironmentException)
 
@@ -293,3 +295,8 @@ def test_nor_does_it_from_further_away(serve, write, through):
     with pytest.warns(UserWarning, match="cannot be seeded"):
         result = rlmesh.run(idle(), env, seeds=[5, 6], workers=1 + (through == "workers"))
     assert [episode.seed for episode in result.episodes] == [None, None]
+
+
+def test_other_implementations_get_the_same_contract_for_an_unseedable_env():
+    one, other = (write_contract(Env(env()).contract, exact=False) for env in (Clock, Unseedable))
+    assert one.SerializeToString() == other.SerializeToString()

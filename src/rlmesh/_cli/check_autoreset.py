@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
@@ -125,7 +126,7 @@ def _clues_in_actions(env: Env | ServedEnv, lanes: list[list[Step]]) -> Iterator
         yield {NEXT_STEP}, "the steps after endings ignore their actions"
 
 
-def _judge_mask(env: Env) -> Finding:
+def _judge_disabled(env: Env, steps: Iterable[int]) -> Finding:
     count = env.contract.num_envs
     env.reset(0, None)
     before = _digests(env, env.step(next(random_actions(env.contract, count)))[0])
@@ -133,6 +134,12 @@ def _judge_mask(env: Env) -> Finding:
     if before[1:] != after[1:]:
         detail = "it is said to be 'disabled', but a reset of lane 0 changed the other lanes"
         return Finding("fail", detail, f'obey options["reset_mask"], or {_FIX}')
+    with contextlib.suppress(Exception):  # it may well refuse a step after an ending
+        lanes = _play(env, steps)
+        if any(b - a > 1 for lane in lanes for a, b in pairwise(_endings(lane))):
+            for modes, seen in (*_clues_at_endings(lanes), *_clues_in_lengths(lanes)):
+                if DISABLED not in modes:
+                    return Finding("fail", f"it is said to be 'disabled', but {seen}", _FIX)
     return Finding("pass", "'disabled': a reset of one lane leaves the others alone")
 
 
@@ -143,7 +150,7 @@ def judge_autoreset(env: Env | ServedEnv, steps: Iterable[int]) -> Finding:
     if isinstance(env, ServedEnv) and (declared == DISABLED or SUBSET_STEP in env.capabilities):
         return Finding("skip", "the client resets this server's lanes")
     if isinstance(env, Env) and declared == DISABLED:
-        return _judge_mask(env)
+        return _judge_disabled(env, steps)
     lanes, clues = _play(env, steps), list[Clue]()
     if has_ended := any(step.ended for lane in lanes for step in lane[:-1]):
         clues += [*_clues_at_endings(lanes), *_clues_in_lengths(lanes)]

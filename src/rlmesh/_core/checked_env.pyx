@@ -51,15 +51,16 @@ cdef class CheckedEnv:
     """
 
     cdef public bint copies_observations
-    cdef object env, check_observation, check_action, check_reward, snapshot
+    cdef object reset_env, step_env, check_observation, check_action, check_reward, snapshot
 
     def __init__(self, env, check_observation, check_action, check_reward, snapshot):
-        self.env, self.snapshot, self.copies_observations = env, snapshot, True
+        self.reset_env, self.step_env = env.reset, env.step
+        self.snapshot, self.copies_observations = snapshot, True
         self.check_observation, self.check_action = check_observation, check_action
         self.check_reward = check_reward
 
     def reset(self, seed, options):
-        cdef tuple start = self.env.reset(seed, options)
+        cdef tuple start = self.reset_env(seed, options)
         cdef bint private = references(<PyObject *>start) == 1
         observation = self.observed(PyTuple_GET_ITEM(start, 0), private)
         return observation, self.isolated(PyTuple_GET_ITEM(start, 1), private, 0)
@@ -67,7 +68,7 @@ cdef class CheckedEnv:
     def step(self, action):
         if self.check_action is not None:
             self.check_action(action)
-        cdef tuple step = self.env.step(self.isolated(<PyObject *>action, False, 0))
+        cdef tuple step = self.step_env(self.isolated(<PyObject *>action, False, 0))
         cdef bint private = references(<PyObject *>step) == 1
         observation = self.observed(PyTuple_GET_ITEM(step, 0), private)
         info = self.isolated(PyTuple_GET_ITEM(step, 4), private, 0)

@@ -61,7 +61,7 @@ cdef class Leaf:
         if cnp.PyArray_NDIM(array) != len(self.shape):
             return False
         for axis in range(len(self.shape)):
-            if cnp.PyArray_DIM(array, axis) != self.shape[axis]:
+            if cnp.PyArray_DIM(array, axis) != <Py_ssize_t>self.shape[axis]:
                 return False
         return True
 

@@ -103,10 +103,8 @@ class Scorecard:
         return None if self._stop is None else self._stop.stopped_at
 
     def resume(self, saved: Sequence[EpisodeResult]) -> None:
-        for episode in saved:  # older runs list a seed and a trial whatever the env took
-            seed = episode.seed if self._gives_seeds else None
-            trial = episode.trial if self._gives_trials else None
-            self.add(dataclasses.replace(episode, seed=seed, trial=trial))
+        for episode in saved:
+            self.add(episode)
 
     def started(self, seed: int | None, start: str | None) -> None:
         if seed in self._starts:
