@@ -28,6 +28,7 @@ from rlmesh._frameworks import Framework
 from rlmesh._remote.address import Address
 from rlmesh._remote.options import ServeOptions
 from rlmesh._rlmesh import with_trace
+from rlmesh._secrets import redact, remember
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -77,6 +78,7 @@ def open_server(order: Order, host: str, *, here: bool) -> tuple[Server | None, 
         if not isinstance(thing, Recipe):
             server: Server = ModelServer(thing, address, options=options)
             return server, Receipt(address=server.address)
+        remember(thing.keywords)
         for registration in order.registrations:
             with contextlib.suppress(Exception):  # most are of no use to this env
                 spec = pickle.loads(registration)
@@ -88,7 +90,7 @@ def open_server(order: Order, host: str, *, here: bool) -> tuple[Server | None, 
         return server, Receipt(address=server.address, rule=rule)
     except (Exception, SystemExit) as error:
         failure = with_trace(f"{type(error).__name__}: {error}", traceback.format_exc())
-        return None, Receipt(failure=failure)
+        return None, Receipt(failure=redact(failure))
 
 
 def _die_with(lifeline: int) -> None:

@@ -24,6 +24,7 @@ from rlmesh._api.recipe import Recipe, is_factory
 from rlmesh._env import is_env
 from rlmesh._rlmesh import TargetError
 from rlmesh._run.methods import NAMES
+from rlmesh._secrets import redact, remember
 
 _ADDRESS = re.compile(r"\s*(\w+://.*|unix:/.*|(.*:)?[0-9]+)\s*")
 _CONVENTIONAL = {"env": ("make_env", "env"), "model": ("model", "policy")}
@@ -168,13 +169,15 @@ def as_env(found: Any, word: str, keywords: Mapping[str, Any]) -> Any:
         try:
             signature.bind(*unbound, **keywords)
         except TypeError as error:
-            raise TargetError(f"{word} cannot be built with {keywords}: {error}") from None
+            shown = f"{word} cannot be built with {redact(keywords)}"
+            raise TargetError(f"{shown}: {error}") from None
     return factory
 
 
 def named_env(env: Any, keywords: Mapping[str, Any]) -> Any:
     """A Recipe for a name, a function or a factory. Anything else takes no keywords."""
-    word = env if isinstance(env, str) else repr(env)
+    remember(keywords)
+    word = env if isinstance(env, str) else redact(repr(env))
     if is_address(env) or isinstance(env, list | tuple) or hasattr(env, "address"):
         if keywords:
             raise TargetError("keywords cannot reach a served env; give them to its server")

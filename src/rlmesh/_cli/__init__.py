@@ -21,6 +21,7 @@ from rlmesh._cli.run import run
 from rlmesh._cli.serve import serve
 from rlmesh._cli.suite import suite
 from rlmesh._rlmesh import TargetError, without_trace
+from rlmesh._secrets import redact
 from rlmesh._version import __version__
 from rlmesh.params import ParamError
 from rlmesh.results.text import printable
@@ -52,7 +53,7 @@ def one_line(error: BaseException) -> str:
     """The cause, and the innermost place in the user's own code."""
     text = without_trace(error)
     if isinstance(error, click.ClickException):
-        return " ".join(error.format_message().split())
+        return " ".join(redact(error.format_message()).split())
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
@@ -65,13 +66,13 @@ def one_line(error: BaseException) -> str:
     if frames or not text or isinstance(error, LookupError | SyntaxError):
         text = f"{type(error).__name__}: {text}"
     details = "; ".join([*where, *getattr(error, "__notes__", ())])
-    return " ".join(text.split()) + (f" ({details})" if details else "")
+    return " ".join(redact(text).split()) + (f" ({redact(details)})" if details else "")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
     warnings.formatwarning = lambda message, *_: (
-        f"warning: {printable(click.unstyle(str(message)))}\n"
+        f"warning: {printable(redact(click.unstyle(str(message))))}\n"
     )
     settings = {"verbose": False}
     try:
@@ -80,6 +81,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.exit(130)
     except Exception as error:
         if settings["verbose"]:
-            raise
-        click.echo(f"error: {printable(one_line(error))}", err=True)
+            click.echo(redact(traceback.format_exc()), err=True, nl=False)
+        else:
+            click.echo(f"error: {printable(one_line(error))}", err=True)
         sys.exit(2 if isinstance(error, click.UsageError | ParamError | TargetError) else 1)

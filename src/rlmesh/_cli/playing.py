@@ -19,6 +19,7 @@ import click
 from rlmesh._cli.recall import Reminder
 from rlmesh._cli.stdout import stdout_aside
 from rlmesh._cli.targets import load_model
+from rlmesh._secrets import redact
 from rlmesh.results.files import file_name
 from rlmesh.results.text import printable, strict_json
 
@@ -36,7 +37,8 @@ def prepare_to_play() -> None:
 
 def _fresh_folder(words: tuple[str, str]) -> Path:
     names = (
-        file_name(Path(word).name.replace(".py", "").replace(".toml", ""))[:30] for word in words
+        file_name(Path(redact(word)).name.replace(".py", "").replace(".toml", ""))[:30]
+        for word in words
     )
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{'-on-'.join(names)}"
     home = Path(

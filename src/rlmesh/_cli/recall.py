@@ -1,6 +1,7 @@
 """The words that a saved run was made with, for `rlmesh replay` to use again.
 
-They name code to run, so they count only in the very folder that this user wrote them to.
+They name code to run, so they count only in the very folder that this user wrote them to. Secrets
+are left out of them, and asked for when they are needed.
 """
 
 from __future__ import annotations
@@ -8,13 +9,18 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import click
+
 from rlmesh._run.hooks import RunContext, RunHooks
+from rlmesh._secrets import REDACTED, redact
 from rlmesh.results import EpisodeResult
 from rlmesh.results.files import write_whole
+from rlmesh.results.text import printable
 
 _FILE = "command.json"
 
@@ -30,7 +36,7 @@ class Reminder(RunHooks):
     kept = 0
 
     def __init__(self, folder: Path, words: dict[str, Any]) -> None:
-        self._folder, self._words = folder.absolute(), words | {"cwd": os.getcwd()}
+        self._folder, self._words = folder.absolute(), redact(words) | {"cwd": os.getcwd()}
 
     def _on_resume(self, saved: Iterable[EpisodeResult]) -> None:
         self.kept += sum(1 for _ in saved)
@@ -48,3 +54,30 @@ def recall(folder: Path) -> dict[str, Any]:
         if words["folder"] == _stamp(folder) and path.stat().st_uid == os.getuid():
             return words
     return {}
+
+
+def with_secrets(saved: Any, given: Any, flag: str, name: str = "") -> Any:
+    """What was `saved`, with each secret taken from what was `given` with `flag`, or asked for."""
+    if REDACTED not in json.dumps(saved):
+        return saved if given is None else given
+    if isinstance(saved, dict) and isinstance(given := given or {}, dict):
+        return given | {
+            key: with_secrets(item, given.get(key), flag, f"{name}.{key}".lstrip("."))
+            for key, item in saved.items()
+            if key not in given or given[key] is not None
+        }
+    if given is not None:
+        return given
+    what = name or flag.lstrip("-")
+    if not sys.stdin.isatty():
+        raise click.UsageError(f"the secret in {what} was not saved, so give it with {flag}")
+    if isinstance(saved, list):
+        return [with_secrets(item, None, flag, f"{what}[{i}]") for i, item in enumerate(saved)]
+    question = what if saved == REDACTED else f"The secret in {what}, {printable(saved)}"
+    first, *rest = saved.split(REDACTED)
+    text = first + "".join(
+        click.prompt(question, hide_input=True, err=True) + part for part in rest
+    )
+    with contextlib.suppress(ValueError):
+        return json.loads(text) if text[0] in "[{" else text
+    return text

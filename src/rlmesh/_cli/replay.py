@@ -16,11 +16,12 @@ import click
 from rlmesh._api import entry
 from rlmesh._cli.compare import SAVED
 from rlmesh._cli.playing import prepare_to_play
-from rlmesh._cli.recall import recall
+from rlmesh._cli.recall import recall, with_secrets
 from rlmesh._cli.targets import json_object, load_env, load_model
 from rlmesh._rlmesh import unknown_name
 from rlmesh._run.hooks import RunHooks, StepEvent
 from rlmesh._run.view import as_view
+from rlmesh._secrets import redact, remember
 from rlmesh.results import EpisodeResult, RunResult, SuiteResult
 from rlmesh.results.differences import brief, differences
 from rlmesh.results.text import printable
@@ -133,11 +134,13 @@ def replay(
             if not given[side]:
                 stack.callback(os.chdir, os.getcwd())
                 os.chdir(words["cwd"])
-                keywords = words.get(f"{side}_kwargs", {}) | keywords
+                saved, flag = words.get(f"{side}_kwargs", {}), f"--{side}-kwargs"
+                remember(keywords := saved | with_secrets(saved, keywords, flag))
             if side == "env" and not given[side] and "suite" in words:
                 loaded[side] = _env_of_task(words["suite"], task or "", keywords)
             else:
-                loaded[side] = load(given[side] or words[side], keywords)
+                word = with_secrets(words.get(side), given[side], f"--{side}")
+                loaded[side] = load(word, keywords)
     if not (given["model"] and given["env"]):
         os.chdir(words["cwd"])
     settings = {name: run.identity[name] for name in _SETTINGS}
@@ -169,7 +172,9 @@ def _conclude(run: RunResult, was: EpisodeResult, again: RunResult) -> None:
         for name in ("success_rule", "success_rule_digest")
     )
     if changed := _departures(was, now, judged=judged):
-        click.echo(printable(f"Episode {was.index} did not reproduce: {'; '.join(changed)}"))
+        click.echo(
+            printable(f"Episode {was.index} did not reproduce: {redact('; '.join(changed))}")
+        )
     else:
         verdict = (
             f"success {was.success}" if judged else "success not checked, as its rule is a function"
@@ -178,7 +183,7 @@ def _conclude(run: RunResult, was: EpisodeResult, again: RunResult) -> None:
         click.echo(printable(f"Episode {was.index} reproduced: {outcome}"))
     sides = ("model", "env", "adapter")
     before, after = (
-        {side: one.identity.get(side) for side in sides} | {"fingerprint": one.fingerprint}
+        redact({side: one.identity.get(side) for side in sides} | {"fingerprint": one.fingerprint})
         for one in (run, again)
     )
     causes = [

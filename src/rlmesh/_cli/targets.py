@@ -12,6 +12,7 @@ from rlmesh._api.lookup import find, is_address, named_env
 from rlmesh._api.model import Model, RemoteModel
 from rlmesh._api.model_core import RANDOM_SAMPLE, Blueprint
 from rlmesh._remote.address import Address, WebAddress
+from rlmesh._secrets import remember
 
 
 def json_object(
@@ -24,6 +25,7 @@ def json_object(
         raise click.BadParameter(f"not JSON: {error}") from None
     if not isinstance(parsed, dict):
         raise click.BadParameter('it must be a JSON object, such as {"task": "reach"}')
+    remember(parsed)
     return parsed
 
 

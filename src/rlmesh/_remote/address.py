@@ -8,6 +8,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from rlmesh._secrets import redact
+
 _FORMS = "tcp://host:port, host:port, a port, tls://host:port or unix:///path"
 _NETWORK = re.compile(r"(?:(tcp|http|tls)://)?(?:(\[[\w:.%]+\]|[\w.-]*):)?([0-9]{1,5})/?")
 _WEB = re.compile(r"ws(s?)://(\[[^]]*\]|[^:/]*)(:[^/]*)?(.*)")
@@ -30,7 +32,7 @@ class Address:
                 raise ValueError(f"a Unix socket's path may have {_LONGEST_PATH} bytes: {path!r}")
             return cls(path=path)
         if not (found := _NETWORK.fullmatch(text)) or int(found[3]) > 65535:
-            raise ValueError(f"{text!r} is not an address; write {_FORMS}")
+            raise ValueError(f"{redact(text)!r} is not an address; write {_FORMS}")
         return cls((found[2] or "127.0.0.1").strip("[]"), int(found[3]), tls=found[1] == "tls")
 
     @classmethod

@@ -6,6 +6,8 @@ import logging
 import traceback
 from typing import Any
 
+from rlmesh._secrets import redact
+
 _log = logging.getLogger("rlmesh")
 
 
@@ -24,7 +26,9 @@ def describe_failure(error: BaseException) -> tuple[str, str]:
         _log.error("a request failed", exc_info=error)
         message = f"{type(error).__name__}: {error}"
         trace = "".join(traceback.format_exception(error))
-    message, trace = (text.encode(errors="backslashreplace").decode() for text in (message, trace))
+    message, trace = (
+        redact(text).encode(errors="backslashreplace").decode() for text in (message, trace)
+    )
     return message, trace
 
 

@@ -21,6 +21,7 @@ from rlmesh._remote.address import Address
 from rlmesh._remote.grpc_forks import refuse_if_forked, start_for_serving
 from rlmesh._remote.grpc_stream import END, LAST, OPEN, GrpcStream, Status, channel_options, cygrpc
 from rlmesh._remote.options import ServeOptions
+from rlmesh._secrets import redact
 
 _log = logging.getLogger("rlmesh")
 _OPTIONS: dict[str, int | str] = {
@@ -181,7 +182,7 @@ class Listener:
         except BaseException as error:
             _log.debug("a call failed", exc_info=True)
             status, details = Status.internal, f"{type(error).__name__}: {error}"
-        stream.finish(status, details)
+        stream.finish(status, redact(details))
         self._streams.discard(stream)
 
     def _authorize(self, presented: str) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from rlmesh._contract import choose_edition
 from rlmesh._run.options import DEFAULT_REQUEST_TIMEOUT, SessionOptions, check_seconds, whole_number
+from rlmesh._secrets import remember
 
 DEFAULT_MESSAGE_BYTES = 1 << 30
 DEFAULT_CONNECT_TIMEOUT = 10.0
@@ -17,6 +18,7 @@ _POLICIES = ("warn", "strict", "off")
 
 
 def _check_link(token: str | None, max_message_bytes: int) -> None:
+    remember({"token": token})
     if token is not None and not (token.strip() == token != "" and token.isascii()):
         raise ValueError("token must be non-empty ASCII with no space at either end")
     if token is not None and not token.isprintable():

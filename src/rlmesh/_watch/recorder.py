@@ -16,6 +16,7 @@ from rlmesh._rlmesh import warn_softly
 from rlmesh._run.hooks import RunContext, RunHooks, StepEvent, native
 from rlmesh._run.options import whole_number
 from rlmesh._run.ports import uuid7
+from rlmesh._secrets import redact
 from rlmesh._watch import bundle
 from rlmesh._watch.filming import Filming
 from rlmesh._watch.workloads import Media, RecordedEpisode, Workload
@@ -43,8 +44,11 @@ class Recorder:
         self._closed = False
 
     def _workload(self, model: str, env: str, task: str | None, config: Any) -> Workload:
-        task, config = str(env if task is None else task), sanitize_metadata(config or {})
-        self.workloads.append(Workload(model=str(model), env=str(env), task=task, config=config))
+        config = redact(sanitize_metadata(config or {}))
+        model, env, task = (
+            redact(str(name)) for name in (model, env, env if task is None else task)
+        )
+        self.workloads.append(Workload(model=model, env=env, task=task, config=config))
         return self.workloads[-1]
 
     def add(
@@ -83,7 +87,7 @@ class Recorder:
         hooks = _Capture(self, cameras, keep, included_in_metrics, video_info_keys)
         hooks.context, hooks.workload = session, self._workload(model, env, task, config)
         names = (
-            f"w{len(self.workloads) - 1:03d}-{file_name(str(model))}",
+            f"w{len(self.workloads) - 1:03d}-{file_name(hooks.workload.model)}",
             file_name(hooks.workload.task),
         )
         hooks.place = Path("media", *names)

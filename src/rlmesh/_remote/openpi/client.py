@@ -27,11 +27,23 @@ from rlmesh._remote.openpi.codec import (
 from rlmesh._remote.options import DialOptions, too_large
 from rlmesh._rlmesh import LostConnectionError, ProtocolException, RequestTimeoutError, with_trace
 from rlmesh._run.tasks import on_spare_loop
+from rlmesh._secrets import redact
 from rlmesh.results.differences import differences, refuse_another
 
 T = TypeVar("T")
 _log = logging.getLogger("rlmesh")
 _SLOW_SECONDS = 30
+_TRACEBACK = "Traceback (most recent call last):"
+_CHAINED = ("The above exception was the direct cause", "During handling of the above exception")
+
+
+def _exception_line(text: str) -> str:
+    """The line of a traceback that names the last exception. Notes and more lines may follow it."""
+    lines = text.splitlines() or [""]
+    last = max((i for i, line in enumerate(lines) if line.startswith(_CHAINED)), default=0)
+    start = next((i for i in range(last, len(lines)) if lines[i].endswith(_TRACEBACK)), -1)
+    body = (line.removeprefix("  | ") for line in lines[start + 1 :])  # a group's has a margin
+    return next((line for line in body if line[:1].strip()), lines[-1])
 
 
 class OpenpiClient:
@@ -39,7 +51,8 @@ class OpenpiClient:
         self.provenance: Provenance | None = None
         self.takes_turns = self.pinned = False
         """Whether a server that comes back with other metadata is refused."""
-        self._address, self._options = address, options
+        self._url, self._options = str(address), options
+        self._address = redact(self._url)  # for messages
         self._greetings: list[Any] = []
         self._connections: dict[str, Any] = {}
         self._settings: dict[str, Any] = {
@@ -83,7 +96,7 @@ class OpenpiClient:
         while True:
             try:
                 return await websockets.connect(
-                    str(self._address), additional_headers=headers, **self._settings
+                    self._url, additional_headers=headers, **self._settings
                 )
             except (websockets.InvalidStatus, ssl.SSLError) as error:
                 raise LostConnectionError(
@@ -100,9 +113,9 @@ class OpenpiClient:
 
     async def _receive(self, connection: Any) -> Mapping[Any, Any]:
         if isinstance(data := await connection.recv(), str):
-            *trace, cause = data.strip().splitlines() or [""]
+            cause = _exception_line(text := redact(data).strip())
             raise RuntimeError(
-                with_trace(f"model error: {cause} ({self._address})", data * bool(trace))
+                with_trace(f"model error: {cause} ({self._address})", text * (text != cause))
             )
         try:
             if not isinstance(message := unpack(data), Mapping):
