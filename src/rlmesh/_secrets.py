@@ -108,10 +108,12 @@ def _secrets_in(data: object, named: bool, depth: int = 0) -> Iterator[str]:
             yield from _secrets_in(item, named or secret, depth + 1)
     elif isinstance(data, str):
         found = [data[start:end] for start, end in _spans(data, by_name="://" in data)]
-        for secret in [data, *data.split(" ")[1:2], *found] if named else found:
-            if len(secret := secret.strip()) >= _SHORTEST and REDACTED not in secret:
-                yield from (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1])
-                yield from (quote(secret, safe="", errors="replace"), unquote(secret))
+        if named:  # a header's value has a scheme before the secret itself, as in "Bearer ..."
+            found += [data.strip(), *re.findall(r"(?i)^(?:bearer|basic|token|api-key) (\S+)", data)]
+        for text in found:
+            if len(text) >= _SHORTEST and REDACTED not in text:
+                yield from (text, repr(text)[1:-1], json.dumps(text)[1:-1])
+                yield from (quote(text, safe="", errors="replace"), unquote(text))
 
 
 def _spans(text: str, *, by_name: bool = True) -> Iterator[tuple[int, int]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -16,12 +15,13 @@ from queue import SimpleQueue
 from typing import Any
 
 import cloudpickle
-import gymnasium
 
 from rlmesh._api.env_server import EnvServer
 from rlmesh._api.model_server import ModelServer
 from rlmesh._api.recipe import Recipe
 from rlmesh._api.server import Server
+from rlmesh._api.shipping.packing import Shipment
+from rlmesh._api.shipping.unpacking import Unpacker
 from rlmesh._contract import SUCCESS_RULE_KEY
 from rlmesh._env import Env
 from rlmesh._frameworks import Framework
@@ -30,15 +30,17 @@ from rlmesh._remote.options import ServeOptions
 from rlmesh._rlmesh import with_trace
 from rlmesh._secrets import redact, remember
 
+_unpackers: dict[str, Unpacker] = {}
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Order:
     """It comes from the run that started this process, never from a client."""
 
-    thing: bytes
-    """A Recipe or a model, pickled along with attributes to set."""
-    registrations: list[bytes]
-    """Gymnasium's, which a script makes by imports that its factory does not mention."""
+    shipment: Shipment | None
+    """It is None if the worker has been sent it before."""
+    index: int
+    """Which of the shipment's Recipes or models to serve."""
     argv: list[str]
     token: str
 
@@ -71,18 +73,14 @@ def open_server(order: Order, host: str, *, here: bool) -> tuple[Server | None, 
     """`here`: the calling thread is about to serve it."""
     try:
         sys.argv = order.argv
-        (thing, settings), options = pickle.loads(order.thing), ServeOptions(token=order.token)
-        for owner, name, value in settings:
-            setattr(owner, name, value)
+        if order.shipment is not None:
+            _unpackers[order.token] = Unpacker(order.shipment)
+        thing, options = _unpackers[order.token].thing(order.index), ServeOptions(token=order.token)
         address = str(Address(host))
         if not isinstance(thing, Recipe):
             server: Server = ModelServer(thing, address, options=options)
             return server, Receipt(address=server.address)
         remember(thing.keywords)
-        for registration in order.registrations:
-            with contextlib.suppress(Exception):  # most are of no use to this env
-                spec = pickle.loads(registration)
-                gymnasium.registry[spec.id] = spec
         recipe = _PlacedRecipe(thing.factory, thing.keywords, served_here=here)
         recipe.home = thing.home
         server = EnvServer(recipe, address, options=options)

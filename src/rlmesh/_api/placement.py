@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Sequence
 from typing import Protocol
@@ -55,6 +56,7 @@ class Placement:
         self._thread, self._replacing = Worker("launcher"), Joint()
         self._hosts = [launcher.host(kind)]
         self._healthy = True
+        self._supplied: tuple[Host, str] | None = None
 
     async def serve(self, order: Order) -> Address:
         if not self._healthy:
@@ -73,7 +75,11 @@ class Placement:
         *dead, host = self._hosts
         for one in dead:
             one.wait(DEFAULT_GRACE)
-        return host.serve(order, self._options.request_timeout_seconds)
+        if self._supplied == (host, order.token):
+            order = dataclasses.replace(order, shipment=None)
+        receipt = host.serve(order, self._options.request_timeout_seconds)
+        self._supplied = None if receipt.failure else (host, order.token)
+        return receipt
 
     def condemn(self) -> None:
         """It may be dead or stuck, so the next order goes to a new one."""
@@ -86,6 +92,7 @@ class Placement:
             request_timeout_seconds=self._options.request_timeout_seconds,
             workflow_edition=self._options.workflow_edition,
             token=self._order.token,
+            skip_proxy=True,
         )
         options.tls_ca = None
         return options

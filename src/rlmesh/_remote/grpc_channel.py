@@ -39,7 +39,7 @@ class Channel:
     def __init__(self, address: Address, options: DialOptions) -> None:
         self.address = address
         settings = dict(_OPTIONS)
-        if address.is_local:
+        if address.is_local or options.skip_proxy:
             settings["grpc.enable_http_proxy"] = 0
         if address.path is not None:
             settings["grpc.default_authority"] = "localhost"  # a path is not a valid authority

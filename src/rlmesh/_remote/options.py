@@ -99,6 +99,8 @@ class DialOptions:
     tls_ca: str | os.PathLike[str] | None = None
     """The path of the PEM certificates to trust. By default, RLMESH_TLS_CA."""
     max_message_bytes: int = DEFAULT_MESSAGE_BYTES
+    skip_proxy: bool = False
+    """Ignore `https_proxy` and the like, as for a server that this process has started."""
 
     def __post_init__(self) -> None:
         check_seconds("connect_timeout_seconds", self.connect_timeout_seconds)
