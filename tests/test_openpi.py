@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import traceback
 import urllib.request
 import warnings
 
@@ -137,6 +138,28 @@ def test_a_models_error_is_a_text_frame_and_code_1011(run, openpi):
             connection.recv()
     with pytest.raises(RuntimeError, match=r"(?s)model error: .*IndexError"):
         run(rlmesh.RemoteModel(address), Clock(), retries=2)
+
+
+FOOTNOTE = "--------------------\nFor simplicity, JAX has removed its internal frames."
+
+
+@pytest.mark.parametrize("chained", [False, True])
+def test_a_servers_error_is_its_exceptions_line_and_not_a_footnote(chained):
+    def answer(connection):
+        connection.send(pack({}))
+        for _ in connection:
+            try:
+                raise TypeError(f"shapes differ\n  (7,)\n{FOOTNOTE}") from (
+                    KeyError("inner") if chained else None
+                )
+            except TypeError:
+                connection.send(traceback.format_exc())
+
+    with serve_websocket(answer, "127.0.0.1", 0) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        model = rlmesh.RemoteModel(f"ws://127.0.0.1:{server.socket.getsockname()[1]}")
+        with pytest.raises(RuntimeError, match=r"^model error: TypeError: shapes differ \(ws:"):
+            rlmesh.run(model, Walk())
 
 
 @pytest.mark.parametrize(("seed", "error"), [(KILL, ConnectionError), (HANG, TimeoutError)])

@@ -14,6 +14,17 @@ import rlmesh
 
 HEAD, OTHER = "10.77.0.1", "10.77.0.2"
 SEEDS = range(40)
+OWN_FILES = {
+    "kit/__init__.py": "",
+    "kit/config.py": "import threading\nSETTINGS, LOCK = {'goal': 0}, threading.Lock()",
+    "kit/task.py": "def make_env():\n    import builder\n    return builder.build()",
+    "builder.py": """
+import os, crew, kit.config
+def build():
+    assert os.environ["MUJOCO_GL"] == "set after the nodes had started"
+    return crew.Walk(kit.config.SETTINGS["goal"])
+""",
+}
 
 
 def add_node(cluster, address):
@@ -55,6 +66,21 @@ def servers_refuse_strangers():
     assert any(refusals)
 
 
+def own_files_travel():
+    """From a folder that no node has on its path, with state that only this process has set."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.mkdir(f"{folder}/kit")
+        for name, source in OWN_FILES.items():
+            with open(f"{folder}/{name}", "w") as file:
+                file.write(source)
+        sys.path.append(folder)
+        from kit import config, task
+
+        config.SETTINGS["goal"] = 1
+        result = rlmesh.run(Stepper, task.make_env, seeds=SEEDS, workers=2, launcher="ray")
+    assert facts(result) == facts(rlmesh.run(Stepper, Walk(1), seeds=SEEDS))
+
+
 def actors_end():
     eventually(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
 
@@ -92,6 +118,12 @@ def main():
     assert (facts(result), seen.nodes) == (alone(SEEDS), {HEAD, OTHER})
     actors_end()
     print("PASSED more workers than room", flush=True)
+
+    os.environ["MUJOCO_GL"] = "set after the nodes had started"
+    os.environ.update(https_proxy="http://127.0.0.1:9", no_proxy="", no_grpc_proxy="")
+    own_files_travel()
+    actors_end()
+    print("PASSED the user's files and rendering variables, past a proxy", flush=True)
 
     launcher = rlmesh.Ray(model_resources={"num_cpus": 0.5})
     suite = rlmesh.run_suite(Stepper, Walks, seeds=SEEDS, workers=2, replicas=2, launcher=launcher)

@@ -34,11 +34,15 @@ class PlacedModels:
         await together(placement.serve(order) for placement in self._placements)
         self._served = ServedModels([one.way_in for one in self._placements], self._driver)
 
+    async def place(self) -> None:
+        """Call this before any env is placed, as the envs could take all the room that there is."""
+        if self._served is None:
+            await self._placing.do(self._place)
+
     async def open(
         self, contract: EnvContract, lanes: int, options: SessionOptions, around: Surroundings
     ) -> Fitted:
-        if self._served is None:
-            await self._placing.do(self._place)
+        await self.place()
         assert self._served is not None
         fitted = await self._served.open(contract, lanes, options, around)
 

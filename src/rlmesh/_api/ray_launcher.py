@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
+import signal
 import threading
 from typing import Any
 
@@ -11,6 +13,7 @@ from rlmesh._api.hosting import Order, Receipt, open_server
 from rlmesh._api.processes import thread_limits
 from rlmesh._api.server import Server
 from rlmesh._rlmesh import LostConnectionError, NoRoomError, RequestTimeoutError, needs_extra
+from rlmesh._run.forks import restorers
 from rlmesh._run.options import Ray
 
 with needs_extra("ray", 'launcher="ray"'):
@@ -19,11 +22,25 @@ with needs_extra("ray", 'launcher="ray"'):
 _users_lock, _users = threading.Lock(), list[object]()
 """The runs that share a connection to Ray which one of them made."""
 
+# DISPLAY is not among these, since it names a screen of this machine.
+_RENDERING = re.compile(
+    r"(MUJOCO|PYOPENGL|EGL|MESA|LIBGL|GALLIUM|__EGL|__GLX)_\w+|SDL_(VIDEO|AUDIO)_?DRIVER|MPLBACKEND"
+)
+
+
+def _rendering_variables(resources: dict[str, Any]) -> dict[str, str]:
+    """This process's, except those that the actor's own options set."""
+    own = (resources.get("runtime_env") or {}).get("env_vars", {})
+    names = [name for name in os.environ if _RENDERING.fullmatch(name) and name not in own]
+    picks_gpu = bool(resources.get("num_gpus"))  # then Ray says which device the actor has
+    return {name: os.environ[name] for name in names if not (picks_gpu and "DEVICE" in name)}
+
 
 class _Actor:
     def __init__(self, variables: dict[str, str]) -> None:
         self._server: Server | None = None
         os.environ.update(variables)
+        restorers.append(lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))  # Ray handles it
 
     def placed(self) -> None:
         pass
@@ -78,6 +95,7 @@ class RayHost:
     def _place(self, seconds: float | None) -> Any:
         # Ray itself sets OMP_NUM_THREADS to the actor's CPUs, before NumPy is imported.
         variables = thread_limits(int(self._resources["num_cpus"])) if self._kind == "env" else {}
+        variables |= _rendering_variables(self._resources)
         with self._lock:
             if self._ended:
                 raise LostConnectionError("the run has ended")

@@ -20,7 +20,7 @@ from rlmesh._cli.report import report
 from rlmesh._cli.run import run
 from rlmesh._cli.serve import serve
 from rlmesh._cli.suite import suite
-from rlmesh._rlmesh import TargetError, without_trace
+from rlmesh._rlmesh import TargetError, add_note, without_trace
 from rlmesh._secrets import redact
 from rlmesh._version import __version__
 from rlmesh.params import ParamError
@@ -74,14 +74,19 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     warnings.formatwarning = lambda message, *_: (
         f"warning: {printable(redact(click.unstyle(str(message))))}\n"
     )
-    settings = {"verbose": False}
+    settings: dict[str, bool] = {}  # it is filled in as a command begins
     try:
-        sys.exit(cli.main(arguments or ["--help"], "rlmesh", standalone_mode=False, obj=settings))
+        status = cli.main(arguments or ["--help"], "rlmesh", standalone_mode=False, obj=settings)
     except (click.Abort, KeyboardInterrupt):
-        sys.exit(130)
-    except Exception as error:
-        if settings["verbose"]:
+        status = 130
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit):
+            if not settings or (isinstance(error.code, int) and error.code % 256):
+                raise
+            add_note(error, "sys.exit() was called before the command had finished")
+        if settings.get("verbose"):
             click.echo(redact(traceback.format_exc()), err=True, nl=False)
         else:
             click.echo(f"error: {printable(one_line(error))}", err=True)
-        sys.exit(2 if isinstance(error, click.UsageError | ParamError | TargetError) else 1)
+        status = 2 if isinstance(error, click.UsageError | ParamError | TargetError) else 1
+    sys.exit(status)

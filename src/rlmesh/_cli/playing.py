@@ -19,7 +19,9 @@ import click
 from rlmesh._cli.recall import Reminder
 from rlmesh._cli.stdout import stdout_aside
 from rlmesh._cli.targets import load_model
+from rlmesh._run.forks import restorers
 from rlmesh._secrets import redact
+from rlmesh.results import RunResult, SuiteResult
 from rlmesh.results.files import file_name
 from rlmesh.results.text import printable, strict_json
 
@@ -29,7 +31,8 @@ def _interrupt(number: int, frame: object) -> None:
 
 
 def prepare_to_play() -> None:
-    signal.signal(signal.SIGTERM, _interrupt)
+    previous = signal.signal(signal.SIGTERM, _interrupt)
+    restorers.append(lambda: signal.signal(signal.SIGTERM, previous))
     (handler := logging.StreamHandler()).setFormatter(logging.Formatter("warning: %(message)s"))
     logging.getLogger("rlmesh").addHandler(handler)
     logging.getLogger("rlmesh").propagate = False
@@ -62,6 +65,8 @@ def saving(words: tuple[str, str], chosen: Path | None, *, flag: str = "--out") 
     except BaseException as error:
         played = getattr(getattr(error, "partial_result", None), "num_episodes", 0)
         hint = f"; to resume, run the same command with {flag} {folder}" if played else None
+        if isinstance(error, click.exceptions.Exit):  # from the user's code, and it may mean 0
+            raise SystemExit(error.exit_code) from error
         raise
     finally:
         if any(journal.stat().st_size for journal in folder.glob("**/episodes.jsonl")):
@@ -71,6 +76,15 @@ def saving(words: tuple[str, str], chosen: Path | None, *, flag: str = "--out") 
             shutil.rmtree(folder)
             with contextlib.suppress(OSError):
                 Path("runs").rmdir()
+
+
+def require_finished(result: RunResult | SuiteResult) -> None:
+    """A run that was ended from the viewer returns what it has, but its command has failed."""
+    runs = result.values() if isinstance(result, SuiteResult) else [result]
+    if left := sum(run.num_missing + sum(one.cut_short for one in run.episodes) for run in runs):
+        error = click.ClickException(f"the run is unfinished: {left} episodes were not played out")
+        vars(error)["partial_result"] = result
+        raise error
 
 
 def play_and_show(
@@ -111,6 +125,7 @@ def play_and_show(
                     f"{reminder.kept} episodes were saved before, so not played again{unfilmed}.",
                     err=True,
                 )
+            require_finished(result)
     finally:
         with quiet():
             getattr(model, "close", bool)()

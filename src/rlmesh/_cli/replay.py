@@ -192,4 +192,4 @@ def _conclude(run: RunResult, was: EpisodeResult, again: RunResult) -> None:
     ]
     for cause in ["the run had no seeds"] * bool(changed and was.seed is None) + causes:
         click.echo(printable(f"  {cause}"))
-    sys.exit(bool(changed))
+    raise click.exceptions.Exit(int(bool(changed)))

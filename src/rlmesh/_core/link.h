@@ -1,8 +1,41 @@
 /* The system calls of link.pyx whose arguments are macros, and a flag that two processes share. */
+#include <errno.h>
+#include <fcntl.h>
 #include <stdint.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
+
+/* Python and its C library may have been built before these existed, as conda-forge's were. */
+#ifdef __linux__
+#include <sys/syscall.h>
+enum { CLOSE_ON_EXEC = 1, ALLOW_SEALING = 2, ADD_SEALS = 1033, GET_SEALS = 1034 };
+enum { SEAL_SEALS = 1, SEAL_SHRINK = 2, SEAL_GROW = 4 };
+
+/* A memfd whose size can never change, or -1 with errno set. */
+static inline int new_sealed_memory(off_t size) {
+    int fd = syscall(SYS_memfd_create, "rlmesh", CLOSE_ON_EXEC | ALLOW_SEALING);
+    if (fd >= 0 && (ftruncate(fd, size) || fcntl(fd, ADD_SEALS, SEAL_SEALS | SEAL_SHRINK | SEAL_GROW))) {
+        int cause = errno;
+        close(fd);
+        errno = cause;
+        return -1;
+    }
+    return fd;
+}
+
+static inline int cannot_shrink(int fd) {
+    int seals = fcntl(fd, GET_SEALS);
+    return seals >= 0 && (seals & SEAL_SHRINK);
+}
+#else
+static inline int new_sealed_memory(off_t size) {
+    errno = ENOSYS;
+    return -1;
+}
+
+static inline int cannot_shrink(int fd) { return 0; }
+#endif
 
 typedef union {
     struct cmsghdr header;

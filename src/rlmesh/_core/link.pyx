@@ -22,13 +22,14 @@ from posix.unistd cimport close, getpid
 
 from rlmesh._core.wire cimport Writer
 
-import fcntl
 import os
 import threading
 
 cdef extern from "link.h" nogil:
     Py_ssize_t send_packet(int fd, void *data, size_t size, int passed, bint wait)
     Py_ssize_t receive_packet(int fd, void *data, size_t room, int *passed)
+    int new_sealed_memory(Py_ssize_t size)
+    bint cannot_shrink(int fd)
     bint flag_is_set(void *flag)
     void set_flag(void *flag, int value)
 
@@ -156,11 +157,22 @@ cdef class Slot:
             close(self.unsent_fd)
 
 
+cdef int new_memory(Py_ssize_t size) except -1:
+    cdef int fd = new_sealed_memory(size), cause = errno
+    if fd < 0:
+        raise OSError(cause, os.strerror(cause))
+    return fd
+
+
+def has_shared_memory():
+    """Whether this system can make slots. Only Linux can, and a sandbox may forbid it."""
+    cdef int fd = new_sealed_memory(0)
+    return fd >= 0 and close(fd) == 0
+
+
 cdef Slot new_slot(Py_ssize_t size):
-    cdef int fd = os.memfd_create("rlmesh", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    cdef int fd = new_memory(size)
     try:
-        os.ftruncate(fd, size)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
         slot = Slot(fd, size)
     except BaseException:
         close(fd)
@@ -171,9 +183,8 @@ cdef Slot new_slot(Py_ssize_t size):
 
 cdef Slot peers_slot(int fd, uint64_t limit):
     # Reading past the end of a file that has shrunk, or a huge page that cannot be had, is SIGBUS.
-    sealed = fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
     status = os.fstat(fd)
-    if not sealed or status.st_blksize != ordinary_block_size():
+    if not cannot_shrink(fd) or status.st_blksize != ordinary_block_size():
         raise ValueError("its shared memory is not sealed against shrinking, or not ordinary memory")
     if not HEADER < status.st_size:
         raise ValueError("its shared memory is too small to hold a message")
@@ -181,7 +192,7 @@ cdef Slot peers_slot(int fd, uint64_t limit):
 
 
 cdef object ordinary_block_size():
-    fd = os.memfd_create("rlmesh")
+    fd = new_memory(0)
     try:
         return os.fstat(fd).st_blksize
     finally:

@@ -22,7 +22,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from rlmesh._core.link import Link
+from rlmesh._core.link import Link, has_shared_memory
 from rlmesh._core.wire import Writer
 from rlmesh._remote.grpc_channel import ClientStream
 from rlmesh._remote.grpc_listener import Refusal, ServerStream
@@ -36,6 +36,7 @@ METHOD = "/rlmesh.core.v1.LinkService/Offer"
 _PREFIX = "rlmesh-"
 _OFFER_SECONDS = 30
 _MOST_UNSENT = 4096
+_HAS_SHARED_MEMORY = has_shared_memory()
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
@@ -49,7 +50,7 @@ os.register_at_fork(after_in_child=_close_inherited)
 
 
 def is_enabled() -> bool:
-    return hasattr(os, "memfd_create") and SAME_HOST not in switched_off()
+    return _HAS_SHARED_MEMORY and SAME_HOST not in switched_off()
 
 
 class LinkStream:

@@ -8,25 +8,12 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from rlmesh._remote.lifecycle import Lifecycle
+from rlmesh._run.forks import STOPPING, restorers
 from rlmesh._run.pending import Interruption
 from rlmesh._run.worker import Worker
-
-_STOPPING = (signal.SIGINT, signal.SIGTERM)
-
-
-_restorers: list[Callable[[], None]] = []
-
-
-def _restore() -> None:
-    while _restorers:
-        _restorers.pop()()
-
-
-# Else a child that an env forks would ignore its own SIGTERM, and stop the server instead.
-os.register_at_fork(after_in_child=_restore)
 
 
 @contextlib.contextmanager
@@ -57,7 +44,7 @@ def stop_on_signals(endpoint: Lifecycle, worker: Worker) -> Iterator[None]:
     def watch() -> None:
         # Python runs handlers only on the main thread, between bytecodes. The byte comes at once.
         with heard:
-            while (data := heard.recv(1)) and data[0] not in _STOPPING:
+            while (data := heard.recv(1)) and data[0] not in STOPPING:
                 pass
             if overdue or not data:
                 return
@@ -72,7 +59,7 @@ def stop_on_signals(endpoint: Lifecycle, worker: Worker) -> Iterator[None]:
     heard, sounded = socket.socketpair()
     sounded.setblocking(False)
     previous_fd = signal.set_wakeup_fd(sounded.fileno(), warn_on_full_buffer=False)
-    previous = {number: signal.signal(number, handle) for number in _STOPPING}
+    previous = {number: signal.signal(number, handle) for number in STOPPING}
     endpoint.on_overdue = interrupt_call
 
     def restore() -> None:
@@ -80,7 +67,7 @@ def stop_on_signals(endpoint: Lifecycle, worker: Worker) -> Iterator[None]:
             signal.signal(number, handler)
         signal.set_wakeup_fd(previous_fd)
 
-    _restorers.append(restore)
+    restorers.append(restore)
     threading.Thread(target=watch, name="rlmesh-signals", daemon=True).start()
     try:
         with contextlib.suppress(Interruption):
@@ -88,7 +75,9 @@ def stop_on_signals(endpoint: Lifecycle, worker: Worker) -> Iterator[None]:
     finally:
         endpoint.on_overdue = lambda: None
         returned.set()
-        _restore()
+        restore()
+        with contextlib.suppress(ValueError):  # this is a forked child, which has called it
+            restorers.remove(restore)
         sounded.close()
     if signal.SIGINT in received:
         raise KeyboardInterrupt

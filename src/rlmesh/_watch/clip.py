@@ -38,6 +38,12 @@ class Clip:
         codec.thread_count = 1
         codec.colorspace = 6  # BT.601, by which the frames are converted
 
+    def raise_if_unwritten(self) -> None:
+        """A full disk ends the run, where a frame that cannot be encoded ends only this video."""
+        if isinstance(error := self.failure, OSError):
+            why = f"{error.strerror}, so a video cannot be written"
+            raise OSError(error.errno, why, str(self.path)) from error
+
     def add(self, picture: Picture) -> None:
         if self.failure is not None:
             return
@@ -51,20 +57,26 @@ class Clip:
         except Exception as error:
             self.failure = error
 
-    def finish(self, keep: bool) -> bool:
-        """Returns whether there is a video now."""
-        file, self._file, kept = self._file, None, False
+    def close(self) -> None:
+        """Writes the rest of the draft."""
+        file, self._file = self._file, None
         try:
             if file is not None:
                 with file:
-                    if keep and self.failure is None:
+                    if self.failure is None:
                         file.mux(self._stream.encode())
-                if keep and self.failure is None:
-                    self._draft.replace(self.path)
-                    kept = True
         except Exception as error:
             self.failure = self.failure or error
         self._stream = None
+
+    def finish(self, keep: bool) -> bool:
+        """Returns whether there is a video now."""
+        self.close()
+        try:
+            if kept := keep and self.failure is None and self.frames > 0:
+                self._draft.replace(self.path)
+        except OSError as error:
+            self.failure, kept = error, False
         with contextlib.suppress(OSError):
             self._draft.unlink(missing_ok=True)
             self._draft.parent.rmdir()  # unless another camera has used it

@@ -117,6 +117,7 @@ class Filming(RunHooks):
         (finishing := take.encoder.submit(take.finish, keep)).essential = True
         clips = await finishing
         for clip in take.clips:
+            clip.raise_if_unwritten()
             if clip.failure is not None and clip.camera in self._cameras:
                 del self._cameras[clip.camera]
                 warn_softly(f"{clip.camera!r} is no longer recorded: {clip.failure}")
@@ -137,9 +138,16 @@ class Filming(RunHooks):
                 and (picture := await self._picture(clip.camera, event)) is not None
             ):
                 take.waiting.append(take.encoder.submit(clip.add, picture))
-        while take.waiting and (take.waiting[0].done or len(take.waiting) > _MOST_WAITING):
+        most = _MOST_WAITING
+        if event.terminated or event.truncated:
+            # Before the episode is saved, so that a resumed run films it if this fails.
+            take.waiting += (take.encoder.submit(clip.close) for clip in take.clips)
+            most = 0
+        while take.waiting and (take.waiting[0].done or len(take.waiting) > most):
             if not (oldest := take.waiting.popleft()).done:
                 await oldest
+        for clip in take.clips:
+            clip.raise_if_unwritten()
 
     on_step = native(film)
 

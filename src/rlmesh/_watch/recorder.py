@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import datetime
+import errno
 import os
 import shutil
 import tempfile
@@ -189,6 +190,8 @@ class _Capture(Filming):
             (folder := self.folder_of(episode)).mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, folder / f"{stem}.{kind}")
         except (OSError, TypeError, ValueError, RuntimeError) as error:
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                raise
             message = f"info[{key!r}] is not a readable local file, so is left out: {error}"
             warn_softly(message)
             return None

@@ -66,9 +66,9 @@ class Workload:
         return sum(episode.steps for episode in self.episodes)
 
     @property
-    def mean_reward(self) -> float:
+    def mean_reward(self) -> float | None:
         rewards = [one.reward for one in self.episodes if one.included_in_metrics]
-        return sum(rewards) / (len(rewards) or 1)
+        return sum(rewards) / len(rewards) if rewards else None
 
     @property
     def success_rate(self) -> float | None:

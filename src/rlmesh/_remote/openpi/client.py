@@ -61,7 +61,7 @@ class OpenpiClient:
             "ping_interval": None,  # a server that is busy with an inference does not answer
             "open_timeout": None,
             "close_timeout": 0.2,
-            "proxy": None if address.place.is_local else True,
+            "proxy": None if address.place.is_local or options.skip_proxy else True,
         }
         if address.place.tls:
             self._settings["ssl"] = ssl.create_default_context(cafile=options.tls_ca)
