@@ -145,6 +145,22 @@ def test_a_parameter_is_the_same_object_as_the_variable_that_it_came_from(projec
     assert [suite[name].mean_reward for name in "abc"] == [1, 1, 1]
 
 
+def test_a_config_that_forwards_its_attributes_arrives(project):
+    mine = project("""
+        import types
+        class Config:
+            def __init__(self):
+                self.values = types.SimpleNamespace(pay=0)
+            def __getattr__(self, name):
+                return getattr(self.values, name)
+        CONFIG = Config()
+        def pay():
+            return CONFIG.pay
+    """)
+    mine.CONFIG.values.pay = 6
+    assert paid(mine.Factory) == 6
+
+
 def test_a_file_that_was_edited_after_its_import_runs_as_it_was_imported(project):
     mine = project("BASE = [1]\ndef pay(): return BASE[0] + 10")
     project("BASE = [2000]\ndef pay(): return BASE[0] + 20")
@@ -224,7 +240,7 @@ def test_large_data_travels_only_if_the_env_uses_it(project):
 
     mine = project("import numpy as np\nWEIGHTS = None\ndef pay(): return 1")
     mine.WEIGHTS = mine.np.ones(2_000_000)
-    assert max(len(one.pickles) for one in pack([mine.Factory], shares_files=True).groups) < 9e6
+    assert max(len(one.data) for one in pack([mine.Factory], shares_files=True).values) < 9e6
 
     mine.pay = eval("lambda: WEIGHTS.sum()", vars(mine))
     assert paid(mine.Factory) == 2_000_000

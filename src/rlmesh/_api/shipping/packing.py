@@ -30,11 +30,30 @@ from rlmesh._api.shipping.variables import UserModules, Variable, is_in_project,
 _MOST_UNUSED_BYTES = 8 << 20  # so that a policy's weights stay behind, even in the env's own file
 
 
-class Pickled(NamedTuple):
-    group: int
+class Place(NamedTuple):
+    """One of the mutable objects in a Pickled value. Equal values number them alike."""
+
     position: int
+    number: int
+
+
+class Pickled(NamedTuple):
+    """One value, which any number of variables may have."""
+
+    variable: Variable
+    """The first of those."""
+    data: bytes
+    """A pickle of the value, and of a dict of the objects that later values share with it."""
     digest: bytes | None
-    """A worker may keep its own value if that has this digest."""
+    """A worker may keep its own value if that has this digest, and shares the same objects."""
+    borrowed: dict[int, Place]
+    """Where to find each object that it shares with an earlier value, by its own number for it."""
+
+
+class Held(NamedTuple):
+    """A variable has the Pickled value at this position."""
+
+    position: int
 
 
 class Code(NamedTuple):
@@ -49,16 +68,6 @@ class Defined(NamedTuple):
     """The class or the function that the worker's import has made is the variable's value."""
 
 
-class Group(NamedTuple):
-    """Values that share objects, pickled one after another."""
-
-    pickles: bytes
-    variables: list[Variable]
-    """The first variable that has each value."""
-    must_load: bool
-    """Some of it is not made by any import."""
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Shipment:
     user: UserModules
@@ -69,9 +78,9 @@ class Shipment:
     """These are imported before any variable is set, since an import may change other modules."""
     modules: dict[str, bytes]
     """For each module, a pickled dict of its owners, each with a dict of its variables."""
-    groups: list[Group]
-    things: list[Pickled]
-    registrations: list[Pickled]
+    values: list[Pickled]
+    things: list[Held]
+    registrations: list[Held]
     """Gymnasium's, which a script makes by imports that its factory does not mention."""
 
 
@@ -91,7 +100,7 @@ def _obstacle(found: Description, variable: Variable, user: UserModules) -> str 
     remade = variable.module in user.importable
     for held, _ in found.unpicklable:
         if not (remade and may_be_remade(held, variable)):
-            return f"it holds a {held.kind}, which cannot be pickled"
+            return held.reason
     return None if remade and is_in_project(variable.module) else found.failure
 
 
@@ -100,30 +109,26 @@ def _is_constant(value: Any) -> bool:
     return all(map(_is_constant, value)) if kind is tuple else kind in SCALARS
 
 
-def _grouped(descriptions: Mapping[int, Description]) -> list[list[int]]:
-    """The keys, in their order, gathered so that no two groups share a mutable object."""
-    parents = {key: key for key in descriptions}
+class _BorrowingPickler(Pickler):
+    """Refers to the objects that an earlier value holds, and notes which those were."""
 
-    def root(key: int) -> int:
-        while parents[key] != key:
-            parents[key] = parents[parents[key]]
-            key = parents[key]
-        return key
+    def __init__(self, libraries: Libraries, places: Mapping[int, Place], position: int) -> None:
+        self.file, self.borrowed = io.BytesIO(), set[int]()
+        self._places, self._position = places, position
+        super().__init__(self.file, libraries)
 
-    holders, groups = dict[int, int](), dict[int, list[int]]()
-    for key, found in descriptions.items():
-        for other in {holders.setdefault(held, key) for held in found.mutable}:
-            parents[root(other)] = root(key)
-    for key in descriptions:
-        groups.setdefault(root(key), []).append(key)
-    return list(groups.values())
+    def persistent_id(self, value: Any) -> Any:
+        if (place := self._places.get(id(value))) and place.position < self._position:
+            self.borrowed.add(id(value))
+            return place
+        return super().persistent_id(value)
 
 
 class _Packer:
     def __init__(self, reach: Reach, libraries: Libraries) -> None:
         self._reach, self._libraries, self._user = reach, libraries, libraries.user
-        self.values, self.groups = dict(reach.values), list[Group]()
-        self._entries: dict[int, Pickled | Unsent] = {}
+        self.values = dict(reach.values)
+        self._entries: dict[int, Held | Unsent] = {}
 
     def add_modules(self) -> None:
         whole = self._user.importable | (self._user.scripts & self._reach.whole_scripts)
@@ -140,30 +145,36 @@ class _Packer:
             return [value]
         return [Defined()] if self._user.defines(variable, value) else []
 
-    def pickle_values(self) -> None:
-        first, found, forced = dict[int, Variable](), dict[int, Description](), set()
+    def _described(self) -> list[tuple[Variable, Description]]:
+        """Each value that needs a pickle, the smallest first."""
+        found: dict[int, tuple[Variable, Description]] = {}
         for variable, value in self.values.items():
-            if type(value) is CodeType or self._direct_entry(variable, value):
-                continue
-            if variable.module not in self._user.importable:
-                forced.add(id(value))
-            if first.setdefault(id(value), variable) == variable:
+            if not (id(value) in found or self._direct_entry(variable, value)):
                 known = self._reach.descriptions.get(id(value))
-                found[id(value)] = known or describe(value, self._libraries, _MOST_UNUSED_BYTES)
-        for keys in _grouped(found):
-            pickler, variables = Pickler(file := io.BytesIO(), self._libraries), list[Variable]()
-            for key in keys:
-                variable, failure = first[key], found[key].failure
-                if not failure:
-                    pickler.dump(self.values[variable])
-                    digest = (
-                        None if _obstacle(found[key], variable, self._user) else found[key].digest
-                    )
-                    self._entries[key] = Pickled(len(self.groups), len(variables), digest)
-                    variables.append(variable)
-                else:
-                    self._entries[key] = Unsent(failure)
-            self.groups.append(Group(file.getvalue(), variables, not forced.isdisjoint(keys)))
+                description = known or describe(value, self._libraries, _MOST_UNUSED_BYTES)
+                found[id(value)] = variable, description
+                self._entries[id(value)] = Unsent(description.failure or "")
+        sent = (one for one in found.values() if not one[1].failure)
+        return sorted(sent, key=lambda one: len(one[1].mutable))
+
+    def pickle_values(self) -> list[Pickled]:
+        described, places, pickled = self._described(), dict[int, Place](), list[Pickled]()
+        for position, (_, found) in enumerate(described):
+            for index, key in enumerate(found.mutable):
+                places.setdefault(key, Place(position, index))
+        lent: dict[int, dict[int, Any]] = {}
+        for position, (variable, found) in reversed([*enumerate(described)]):
+            pickler = _BorrowingPickler(self._libraries, places, position)
+            pickler.dump((self.values[variable], lent.get(position, {})))
+            borrowed = {}
+            for index, (key, held) in enumerate(found.mutable.items()):
+                if key in pickler.borrowed:
+                    borrowed[index] = place = places[key]
+                    lent.setdefault(place.position, {})[place.number] = held
+            digest = None if _obstacle(found, variable, self._user) else found.digest
+            pickled.append(Pickled(variable, pickler.file.getvalue(), digest, borrowed))
+            self._entries[id(self.values[variable])] = Held(position)
+        return pickled[::-1]
 
     def entry(self, variable: Variable) -> Any:
         value = self.values[variable]
@@ -203,7 +214,7 @@ def _pack(things: Sequence[Any], user: UserModules, shares_files: bool) -> Shipm
     imports = [name for name in loaded if name in needed and name in user]
     imports += [name for name in loaded if name in reach.modules and name not in user]
     (packer := _Packer(reach, libraries)).add_modules()
-    packer.pickle_values()
+    values = packer.pickle_values()
     scripts = {name: namespace_of(sys.modules.get(name)) for name in user.scripts}
     return Shipment(
         user=user,
@@ -215,7 +226,7 @@ def _pack(things: Sequence[Any], user: UserModules, shares_files: bool) -> Shipm
         },
         imports=imports,
         modules=packer.modules(),
-        groups=packer.groups,
+        values=values,
         things=[*map(packer.entry, roots)],
-        registrations=[one for one in map(packer.entry, specs) if isinstance(one, Pickled)],
+        registrations=[one for one in map(packer.entry, specs) if isinstance(one, Held)],
     )

@@ -25,7 +25,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from multiprocessing.synchronize import SemLock
 from pathlib import PurePath
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -33,10 +33,12 @@ import numpy as np
 import xxhash
 
 from rlmesh._api.shipping.caches import CachedFunction, entries_of, fill_cache, new_cache
-from rlmesh._api.shipping.variables import UserModules, module_of, namespace_of
+from rlmesh._api.shipping.variables import UserModules, module_of, namespace_of, owner_named
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _IMMUTABLE = (enum.Enum, logging.Logger, np.dtype, np.generic, re.Pattern, PurePath, CodeType)
+_METHODS = (BuiltinFunctionType, MethodType)
+_NAMED = (type, FunctionType, BuiltinFunctionType)
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 # These hold none of the user's data, so the one that a worker's own import makes is as good.
 _TOOLS = (ctypes.CDLL, Executor, SemLock, threading.Thread, struct.Struct, weakref.ref)
@@ -61,6 +63,10 @@ class Unpicklable(NamedTuple):
     is_tool: bool = False
     is_stream: bool = False
     """It changes as it is used, as a generator or a database connection does."""
+
+    @property
+    def reason(self) -> str:
+        return f"it holds a {self.kind}, which cannot be pickled"
 
 
 @dataclass(slots=True)
@@ -98,12 +104,18 @@ def _set_attributes(target: Any, attributes: dict[str, Any]) -> None:
         setattr(target, name, value)
 
 
+def _set_members(target: Any, members: dict[str, Any]) -> None:
+    object.__getattribute__(target, "__dict__").update(members)
+
+
 class Libraries:
     """Knows the objects that belong to installed libraries, which are sent by name."""
 
     def __init__(self, user: UserModules) -> None:
         self.user, self.per_process = user, dict[int, tuple[str, str]]()
         self.describing: set[int] = set()
+        self.namespaces: dict[int, dict[str, Any]] = {}
+        """cloudpickle's stand-ins for the globals of functions that belong to no module."""
         for module, paths in _PER_PROCESS.items():
             for path in paths if module in sys.modules else ():
                 with contextlib.suppress(AttributeError):
@@ -123,6 +135,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: Any, libraries: Libraries, most_bytes: int | None = None) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.libraries, self.found, self.most_bytes = libraries, Description(), most_bytes
+        self.globals_ref = libraries.namespaces
 
     def persistent_id(self, value: Any) -> Any:
         if type(value) is Unpicklable:
@@ -143,17 +156,22 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduced = None if issubclass(kind, _TOOLS) else self._reduce(value)
         except Exception:
             reduced = None
-        if reduced is NotImplemented or isinstance(reduced, str):
+        if reduced is NotImplemented:
             return reduced
+        if isinstance(reduced, str):  # pickle would search every module for this name
+            module, _, path = reduced.partition(".")
+            is_full = path and module in sys.modules and owner_named(module, path) is value
+            known = (module, path) if is_full else self.libraries.names.get(id(value))
+            return (find, known) if known else reduced
         # An object with no state is likely a sentinel, which is compared by identity.
         is_bare = (
             reduced and reduced[0] is vars(copyreg)["__newobj__"] and reduced[2:] == (None,) * 3
         )
-        if (reduced is None or is_bare or issubclass(kind, type | FunctionType)) and (
+        if (reduced is None or is_bare or issubclass(kind, _NAMED)) and (
             known := self.libraries.names.get(id(value))
         ):
             return find, known
-        if not (issubclass(kind, _IMMUTABLE) or kind.__module__ == "typing"):
+        if not (issubclass(kind, _IMMUTABLE + _METHODS) or kind.__module__ == "typing"):
             self.found.mutable[id(value)] = value
         if reduced is None:
             self.found.unpicklable.append((placeholder := self._placeholder(value), value))
@@ -173,6 +191,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _new_cell, (), held, None, None, _set_attributes
         if kind is CodeType:  # cloudpickle would drop its file's name, which tracebacks show
             return marshal.loads, (marshal.dumps(value),)
+        if kind is BuiltinFunctionType and "pybind11" in type(value.__self__).__module__:
+            return None  # its pickle cannot be loaded
         if kind in _LOCKS:
             self.found.has_lock = True
             return _LOCKS[kind], ()
@@ -180,14 +200,23 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return kind, (), dict(vars(value)), None, None, _set_attributes
         if kind in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
             return kind, (), None, None, iter(list(value.items()))
-        if kind is CachedFunction and value.__module__ in self.libraries.user:
+        if kind is CachedFunction and not self._is_in_library(value):
             # An entry that cannot be sent is computed again.
             entries = [one for one in entries_of(value) if self._can_send(one[1], value)]
             settings = value.__wrapped__, *value.cache_parameters().values()
             return new_cache, settings, entries, None, None, fill_cache
         if kind in self.dispatch_table:
             return self.dispatch_table[kind](value)
-        return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        reduced = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        # Loading would look up `__setstate__` on an empty object, where many a `__getattr__` fails.
+        forwards = hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__")
+        if forwards and len(reduced) == 5 and type(reduced[2]) is dict:
+            return (*reduced, _set_members)
+        return reduced
+
+    def _is_in_library(self, cached: Any) -> bool:
+        module, name = cached.__module__, getattr(cached, "__qualname__", "")
+        return module not in self.libraries.user and owner_named(module, name) is cached
 
     def _reduce_class(self, value: type) -> Any:
         return super().reducer_override(value)
@@ -201,7 +230,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         self.found.code.append(function)
         if module is None:
-            self.found.mutable[id(function.__globals__)] = function.__globals__
             return self._dynamic_function_reduce(function)
         parts = {name: getattr(function, name) for name in _FUNCTION_PARTS}
         arguments = function.__code__, module, function.__closure__

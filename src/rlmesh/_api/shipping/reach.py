@@ -21,6 +21,7 @@ from rlmesh._api.shipping.variables import (
 )
 
 _GLOBAL = {"LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"}
+_SET_BY_IMPORT = {*vars(ModuleType("")), "__builtins__", "__cached__", "__file__", "__path__"}
 _ANY_GLOBAL = {"globals", "eval", "exec"}
 
 
@@ -68,7 +69,9 @@ class Reach:
             self._waiting.append(variable)
 
     def _add_global(self, module: str, name: str) -> None:
-        if module in self._user and name in (members := namespace_of(sys.modules.get(module))):
+        if name in _SET_BY_IMPORT or module not in self._user:
+            return
+        if name in (members := namespace_of(sys.modules.get(module))):
             self._add(Variable(module, "", name), members[name])
 
     def _follow_value(self, value: Any) -> None:

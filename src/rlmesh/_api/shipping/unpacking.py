@@ -9,23 +9,24 @@ import marshal
 import pickle
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import gymnasium
 
 from rlmesh._api.shipping.packing import (
     Code,
     Defined,
-    Group,
+    Held,
     Pickled,
+    Place,
     Shipment,
     Unsent,
     may_be_remade,
     refusal,
 )
-from rlmesh._api.shipping.pickling import Libraries, Unpicklable, describe, find
+from rlmesh._api.shipping.pickling import Description, Libraries, Unpicklable, describe, find
 from rlmesh._api.shipping.sources import SourceFinder
 from rlmesh._api.shipping.variables import Variable, assign, owner_named, variables_of
 
@@ -42,33 +43,67 @@ def placeholder(variable: Variable, reason: str) -> Any:
     return type("Unsent", (), {f"__{use}__": refuse for use in _USES.split()})()
 
 
-class _GroupReader(pickle.Unpickler):
-    """Loads the values of a group in order, and only as far as they are asked for."""
+class _Loaded(NamedTuple):
+    value: Any
+    objects: Mapping[int, Any]
+    """Those within it that other values may share, by their numbers."""
 
-    def __init__(self, group: Group) -> None:
-        super().__init__(io.BytesIO(group.pickles))
-        self.spares: dict[Unpicklable, list[Any]] = {}
-        """The objects that cannot be pickled, as this worker's own imports have made them."""
-        self._variables, self._values = group.variables, list[Any]()
-        self._error: Exception | None = None
 
-    def persistent_load(self, pid: Any) -> Any:
-        if isinstance(pid, tuple):
-            return find(*pid)
-        held, variable = Unpicklable(*pid), self._variables[len(self._values)]
-        if may_be_remade(held, variable) and self.spares.get(held):
-            return self.spares[held].pop(0)
-        return placeholder(variable, f"it holds a {held.kind}, which cannot be pickled")
+class _Values:
+    """Gives each Pickled value, as this worker's own if that is equal, or else as a copy."""
 
-    def value(self, position: int) -> Any:
-        while len(self._values) <= position:
-            if self._error is not None:
-                raise self._error
+    def __init__(self, pickled: list[Pickled]) -> None:
+        self._pickled = pickled
+        self._own: dict[int, dict[int, tuple[Any, Description]]] = {}
+        self._loaded: dict[int, _Loaded] = {}
+        self._errors: dict[int, Exception] = {}
+
+    def offer(self, position: int, value: Any, libraries: Libraries) -> None:
+        """An import has given `value` to a variable that should have the one at `position`."""
+        if position not in self._loaded and id(value) not in self._own.setdefault(position, {}):
+            self._own[position][id(value)] = value, describe(value, libraries)
+
+    def load(self, position: int) -> _Loaded:
+        if position in self._errors:
+            raise self._errors[position]
+        if position not in self._loaded:
             try:
-                self._values.append(self.load())
+                self._loaded[position] = self._equal_one(position) or self._copy(position)
             except Exception as error:
-                self._error = error
-        return self._values[position]
+                self._errors[position] = error
+                raise
+            self._own.pop(position, None)
+        return self._loaded[position]
+
+    def _object_at(self, place: Place) -> Any:
+        return self.load(place.position).objects[place.number]
+
+    def _equal_one(self, position: int) -> _Loaded | None:
+        pickled = self._pickled[position]
+        for value, found in self._own.get(position, {}).values():
+            objects = dict(enumerate(found.mutable.values()))
+            if found.digest == pickled.digest and all(
+                objects.get(number) is self._object_at(place)
+                for number, place in pickled.borrowed.items()
+            ):
+                return _Loaded(value, objects)
+        return None
+
+    def _copy(self, position: int) -> _Loaded:
+        pickled, object_at = self._pickled[position], self._object_at
+        own = self._own.get(position, {}).values()
+        spares = [spare for _, found in own for spare in found.unpicklable]
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, pid: Any) -> Any:
+                if isinstance(pid, tuple):
+                    return object_at(pid) if isinstance(pid, Place) else find(*pid)
+                held, kinds = Unpicklable(*pid), [kind for kind, _ in spares]
+                if held in kinds and may_be_remade(held, pickled.variable):
+                    return spares.pop(kinds.index(held))[1]
+                return placeholder(pickled.variable, held.reason)
+
+        return _Loaded(*Unpickler(io.BytesIO(pickled.data)).load())
 
 
 class Unpacker:
@@ -76,9 +111,7 @@ class Unpacker:
 
     def __init__(self, shipment: Shipment) -> None:
         self._shipment, self._waiting = shipment, dict(shipment.modules)
-        self._readers: dict[int, _GroupReader] = {}
-        self._replaced: set[int] = set()
-        self._values: dict[tuple[int, int], Any] = {}
+        self._values = _Values(shipment.values)
         self._lock, self._depth = threading.Lock(), 0
         self._own_main = sys.modules["__main__"]  # it is still running
         for name, members in shipment.scripts.items():
@@ -112,13 +145,8 @@ class Unpacker:
             with self._lock:
                 self._depth -= 1
 
-    def _reader(self, group: int) -> _GroupReader:
-        if group not in self._readers:
-            self._readers[group] = _GroupReader(self._shipment.groups[group])
-        return self._readers[group]
-
-    def _load(self, entry: Pickled) -> Any:
-        return self._reader(entry.group).value(entry.position)
+    def _load(self, entry: Held) -> Any:
+        return self._values.load(entry.position).value
 
     def _restore(self) -> None:
         entries: dict[Variable, Any] = {}
@@ -135,32 +163,16 @@ class Unpacker:
                         own |= {
                             Variable(module, path, k): v for k, v in variables_of(owner).items()
                         }
-            self._compare(new, own)
+            libraries = Libraries(self._shipment.user)
+            for variable, entry in new.items():
+                if isinstance(entry, Held) and variable in own:
+                    self._values.offer(entry.position, own[variable], libraries)
             entries |= {key: self._value(key, entry, own) for key, entry in new.items()}
         for variable, value in entries.items():
             if own.get(variable, own) is not value:
                 assign(owners[variable[:2]], variable.name, value)
         for variable in own.keys() - entries.keys():
             delattr(owners[variable[:2]], variable.name)
-
-    def _compare(self, entries: dict[Variable, Any], own: dict[Variable, Any]) -> None:
-        """Keeps this worker's own values, in each group where all of them are as they should be."""
-        libraries, equal = Libraries(self._shipment.user), dict[tuple[int, int], Any]()
-        for variable, entry in entries.items():
-            if not isinstance(entry, Pickled) or entry[:2] in self._values:
-                continue
-            if equal.get(entry[:2], equal) is own.get(variable, own):
-                continue
-            found = describe(own[variable], libraries) if variable in own else None
-            for held, spare in found.unpicklable if found else ():
-                self._reader(entry.group).spares.setdefault(held, []).append(spare)
-            if found and found.digest == entry.digest:
-                equal.setdefault(entry[:2], own[variable])
-            elif variable in own or entry[:2] not in equal:
-                self._replaced.add(entry.group)
-        for (group, position), value in equal.items():
-            if not (group in self._replaced or self._shipment.groups[group].must_load):
-                self._values[group, position] = value
 
     def _value(self, variable: Variable, entry: Any, own: dict[Variable, Any]) -> Any:
         if isinstance(entry, Defined):
@@ -172,11 +184,7 @@ class Unpacker:
             return own[variable] if own.get(variable) == code else code
         if isinstance(entry, Unsent):
             return placeholder(variable, entry.reason)
-        if not isinstance(entry, Pickled):
-            return entry
-        if entry[:2] not in self._values:
-            try:
-                self._values[entry[:2]] = self._load(entry)
-            except Exception as error:
-                return placeholder(variable, f"unpickling it failed: {error!r}")
-        return self._values[entry[:2]]
+        try:
+            return self._load(entry) if isinstance(entry, Held) else entry
+        except Exception as error:
+            return placeholder(variable, f"unpickling it failed: {error!r}")

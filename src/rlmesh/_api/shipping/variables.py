@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from rlmesh._provenance import is_installed
 
 _FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 
 
 class Variable(NamedTuple):
@@ -102,6 +103,8 @@ def variables_of(owner: Any) -> dict[str, Any]:
     if type(owner) is FunctionType:
         return {name: getattr(owner, name) for name in _FUNCTION_PARTS} | vars(owner)
     is_class = issubclass(type(owner), type)
+    if is_class and owner.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
+        return {}  # it is compiled
     members = dict(vars(owner) if is_class else namespace_of(owner))
     return {
         name: value
@@ -121,11 +124,11 @@ def variables_of(owner: Any) -> dict[str, Any]:
 
 
 def assign(owner: Any, name: str, value: Any) -> None:
-    """Sets a variable, without running any `__setattr__` of a module or a metaclass."""
+    """Sets a variable, without running any `__setattr__` of a module."""
     if issubclass(type(owner), ModuleType):
         namespace_of(owner)[name] = value
     else:
-        (type.__setattr__ if isinstance(owner, type) else setattr)(owner, name, value)
+        setattr(owner, name, value)
 
 
 @functools.cache
