@@ -118,6 +118,11 @@ def test_a_finished_run_is_added_without_media(recorder):
     assert (excluded.mean_reward, excluded.success_rate, excluded.total_steps) == (0, None, 10)
 
 
+def test_a_run_of_errors_has_no_mean_reward(recorder):
+    result = rlmesh.run(rlmesh.Model(lambda observation: 1 / 0), Clock(), on_error="record")
+    assert recorder.add(result, **NAMES).mean_reward is None
+
+
 def test_the_hooks_may_be_called_by_hand(recorder):
     with rlmesh.session(Flipped, Set()) as session:
         hooks, (observation, _) = recorder.capture(**NAMES, session=session), session.reset()

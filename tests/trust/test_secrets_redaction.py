@@ -5,10 +5,11 @@ import logging
 import os
 import pty
 import subprocess
+import termios
 import uuid
 
 import pytest
-from crew import Stepper, Walk
+from crew import Stepper, Walk, eventually
 from rigs import RLMESH
 
 import rlmesh
@@ -175,6 +176,7 @@ def test_replay_asks_for_what_was_left_out(cli, write, tmp_path, secret):
             while question not in heard:
                 heard += (more := os.read(asker.stdout.fileno(), 999))
                 assert more, heard
+            eventually(lambda: not termios.tcgetattr(terminal)[3] & termios.ECHO)
             os.write(keyboard, f"{answer}\n".encode())
         assert b"reproduced" in asker.stdout.read()
     os.close(keyboard)

@@ -63,7 +63,7 @@ def one_line(error: BaseException) -> str:
         and not Path(frame.filename).is_relative_to(sys.base_prefix)
     ]
     where = [f"{Path(frames[-1].filename).name}, line {frames[-1].lineno}"] if frames else []
-    if frames or not text or isinstance(error, LookupError | SyntaxError):
+    if frames or not text or isinstance(error, LookupError | SyntaxError | SystemExit):
         text = f"{type(error).__name__}: {text}"
     details = "; ".join([*where, *getattr(error, "__notes__", ())])
     return " ".join(redact(text).split()) + (f" ({redact(details)})" if details else "")

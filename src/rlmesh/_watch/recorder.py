@@ -44,12 +44,16 @@ class Recorder:
         self._staging: tempfile.TemporaryDirectory[str] | None = None
         self._closed = False
 
-    def _workload(self, model: str, env: str, task: str | None, config: Any) -> Workload:
+    def _workload(
+        self, model: str, env: str, task: str | None, config: Any, included: bool
+    ) -> Workload:
         config = redact(sanitize_metadata(config or {}))
         model, env, task = (
             redact(str(name)) for name in (model, env, env if task is None else task)
         )
-        self.workloads.append(Workload(model=model, env=env, task=task, config=config))
+        self.workloads.append(
+            Workload(model=model, env=env, task=task, config=config, included_in_metrics=included)
+        )
         return self.workloads[-1]
 
     def add(
@@ -64,7 +68,7 @@ class Recorder:
     ) -> Workload:
         """A finished run, without videos."""
         episodes = [RecordedEpisode.of(e, e.index, included_in_metrics) for e in result.episodes]
-        workload = self._workload(model, env, task, config)
+        workload = self._workload(model, env, task, config, included_in_metrics)
         workload.episodes += episodes
         return workload
 
@@ -86,7 +90,8 @@ class Recorder:
         `session` is for calling the hooks by hand, without `on_run_start`.
         """
         hooks = _Capture(self, cameras, keep, included_in_metrics, video_info_keys)
-        hooks.context, hooks.workload = session, self._workload(model, env, task, config)
+        hooks.context = session
+        hooks.workload = self._workload(model, env, task, config, included_in_metrics)
         names = (
             f"w{len(self.workloads) - 1:03d}-{file_name(hooks.workload.model)}",
             file_name(hooks.workload.task),

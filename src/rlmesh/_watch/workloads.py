@@ -55,6 +55,7 @@ class Workload:
     env: str
     task: str
     config: dict[str, Any]
+    included_in_metrics: bool = True
     episodes: list[RecordedEpisode] = field(default_factory=list)
 
     @property
@@ -68,7 +69,9 @@ class Workload:
     @property
     def mean_reward(self) -> float | None:
         rewards = [one.reward for one in self.episodes if one.included_in_metrics]
-        return sum(rewards) / len(rewards) if rewards else None
+        if not rewards:  # the schema has 0 for a workload that was left out on purpose
+            return None if self.included_in_metrics else 0.0
+        return sum(rewards) / len(rewards)
 
     @property
     def success_rate(self) -> float | None:
