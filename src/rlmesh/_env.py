@@ -12,9 +12,10 @@ import numpy as np
 
 from rlmesh._autoreset import autoreset_mode, metadata_of, parse_mode
 from rlmesh._contract import SUCCESS_RULE_KEY, EnvContract
-from rlmesh._core.checked_env import is_standard_step
+from rlmesh._core.checked_env import EnvStepper
 from rlmesh._core.tally import truth
-from rlmesh._foreign_envs import can_be_seeded, five_tuple, reset_of, spaces_of
+from rlmesh._env_chance import chance_for, has_seed
+from rlmesh._foreign_envs import can_be_seeded, five_tuple, render_mode_of, reset_of, spaces_of
 from rlmesh._frameworks import Framework, to_numpy
 from rlmesh._layers import comes_from
 from rlmesh._layers import core_of as core_of
@@ -63,7 +64,7 @@ def contract_of(env: Any, autoreset: str | None = None) -> EnvContract:
     return EnvContract(
         id=name if isinstance(name, str) else EnvContract().id,
         num_envs=count,
-        render_mode=getattr(env, "render_mode", None),
+        render_mode=render_mode_of(env),
         metadata=metadata,
         observation_space=observation_space,
         action_space=action_space,
@@ -92,7 +93,7 @@ def _flags(name: str, value: Any, count: int) -> Any:
     return flags.astype(bool).reshape(count)
 
 
-class Env:
+class Env(EnvStepper):
     """Gymnasium's calls, in NumPy, on an env of any style. They run on the caller's thread.
 
     With more than one lane, they take and give batches. The env gets its actions in `framework`
@@ -112,7 +113,10 @@ class Env:
         self._is_vector = vector_in(env) is not None
         self._squeezed = self._is_vector and contract.num_envs == 1
         self._unseen, self._fixed, self._converts = True, fixed, framework is not None
-        self._home, self._has_stepped = threading.current_thread(), False
+        self._chance = chance_for(env)
+        self._caller = None  # an unseeded reset goes on with the last seed's stream
+        self._home = threading.current_thread()
+        self._has_stepped = self._steps_plainly = False
         if self._is_vector and comes_from(env, "stable_baselines3"):
             env = StableBaselinesVector(env)
         self._render = getattr(env, "render", lambda: None)
@@ -141,7 +145,10 @@ class Env:
 
     def reset(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
         try:
-            result = self._reset(seed, options)
+            if has_seed(seed):
+                self._caller = self._chance.on_reset(seed, options)
+            call = self._caller and self._caller.call
+            result = call(self._reset, seed, options) if call else self._reset(seed, options)
         except Exception as error:
             hint_at_thread(error, self._home, is_first_call=self._unseen)
             raise
@@ -167,16 +174,12 @@ class Env:
                 "has its OpenGL context; use it from that thread, or pass an EnvFactory"
             )
 
-    def step(self, action: Any) -> Transition:
-        """Its flags are bools or, with many lanes, arrays of them."""
-        try:
-            result: Transition = self._step(action)
-        except Exception as error:
-            hint_at_thread(error, self._home, is_first_call=not self._has_stepped)
-            raise
-        self._has_stepped = True
-        if is_standard_step(result) and not (self._converts or self._is_vector):
-            return result
+    def _explain_failed_step(self, error: Exception) -> None:
+        hint_at_thread(error, self._home, is_first_call=not self._has_stepped)
+
+    def _unusual_step(self, result: Any) -> Transition:
+        """For the first step, and any that is not already in Gymnasium's form."""
+        self._has_stepped, self._steps_plainly = True, not (self._converts or self._is_vector)
         return self._standard(result, batch=self.contract.num_envs > 1)
 
     def _standard(self, result: Any, *, batch: bool) -> Transition:
@@ -229,5 +232,6 @@ class Env:
             self.close()
         finally:
             del self.source, self._reset, self._step, self._render
+            del self._chance, self._caller
             if self.contract.render_mode:
                 gc.collect()

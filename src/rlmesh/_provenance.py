@@ -14,7 +14,6 @@ import inspect
 import linecache
 import math
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
@@ -23,43 +22,14 @@ from typing import Any
 
 import numpy as np
 
+from rlmesh._content.files import WEIGHTS
+from rlmesh._origin import definition_of, is_installed, qualified_name, source_file
+from rlmesh._secrets import redact
 from rlmesh._values import digest
 from rlmesh._version import runtime_versions
 
 Facts = dict[str, Any]
-_SECRET = re.compile(
-    r"^token$|(^|_)((api|access|auth|hf)_token|secret|password|api_?key)$", re.IGNORECASE
-)
-_WEIGHTS = {".bin", ".ckpt", ".msgpack", ".npz", ".onnx", ".pkl", ".pt", ".pth", ".safetensors"}
 _DEEPEST, _LONGEST = 6, 200
-
-
-def definition_of(thing: Any) -> Any:
-    """The class or function where its code is."""
-    while isinstance(thing, functools.partial):
-        thing = thing.func
-    return thing if inspect.isclass(thing) or inspect.isroutine(thing) else type(thing)
-
-
-def qualified_name(thing: Any) -> str:
-    defined = definition_of(thing)
-    module = re.sub(r"^_rlmesh_\d+_", "", str(getattr(defined, "__module__", "")))
-    name = getattr(defined, "__qualname__", "").rpartition("<locals>.")[2]  # which pickling drops
-    return f"{module}:{name}"
-
-
-def source_file(thing: Any) -> str | None:
-    try:
-        return inspect.getfile(inspect.unwrap(definition_of(thing)))
-    except (TypeError, OSError):  # it is compiled, or a class from a notebook
-        return None
-
-
-def is_installed(file: str) -> bool:
-    """As against being the user's own."""
-    parts = Path(file).parts
-    standard = Path(file).is_relative_to(Path(os.__file__).parent)
-    return standard or "site-packages" in parts or "dist-packages" in parts
 
 
 def source_digest(things: Iterable[Any]) -> str | None:
@@ -76,7 +46,7 @@ def _stamped(text: str) -> Any:
     with contextlib.suppress(OSError, ValueError, RuntimeError):
         path = Path(text).expanduser()
         inside = (
-            [one for one in path.iterdir() if one.suffix in _WEIGHTS]
+            [one for one in path.iterdir() if one.suffix in WEIGHTS]
             if text and path.is_dir()
             else [path]
         )
@@ -110,12 +80,7 @@ def plain(value: Any, depth: int = 0, *, stamps: bool = True) -> Any:
     if isinstance(value, np.ndarray) or (is_container and len(value) > _LONGEST):
         return f"digest {digest(value)}"
     if is_container and isinstance(value, Mapping):
-        shown = ((str(key), item) for key, item in value.items())
-        return {
-            key: plain(item, depth + 1, stamps=stamps)
-            for key, item in shown
-            if not _SECRET.search(key)
-        }
+        return {str(key): plain(item, depth + 1, stamps=stamps) for key, item in value.items()}
     if is_container:
         return [plain(item, depth + 1, stamps=stamps) for item in value]
     return str(value) if isinstance(value, Enum) else qualified_name(value)
@@ -217,5 +182,5 @@ Reporter = Callable[[], Provenance]
 
 def reporter(identity: Facts, file: str | None, *, pin_git: bool = True) -> Reporter:
     """The code may be edited while a server runs, so git is asked now unless that is too dear."""
-    git = git_state(file) if pin_git else None
+    identity, git = redact(identity), git_state(file) if pin_git else None
     return lambda: Provenance(identity, software(git if pin_git else git_state(file)))

@@ -44,6 +44,15 @@ class LostEpisodeError(LostConnectionError, EnvironmentException):
     """A server is stopping, or has ended every lane's episode over one lane's timeout."""
 
 
+class PlayAgain(RLMeshException):
+    """Another episode has spoilt this one's state in the model. A run plays it again."""
+
+    def __init__(self, message: str, *, one_at_a_time: bool = False) -> None:
+        super().__init__(message)
+        self.one_at_a_time = one_at_a_time
+        """Whether the model has turned out to hold only one episode at a time."""
+
+
 class TargetError(ValueError):
     """A name that should lead to an env or a model does not."""
 

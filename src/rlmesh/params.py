@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rlmesh._secrets import redact, remember
+
 __all__ = [
     "MissingParamError",
     "Param",
@@ -87,7 +89,9 @@ class Param:
             listed = tuple(choice) if isinstance(self.type, Vector) else choice
             if listed == value and isinstance(choice, bool) == isinstance(value, bool):
                 return listed if self.type == "enum" else value
-        raise ParamError(f"{self.name} must be one of the choices {self.choices}, got {value!r}")
+        raise ParamError(
+            f"{self.name} must be one of the choices {self.choices}, got {_shown(self.name, value)}"
+        )
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -122,6 +126,10 @@ class Variant:
             object.__setattr__(self, name, value)
 
 
+def _shown(name: str, value: Any) -> str:
+    return redact(repr(redact({name: value})[name]))
+
+
 def _scalar(name: str, kind: str, value: Any) -> Any:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     finite = is_number and (isinstance(value, numbers.Integral) or math.isfinite(value))
@@ -130,14 +138,16 @@ def _scalar(name: str, kind: str, value: Any) -> Any:
     if finite and (kind == "float" or (kind == "int" and value == int(value))):
         return _SCALARS[kind](value)
     raise ParamError(
-        f"{name} must be {'a finite float' if kind == 'float' else kind}, got {value!r}"
+        f"{name} must be {'a finite float' if kind == 'float' else kind}, got {_shown(name, value)}"
     )
 
 
 def _vector(name: str, vector: Vector, value: Any) -> tuple[float, ...]:
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, list | tuple) or len(value) != vector.dim:
-        raise ParamError(f"{name} must be a vector of {vector.dim} numbers, got {value!r}")
+        raise ParamError(
+            f"{name} must be a vector of {vector.dim} numbers, got {_shown(name, value)}"
+        )
     items = tuple(_scalar(f"{name}[{i}]", "float", item) for i, item in enumerate(value))
     if vector.unit and abs(math.hypot(*items) - 1) > _UNIT_TOLERANCE:
         raise ParamError(f"{name} must be a unit vector, but its norm is {math.hypot(*items):g}")
@@ -165,6 +175,7 @@ def validate(
     spec: ParamSpec | None, function: Callable[..., Any], given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The keywords to call `function` with."""
+    remember(given)
     if spec is None:
         return dict(given)
     keywords, declared = keywords_of(function), {param.name: param for param in spec.params}

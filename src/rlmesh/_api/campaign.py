@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from rlmesh._api.env_targets import EnvTarget, env_target, recipe_for_workers
+from rlmesh._api.env_targets import EnvTarget, env_target, is_built_here, recipe_for_workers
 from rlmesh._api.lookup import is_address
 from rlmesh._api.model_core import is_local_model
 from rlmesh._api.model_targets import ModelTarget, model_target
 from rlmesh._api.pair import connect
 from rlmesh._api.stage import Stage
+from rlmesh._content.tree import ContentTracker
 from rlmesh._run.driver import Cleanup, Driver
 from rlmesh._run.evaluation import Evaluation
 from rlmesh._run.machine import cores
@@ -25,27 +27,52 @@ R = TypeVar("R")
 
 class Campaign:
     def __init__(
-        self, model: Any, tasks: Mapping[Any, tuple[Any, RunOptions]], options: RunOptions
+        self,
+        model: Any,
+        tasks: Mapping[Any, tuple[Callable[[], Any], RunOptions]],
+        options: RunOptions,
     ) -> None:
-        """Each task has its env and its own options. That of a plain run is named None."""
+        """Each task has a function that finds its env, and its own options.
+
+        The task of a plain run is named None.
+        """
         self.driver = driver = Driver(options.cancel)
         self._stage = stage = Stage(options, driver)
-        self._model: ModelTarget
         self._releases: list[Cleanup] = []
-        hooks = stage.hooks_for([own for _, own in tasks.values()])
+        hooks, content = stage.hooks_for([own for _, own in tasks.values()]), ContentTracker()
         self.evaluations = [
-            Evaluation(own, heard, driver, name=name)
+            Evaluation(own, heard, driver, name=name, model_content=content)
             for (name, (_, own)), heard in zip(tasks.items(), hooks, strict=True)
         ]
         envs = dict(zip(self.evaluations, tasks.values(), strict=True))
-        if not options.uses_workers:
-            self._model = model_target(model, options.replicas, driver)
-            self._envs = {one: env_target(env, own, driver) for one, (env, own) in envs.items()}
-            self._play, self._given = self._play_here, {one: env for one, (env, _) in envs.items()}
-            self._releases = [self._model.close, *(env.close for env in self._envs.values())]
-        else:
+        self._set_up = partial(self._find_targets, model, envs, options)
+
+    def _find_targets(
+        self,
+        model: Any,
+        tasks: Mapping[Evaluation, tuple[Callable[[], Any], RunOptions]],
+        options: RunOptions,
+    ) -> Cleanup:
+        """Returns what plays the run. This is a part of the run, so hooks hear if it fails."""
+        self._model: ModelTarget
+        self._given, self._envs, self._recipes = {}, {}, {}
+        for evaluation, (find_env, own) in tasks.items():
+            try:
+                self._given[evaluation] = env = find_env()
+                if options.uses_workers:
+                    self._recipes[evaluation] = recipe_for_workers(env)
+                else:
+                    self._envs[evaluation] = env_target(env, own, self.driver)
+            except Exception as error:
+                evaluation.name_task_in(error)
+                raise
+            own.use_default_seeds(options.uses_workers or is_built_here(self._envs[evaluation]))
+        if options.uses_workers:
             self._use_workers(model, options)
-            self._recipes = {one: recipe_for_workers(env) for one, (env, _) in envs.items()}
+            return self._play_on_workers
+        self._model = model_target(model, options.replicas, self.driver)
+        self._releases += [self._model.close, *(env.close for env in self._envs.values())]
+        return self._play_here
 
     def _use_workers(self, model: Any, options: RunOptions) -> None:
         from rlmesh._api.placed_models import PlacedModels
@@ -59,14 +86,15 @@ class Campaign:
         else:
             self._model = model_target(model, options.replicas, self.driver)
         self._pool = Pool(launcher, self._model, options, self._stage)
-        self._play = self._play_on_workers
-        self._releases = [self._model.close, self._pool.close, self._close_launcher]
+        self._releases += [self._model.close, self._pool.close, self._close_launcher]
 
     async def _close_launcher(self) -> None:
         await self.driver.aside(self._launcher.close)
 
     async def _play_on_workers(self) -> None:
         await self.driver.aside(self._launcher.open)
+        if place := getattr(self._model, "place", None):
+            await place()
         await self._pool.play(self._recipes)
 
     async def _play_here(self) -> None:
@@ -109,19 +137,20 @@ class Campaign:
         async def play() -> None:
             if self.driver.stopped:
                 self.driver.raise_stop()
+            play_all = self._set_up()
             if opening is not None:
                 await opening()
             for evaluation in self.evaluations:
                 await evaluation.open()
             try:
-                await self._play()
+                await play_all()
             finally:
                 await self._stage.close_viewer()  # first, so that hooks can print their summaries
 
         try:
             return await conduct(self.evaluations, play, self._releases, outcome, self.driver)
         finally:  # or a model that was built here would keep its memory until the next collection
-            del self._play, self._releases
+            del self._set_up, self._releases
 
     def at_the_end(self, step: Cleanup) -> None:
         self._releases.append(step)

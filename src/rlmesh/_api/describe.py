@@ -14,6 +14,7 @@ from rlmesh._api.recipe import Recipe, is_factory
 from rlmesh._contract import EDITIONS, current_workflow_edition, space_to_dict
 from rlmesh._metadata import sanitize
 from rlmesh._run.methods import NAMES
+from rlmesh._secrets import redact
 from rlmesh._version import runtime_versions
 from rlmesh.adapters import ENV_METADATA_KEY, ModelSpec
 from rlmesh.params import Param, ParamSpec, Variant, Vector, annotated_type, keywords_of, validate
@@ -73,7 +74,7 @@ def _kind_of(obj: Any, declared: str | None) -> str:
 
 def _params(spec: ParamSpec | None, function: Callable[..., Any]) -> dict[str, Any]:
     keywords = keywords_of(function) if callable(function) else {}
-    defaults = {name: p.default for name, p in keywords.items() if p.default is not p.empty}
+    defaults = redact({name: p.default for name, p in keywords.items() if p.default is not p.empty})
 
     def entry(param: Param) -> dict[str, Any]:
         extras = {"choices": param.choices, "description": param.description, "group": param.group}
@@ -114,7 +115,11 @@ def _variants(obj: Any, spec: ParamSpec | None, function: Callable[..., Any]) ->
     variants: dict[str, Any] = {}
     if hasattr(obj, "enumerate_variants"):
         variants["catalog"] = [
-            {"id": one.id, "params": validate(spec, function, one.params), "metadata": one.metadata}
+            {
+                "id": one.id,
+                "params": redact(validate(spec, function, one.params)),
+                "metadata": one.metadata,
+            }
             for one in variants_of(obj)
         ]
     if hasattr(obj, "enumerate_params"):

@@ -43,5 +43,5 @@ async def run_async(model: Any, env: Any, **options: Any) -> RunResult:
 def _prepare(
     model: Any, env: Any, options: RunOptions
 ) -> tuple[Driver, Coroutine[Any, Any, RunResult]]:
-    campaign = Campaign(model, {None: (env, options)}, options)
+    campaign = Campaign(model, {None: (lambda: env, options)}, options)
     return campaign.driver, campaign.run(lambda: campaign.evaluations[0].result)

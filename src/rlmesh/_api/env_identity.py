@@ -2,57 +2,63 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
 
 from rlmesh._api.recipe import Recipe
+from rlmesh._content.reader import ContentReader, Parameters
 from rlmesh._env import Env, core_of
-from rlmesh._provenance import (
-    Facts,
-    Reporter,
-    arguments_of,
-    defaults_of,
-    definition_of,
-    is_installed,
-    plain,
-    qualified_name,
-    reporter,
-    source_file,
-)
-from rlmesh._run.attached import Attached
-
-_prepared = Attached(lambda name: list[bool]())
-
+from rlmesh._origin import definition_of, is_installed, own_classes, qualified_name, source_file
+from rlmesh._provenance import Facts, Reporter, arguments_of, defaults_of, plain, reporter
 
 _UNSEEN_WRAPPERS = (gymnasium.wrappers.PassiveEnvChecker, gymnasium.wrappers.OrderEnforcing)
-_NOT_PARAMETERS = ("env", "seed", "num_envs", "vectorization_mode")
+# Gymnasium's and EnvPool's settings for how envs are run, which leave each episode as it is.
+_HOW_IT_RUNS = (
+    *("num_envs", "vectorization_mode", "batch_size", "num_threads", "thread_affinity_offset"),
+    "base_path",
+)
+
+
+def _without(facts: Mapping[str, Any], names: Sequence[str]) -> Facts:
+    return {name: value for name, value in facts.items() if name not in names}
 
 
 def _arguments(layer: Any) -> Facts:
     """Of a wrapper or an env. A simulator's own attributes may name a device or a scratch file."""
     file = source_file(layer)
-    given = {} if file and is_installed(file) else arguments_of(layer)
+    # These two attributes hold the env inside, and often the latest episode's seed.
+    given = {} if file and is_installed(file) else _without(arguments_of(layer), ("env", "seed"))
     for recorded in ("_saved_kwargs", "_ezpickle_kwargs"):  # as Gymnasium's classes keep them
         given |= getattr(layer, "__dict__", {}).get(recorded) or {}
     return given
 
 
-def _plain(parameters: Facts) -> Any:
-    return plain({name: x for name, x in parameters.items() if name not in _NOT_PARAMETERS})
+def _config(core: Any) -> Any:
+    """What a native simulator shows of its settings. The user's own class is read as content."""
+    for name in () if own_classes(type(core)) else ("config", "cfg"):
+        config = getattr(core, name, None)
+        config = config._asdict() if hasattr(config, "_asdict") else config  # type: ignore[union-attr]
+        if isinstance(config, Mapping):
+            return plain(_without(config, _HOW_IT_RUNS))
+        if dataclasses.is_dataclass(config):
+            return plain(config)
+    return None
 
 
 def env_reporter(env: Env, recipe: Recipe | None) -> Reporter:
     source, wrappers = env.source, dict[str, Any]()
     while isinstance(source, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         if not isinstance(source, _UNSEEN_WRAPPERS):
-            wrappers[f"{len(wrappers) + 1} {type(source).__name__}"] = _plain(_arguments(source))
+            wrappers[f"{len(wrappers) + 1} {type(source).__name__}"] = plain(_arguments(source))
         source = source.env
     if isinstance(source, gymnasium.vector.SyncVectorEnv):
         source = source.envs[0]
     spec = getattr(env.source, "spec", None) or getattr(source, "spec", None)
     core = core_of(source)
-    parameters = _arguments(core) | dict(getattr(spec, "kwargs", None) or {})
+    parameters = _arguments(core) | _without(getattr(spec, "kwargs", None) or {}, _HOW_IT_RUNS[:2])
     if limit := getattr(spec, "max_episode_steps", None):
         parameters["max_episode_steps"] = limit
     identity = {"id": env.contract.id, "name": qualified_name(core), "wrappers": wrappers}
@@ -60,6 +66,19 @@ def env_reporter(env: Env, recipe: Recipe | None) -> Reporter:
         identity["factory"] = qualified_name(recipe.maker)
         parameters = defaults_of(recipe.factory.make) | parameters | arguments_of(recipe.maker)
         parameters |= recipe.keywords
-    identity["parameters"] = _plain(parameters)
+    identity["parameters"] = plain(parameters)
+    if config := _config(core):
+        identity["config"] = config
     home = recipe.home if recipe else source_file(core)
     return reporter(identity, home, pin_git=not (recipe and recipe.is_placed))
+
+
+def recipe_reader(recipe: Recipe) -> ContentReader:
+    """What builds an env is the same wherever it is built, so that is its content."""
+    given = Parameters(defaults_of(recipe.factory.make) | dict(recipe.keywords))
+    return ContentReader(lambda: {"factory": recipe.maker, "parameters": given})
+
+
+def objects_reader(envs: Sequence[Any]) -> ContentReader:
+    """For envs that the user has built."""
+    return ContentReader(lambda: {"object": envs[0]} if len(envs) == 1 else {"envs": envs})

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from rlmesh._api.env_identity import env_reporter
+from rlmesh._api.env_identity import env_reporter, objects_reader, recipe_reader
 from rlmesh._api.recipe import Recipe, is_factory
 from rlmesh._api.server import Server
 from rlmesh._autoreset import refuse_undeclared
@@ -69,7 +69,10 @@ class EnvServer(Server):
             self._contract = _contract_of(envs, tags)
             hosted = EnvHost(Seat(self._berths), make, options.max_sessions, owns_envs=owns_envs)
             service = EnvService(hosted, self._contract, options.max_message_bytes)
-            self._endpoint = Endpoint(service, where, options, env_reporter(envs[0], recipe))
+            content = recipe_reader(recipe) if recipe else objects_reader([x.source for x in envs])
+            self._endpoint = Endpoint(
+                service, where, options, env_reporter(envs[0], recipe), content
+            )
         except BaseException:
             for berth in self._berths if recipe else ():
                 with contextlib.suppress(Exception):

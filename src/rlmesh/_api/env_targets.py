@@ -8,12 +8,13 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from rlmesh._api.env_identity import env_reporter
+from rlmesh._api.env_identity import env_reporter, objects_reader, recipe_reader
 from rlmesh._api.handle import EnvHandle
 from rlmesh._api.lookup import is_address, named_env
 from rlmesh._api.recipe import Recipe, is_factory
 from rlmesh._api.server import Server
 from rlmesh._autoreset import DISABLED, UNDECLARED, agreed_mode, refuse_undeclared
+from rlmesh._content.tree import Content
 from rlmesh._contract import choose_edition
 from rlmesh._env import Env, core_of, is_env
 from rlmesh._frameworks import Framework
@@ -24,7 +25,7 @@ from rlmesh._remote.options import DialOptions
 from rlmesh._run.driver import Driver
 from rlmesh._run.local_env import LocalEnv
 from rlmesh._run.lockstep import Lockstep, LockstepLane
-from rlmesh._run.options import SessionOptions
+from rlmesh._run.options import RunOptions, SessionOptions
 from rlmesh._run.ports import EnvPort, Surroundings
 from rlmesh._run.scheduler import together
 from rlmesh._run.worker import Worker, worker_of
@@ -34,22 +35,36 @@ if TYPE_CHECKING:
     from rlmesh._remote.env_client import EnvClient
 
 
-class EnvTarget(Protocol):
+class EnvFacts(Protocol):
+    """What a run asks about an env that is open."""
+
     @property
-    def edition(self) -> str | None:
-        """None for a local env."""
+    def lanes_alike(self) -> bool:
+        """Whether an episode is known to come out the same on any of its lanes."""
 
     def framework(self) -> Framework | None:
         """That of the values which the env's user sees."""
 
+    async def provenance(self) -> Provenance: ...
+
+    async def content(self) -> Content | None:
+        """None for a server that does not tell."""
+
+
+class EnvTarget(EnvFacts, Protocol):
+    @property
+    def edition(self) -> str | None:
+        """None for a local env."""
+
     async def open(self, around: Surroundings) -> Sequence[EnvPort]:
         """A port for each lane. May be called again after it has failed or been cancelled."""
 
-    async def provenance(self) -> Provenance:
-        """Once it is open."""
-
     async def close(self) -> None:
         """Release what the session made, and with `close_env`, stop what it borrowed."""
+
+
+def is_built_here(target: EnvTarget) -> bool:
+    return isinstance(target, _Made)
 
 
 def env_target(env: Any, options: SessionOptions, driver: Driver) -> EnvTarget:
@@ -64,7 +79,7 @@ def env_target(env: Any, options: SessionOptions, driver: Driver) -> EnvTarget:
     if is_factory(env):
         recipe = Recipe.of(env, options.autoreset)
         choose_edition(options.workflow_edition, getattr(recipe.factory, "workflow_edition", None))
-        return _Made(recipe, driver)
+        return _Made(recipe, options, driver)
     if isinstance(getattr(env, "address", None), str):
         return _Dialled(env.address, options, driver, env)
     raise TypeError(
@@ -128,6 +143,11 @@ class _Borrowed:
         self._env = Env(env, autoreset=options.autoreset)
         self._port = LocalEnv(self._env, worker_of(core_of(env)), driver)
         self._stops, self._driver = options.close_env, driver
+        self._read_content = objects_reader([env])
+        self.lanes_alike = self._env.contract.num_envs == 1
+
+    async def content(self) -> Content:
+        return await self._driver.aside(self._read_content)
 
     def framework(self) -> Framework | None:
         return self._env.framework
@@ -146,10 +166,21 @@ class _Borrowed:
 class _Made:
     edition = None
 
-    def __init__(self, recipe: Recipe, driver: Driver) -> None:
+    def __init__(self, recipe: Recipe, options: SessionOptions, driver: Driver) -> None:
         self._recipe, self._driver = recipe, driver
+        self._run = options if isinstance(options, RunOptions) else None
         self._worker = Worker("env")
         self._env: Env | None = None
+        self._content_before: Content | None = None
+
+    @property
+    def lanes_alike(self) -> bool:
+        return self._port.contract.num_envs == 1
+
+    async def content(self) -> Content:
+        """At first as it was before the env was built, which is how a run on workers sees it."""
+        before, self._content_before = self._content_before, None
+        return before or await self._driver.aside(recipe_reader(self._recipe))
 
     def framework(self) -> Framework | None:
         return None if self._env is None else self._env.framework
@@ -159,7 +190,7 @@ class _Made:
 
     def _build(self) -> Env:
         # Kept here, not returned only, so that it is closed even if its caller was cancelled.
-        self._env = self._env or self._recipe.build()
+        self._env = self._env or (self._recipe.build_for_run if self._run else self._recipe.build)()
         return self._env
 
     def _destroy(self) -> None:
@@ -168,6 +199,8 @@ class _Made:
             env.destroy()
 
     async def open(self, around: Surroundings) -> Sequence[EnvPort]:
+        if self._env is None and self._run is not None and self._run.out is not None:
+            self._content_before = await self.content()
         # On a thread that has an OpenGL context, a new env would displace it and blind its owner.
         if self._env is None and (not self._driver.blocking or has_current_context()):
             self._worker.pinned = True
@@ -185,7 +218,21 @@ class _Made:
             self._worker.stop()
 
 
-class _Dialled:
+class _Served:
+    _client: EnvClient
+
+    @property
+    def lanes_alike(self) -> bool:
+        return self._client.lanes_alike
+
+    async def provenance(self) -> Provenance:
+        return await self._client.dialer.provenance()
+
+    async def content(self) -> Content | None:
+        return await self._client.dialer.content()
+
+
+class _Dialled(_Served):
     def __init__(
         self, address: str, options: SessionOptions, driver: Driver, server: Any = None
     ) -> None:
@@ -195,6 +242,7 @@ class _Dialled:
             request_timeout_seconds=options.request_timeout_seconds,
             workflow_edition=options.workflow_edition,
             token=server._token if isinstance(server, Server) else None,
+            skip_proxy=isinstance(server, Server),
         )
         self._client = EnvClient(Address.parse(address), dialling)
         self._stops, self._server, self._driver = options.close_env, server, driver
@@ -206,9 +254,6 @@ class _Dialled:
 
     def framework(self) -> None:
         return None
-
-    async def provenance(self) -> Provenance:
-        return await self._client.dialer.provenance()
 
     async def open(self, around: Surroundings) -> Sequence[EnvPort]:
         try:
@@ -230,7 +275,7 @@ class _Dialled:
             await self._driver.aside(stop_server)
 
 
-class _Handle:
+class _Handle(_Served):
     def __init__(self, handle: EnvHandle, options: SessionOptions) -> None:
         self._handle, self._client, self._options = handle, handle._client, options
         self._own_settings = self._client.dialer.options
@@ -238,9 +283,6 @@ class _Handle:
 
     def framework(self) -> Framework | None:
         return self._handle._framework
-
-    async def provenance(self) -> Provenance:
-        return await self._client.dialer.provenance()
 
     async def open(self, around: Surroundings) -> Sequence[EnvPort]:
         self._client.dialer.options = self._own_settings.within(self._options)
@@ -279,6 +321,15 @@ class _Several:
                     once="servers",
                 )
         return [lane for lanes in served for lane in lanes]
+
+    @property
+    def lanes_alike(self) -> bool:
+        same = all(found.identity == self._found[0].identity for found in self._found)
+        return same and all(target.lanes_alike for target in self._targets)
+
+    async def content(self) -> Content | None:
+        """Their number may change from one sitting to the next, so the first stands for all."""
+        return await self._targets[0].content()
 
     async def provenance(self) -> Provenance:
         """If they differ, a resumed run needs the same mixture."""

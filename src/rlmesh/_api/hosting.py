@@ -23,6 +23,7 @@ from rlmesh._api.server import Server
 from rlmesh._api.shipping.packing import Shipment
 from rlmesh._api.shipping.unpacking import Unpacker
 from rlmesh._contract import SUCCESS_RULE_KEY
+from rlmesh._core.streams import hook_generators
 from rlmesh._env import Env
 from rlmesh._frameworks import Framework
 from rlmesh._remote.address import Address
@@ -60,7 +61,7 @@ class _PlacedRecipe(Recipe):
     is_placed = True
 
     def build(self, framework: Framework | None = None, *, fixed: bool = False) -> Env:
-        env = super().build()
+        env = self.build_for_run()
         if env.contract.num_envs > 1:
             env.destroy()
             raise ValueError("a worker plays one env, but the factory made a vector env")
@@ -73,6 +74,7 @@ def open_server(order: Order, host: str, *, here: bool) -> tuple[Server | None, 
     """`here`: the calling thread is about to serve it."""
     try:
         sys.argv = order.argv
+        hook_generators()  # first, so that what is unpickled refers to the hooked ones
         if order.shipment is not None:
             _unpackers[order.token] = Unpacker(order.shipment)
         thing, options = _unpackers[order.token].thing(order.index), ServeOptions(token=order.token)

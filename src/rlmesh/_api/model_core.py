@@ -12,24 +12,31 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar
 
+from rlmesh._content.files import path_digest
+from rlmesh._content.reader import ContentReader, Parameters
+from rlmesh._content.tree import text_digest
 from rlmesh._contract import choose_edition
 from rlmesh._frameworks import Framework
+from rlmesh._origin import qualified_name
 from rlmesh._provenance import (
     Facts,
     arguments_of,
     defaults_of,
     plain,
-    qualified_name,
     source_digest,
 )
 from rlmesh._run.methods import NAMES, PredictMethod
-from rlmesh._run.options import whole_number
+from rlmesh._run.options import check_horizon, whole_number
+from rlmesh._secrets import remember
 from rlmesh.adapters import ModelSpec
 from rlmesh.params import ParamSpec, validate
 
 M = TypeVar("M", bound="ModelCore")
+# These say how a model is run, and not what it is.
+_NOT_CONTENT = ("_rlmesh_state", "device", "stateless", "execution_horizon")
 
 
 class Marker(enum.Enum):
@@ -65,12 +72,14 @@ class ModelState:
     on_close: Callable[[], object] | None = None
     trust_entrypoints: bool = False
     config: dict[str, Any] | None = None
-    rebuild: Callable[[], ModelCore] | None = None
-    """Makes another instance like this one, if that is possible."""
     parameters: dict[str, Any] = field(default_factory=dict)
     """As they stood when it was loaded, since a file of weights may be replaced afterwards."""
     checkpoints: dict[Any, Any] = field(default_factory=dict)
     """Likewise for each label that it has had."""
+    given: dict[str, Any] = field(default_factory=dict)
+    """The keywords of `load`, with their defaults."""
+    files: dict[str, str | None] = field(default_factory=dict)
+    """The digests of the files that its parameters name, from when they were first asked for."""
     loaded: bool = False
     closed: bool = False
     close_announced: bool = False
@@ -98,6 +107,10 @@ class ModelCore:
     """The row of each chunk from which to play."""
     ensemble_decay: float | None = None
     """Predict at every step, and average the chunks that reach it with weights exp(-decay * i)."""
+    execution_horizon: int | None = None
+    """How many actions of each chunk to play, unless a run says otherwise. By default, 1."""
+    stateless: bool | None = None
+    """True says that its episodes may overlap, and False that they must take turns."""
     checkpoint: Any = None
     """A label for its weights, or their path. A saved run resumes only with the same."""
 
@@ -121,19 +134,18 @@ class ModelCore:
         on_episode_end: Callable[..., object] | None = None,
         on_close: Callable[[], object] | None = None,
         trust_entrypoints: bool = False,
+        stateless: bool | None = None,
+        execution_horizon: int | None = None,
     ) -> None:
         state = state_of(self)
         if source is not None:
             _wrap(self, source)
-        if spec is not None:
-            self.spec = spec
+        settings = {"spec": spec, "stateless": stateless, "execution_horizon": execution_horizon}
+        for name, value in settings.items():
+            if value is not None:
+                setattr(self, name, value)
         state.on_episode_end, state.on_close = on_episode_end, on_close
         state.trust_entrypoints = trust_entrypoints
-        if type(self).__init__ is ModelCore.__init__ and isinstance(source, type | None):
-            keywords = {"spec": spec, "on_episode_end": on_episode_end}
-            state.rebuild = partial(_build, type(self), state.config, source, **keywords)
-        elif source is None and state.config is not None:
-            state.rebuild = partial(_build, type(self), state.config)
         methods_of(self)
         load_once(self)
 
@@ -162,12 +174,22 @@ class ModelCore:
                 state.announce_close()
 
 
-def _build(cls: type[M], config: dict[str, Any] | None, *arguments: Any, **keywords: Any) -> M:
+def _build(cls: type[M], config: dict[str, Any]) -> M:
     model = cls.__new__(cls)
     state_of(model).config = config
-    cls.__init__(model, *arguments, **keywords)
+    cls.__init__(model)
     load_once(model)
     return model
+
+
+def _owner_of(function: Callable[..., Any]) -> object | None:
+    """The object that may keep state for a callable, and have reset() and close() like a policy."""
+    inner = function
+    while isinstance(inner, partial):
+        inner = inner.func
+    if inspect.ismethod(inner) and not isinstance(inner.__self__, type):
+        return inner.__self__
+    return None if inspect.isroutine(function) else function
 
 
 def _wrap(model: ModelCore, source: Any) -> None:
@@ -175,17 +197,17 @@ def _wrap(model: ModelCore, source: Any) -> None:
     is_model = issubclass(source if isinstance(source, type) else type(source), ModelCore)
     if not is_model and any(overridden(source, name) for name in NAMES):
         state.policy = source() if isinstance(source, type) else source
-        for name in ("native_chunk", "chunk_start", "ensemble_decay"):
+        for name in ("native_chunk", "chunk_start", "ensemble_decay", "execution_horizon"):
             if (value := getattr(state.policy, name, None)) is not None:
                 setattr(model, name, value)
         if isinstance(spec := getattr(state.policy, "spec", None), ModelSpec | Marker):
             model.spec = spec
     elif callable(source) and not is_model and not isinstance(source, type):
-        state.function = source
-        # A callable object may keep state, and have reset() and close() like any policy.
-        state.policy = None if inspect.isroutine(source) else source
+        state.function, state.policy = source, _owner_of(source)
     else:
         raise TypeError(f"Model wraps a predict callable or a policy object, not {source!r}")
+    if isinstance(stateless := getattr(state.policy, "stateless", None), bool):
+        model.stateless = stateless
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,7 +229,7 @@ def _source_of(model: Any) -> Any:
     if isinstance(model, ModelCore):
         state = state_of(model)
         policy = getattr(state.policy, "_rlmesh_wraps", state.policy)
-        return policy if policy is not None else state.function or model
+        return next(one for one in (state.function, policy, model) if one is not None)
     return model.source if isinstance(model, Blueprint) else model
 
 
@@ -236,11 +258,35 @@ def identity_of(model: ModelCore) -> Facts:
     }
 
 
+def content_reader(model: ModelCore) -> ContentReader:
+    state = state_of(model)
+    named = (*state.parameters.values(), _checkpoint_of(model))
+    for stamp in (one for one in named if isinstance(one, dict) and "modified_ns" in one):
+        if stamp["path"] not in state.files:
+            intact = plain(stamp["path"]) == stamp  # else it no longer holds what was loaded
+            digest = path_digest(stamp["path"]) if intact else text_digest(repr(stamp))
+            state.files[stamp["path"]] = digest
+
+    def roots() -> dict[str, Any]:
+        own = {name: x for name, x in vars(model).items() if name not in _NOT_CONTENT}
+        return {
+            "parameters": Parameters(state.given | {"checkpoint": model.checkpoint}),
+            "policy": getattr(state.policy, "_rlmesh_wraps", state.policy),
+            "predict": state.function,
+            "class": type(model),
+            "self": SimpleNamespace(**own),
+        }
+
+    return ContentReader(roots, files=state.files)
+
+
 def load_once(model: ModelCore) -> None:
     if not (state := state_of(model)).loaded:
         state.loaded = True
         config = validate(model.params, model.load, {}) if state.config is None else state.config
-        state.parameters = plain(arguments_of(_source_of(model)) | defaults_of(model.load) | config)
+        state.given = defaults_of(model.load) | config
+        remember(state.given)
+        state.parameters = plain(arguments_of(_source_of(model)) | state.given)
         model.load(**config)
         _checkpoint_of(model)
         check_attributes(model)
@@ -252,6 +298,10 @@ def check_attributes(model: ModelCore) -> None:
     Framework.of(model._rlmesh_framework, model.device)
     if model.native_chunk is not None:
         whole_number("native_chunk", model.native_chunk, 1)
+    if model.execution_horizon is not None:
+        check_horizon(model.execution_horizon)
+    if not isinstance(model.stateless, bool | None):
+        raise TypeError(f"stateless must be True, False or None, got {model.stateless!r}")
     whole_number("chunk_start", model.chunk_start, 0)
     if (decay := model.ensemble_decay) is not None and (
         type(decay) is bool or not math.isfinite(decay)
@@ -262,7 +312,8 @@ def check_attributes(model: ModelCore) -> None:
 
 def methods_of(model: ModelCore) -> dict[str, PredictMethod]:
     state = state_of(model)
-    functions = {name: overridden(model, name) or overridden(state.policy, name) for name in NAMES}
+    policy = state.policy if state.function is None else None  # else only that method was given
+    functions = {name: overridden(model, name) or overridden(policy, name) for name in NAMES}
     functions["predict"] = functions["predict"] or state.function
     methods = {name: PredictMethod.of(name, found) for name, found in functions.items() if found}
     if not methods:

@@ -38,11 +38,12 @@ class ModelServer(Server):
             from rlmesh._remote.openpi.server import OpenpiEndpoint
         where, options = Address.of(address), options or ServeOptions()
         super().__init__(where, options)
-        model = model() if is_local_model(model) and not isinstance(model, ModelCore) else model
-        if not isinstance(model, ModelCore):
+        if not is_local_model(model):
             raise TypeError(f"model must be a Model or a Model subclass, got {model!r}")
         # A lone model runs on the scheduler's own thread. Several must leave that free.
         count, driver = whole_number("replicas", replicas, 1), Driver()
+        if count == 1 and not isinstance(model, ModelCore):
+            model = model()
         worker = self._worker if count == 1 else Worker("model", pinned=True)
         instances = Replicas(model, count, driver, worker)
         driver.run(instances.open(None))
@@ -60,8 +61,8 @@ class ModelServer(Server):
         if protocol == "openpi":
             self._endpoint = OpenpiEndpoint(self._service, instances.pair_for_openpi(), *settings)
         else:
-            self._endpoint = Endpoint(self._service, *settings)
-        self._greeting = f"model on {self.address} ({type(model).__name__})"
+            self._endpoint = Endpoint(self._service, *settings, instances.read_content)
+        self._greeting = f"model on {self.address} ({instances.class_name})"
 
     def _before_serving(self, *, here: bool) -> None:
         self._service.start()

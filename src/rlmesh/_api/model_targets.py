@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from rlmesh._api.model_core import RANDOM_SAMPLE, is_local_model
 from rlmesh._api.remote_model import RemoteModelCore
 from rlmesh._api.replicas import Replicas
+from rlmesh._content.reader import ContentReader
+from rlmesh._content.tree import Content
 from rlmesh._contract import EnvContract
 from rlmesh._provenance import Provenance, git_state, software
 from rlmesh._remote.address import Address, WebAddress
@@ -32,8 +34,15 @@ class Fitted:
     """A model as paired with one env."""
 
     ports: Sequence[ModelPort]
-    """One for each lane, or fewer if episodes must take turns."""
+    """One for each lane."""
     provenance: Callable[[], Awaitable[Provenance]]
+    content: Callable[[], Awaitable[Content | None]]
+    max_episodes: float = math.inf
+    """How many it can hold at once, as far as is known before it has predicted."""
+    horizon: int = 1
+    """The run's, or else the model's own."""
+    predicts_chunks: Callable[[], bool] = bool
+    """Whether it does, as far as is known by then."""
     chunked: bool = False
     """Whether more than one action is played for each prediction."""
     describe_adapter: Callable[[], str] = str
@@ -79,7 +88,12 @@ class _Random:
         self, contract: EnvContract, lanes: int, options: SessionOptions, around: Surroundings
     ) -> Fitted:
         ports = [RandomModel(contract.action_space) for _ in range(lanes)]
-        return Fitted(ports=ports, provenance=lambda: self._driver.aside(self._provenance))
+        return Fitted(
+            ports=ports,
+            horizon=options.execution_horizon or 1,
+            provenance=lambda: self._driver.aside(self._provenance),
+            content=lambda: self._driver.aside(ContentReader(dict)),
+        )
 
     @staticmethod
     def _provenance() -> Provenance:
@@ -103,9 +117,12 @@ class _Local:
             pairing.warn(pairing.advice)
         for severity, message in pairing.notes:
             around.advisories.report(severity, message)
-        count = int(min(lanes, pairing.max_episodes))
         return Fitted(
-            ports=[pairing.port(lane % pairing.replicas) for lane in range(count)],
+            ports=[pairing.port(lane % pairing.replicas) for lane in range(lanes)],
+            content=lambda: self._driver.aside(self._replicas.read_content),
+            max_episodes=pairing.max_episodes,
+            horizon=pairing.horizon,
+            predicts_chunks=lambda: pairing.predicts_chunks,
             provenance=lambda: self._driver.aside(lambda: self._replicas.reporter()()),
             chunked=pairing.chunked,
             describe_adapter=pairing.adapter.describe if pairing.adapter else str,
@@ -141,17 +158,21 @@ class ServedModels:
         most = client.pairing.max_episodes * len(clients) or math.inf
         if lanes > most:
             around.advisories.warn(client.advice)
-        if around.crowd.in_lockstep and most < math.inf:
-            most = 1  # a lane that waited for its turn would stop the lane that holds it
+        for one in clients if around.crowd.in_lockstep else ():
+            one.limit_to_one()
 
         async def provenance() -> Provenance:
             return [await one.dialer.provenance() for one in clients][0]  # noqa: RUF015
 
-        users = itertools.islice(itertools.cycle(clients), int(min(lanes, most)))
+        users = itertools.islice(itertools.cycle(clients), lanes)
         return Fitted(
             ports=[ServedModel(one) for one in users],
             provenance=provenance,
-            chunked=client.pairing.chunked if client.ours else horizon > 1,
+            content=clients[0].dialer.content,
+            max_episodes=most,
+            horizon=client.horizon,
+            predicts_chunks=lambda: any(one.predicts_chunks for one in clients),
+            chunked=client.pairing.chunked if client.ours else client.horizon > 1,
             describe_adapter=lambda: str(client.pairing.description),
             images=lambda: read_images(client.pairing.images),
             releases=[one.close for one in clients],

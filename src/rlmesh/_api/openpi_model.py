@@ -22,19 +22,27 @@ from rlmesh.adapters import ModelSpec
 
 
 class _Policy:
+    stateless = True  # each episode has a connection of its own
+
     def __init__(self, client: OpenpiClient, action_axes: int | None) -> None:
         self._client, self._action_axes = client, action_axes
+        self.has_seen_chunks = False
 
     async def predict_chunk(self, observation: Any, *, context: dict[str, Any]) -> Any:
         episode = context["episode_id"], context["episode_seed"]
         actions = await self._client.infer(*episode, observation)
-        if self._action_axes is None:
-            return actions
-        actions = np.asarray(actions)
-        return actions[None] if actions.ndim == self._action_axes else actions  # one is no chunk
+        if self._action_axes is not None:
+            actions = np.asarray(actions)
+            actions = actions[None] if actions.ndim == self._action_axes else actions  # no chunk
+        self.has_seen_chunks |= any(np.shape(x)[:1] > (1,) for _, x in value_leaves(actions))
+        return actions
 
     async def on_episode_end(self, episode_id: str) -> None:
         await self._client.end(episode_id)
+
+
+async def _unknown() -> None:
+    """The protocol has no way to ask for a model's content."""
 
 
 class OpenpiModel:
@@ -57,7 +65,8 @@ class OpenpiModel:
                 "openpi's protocol cannot tell a tuple from an array; use dicts, or a spec"
             )
         axes = 1 if isinstance(spec, ModelSpec) else None if shape is None else len(shape)
-        target = model_target(ModelCore(_Policy(client, axes), spec=spec), 1, self._driver)
+        policy = _Policy(client, axes)
+        target = model_target(ModelCore(policy, spec=spec), 1, self._driver)
         self._targets.append(target)
         fitted = await target.open(contract, lanes, options, around)
 
@@ -73,10 +82,16 @@ class OpenpiModel:
 
         await revive()
         for port in fitted.ports:
-            vars(port)["revive"] = revive
-        # A lane that waited for its turn would stop the lane that holds it.
-        ports = fitted.ports[: 1 if client.takes_turns and around.crowd.in_lockstep else None]
-        return dataclasses.replace(fitted, provenance=provenance, ports=ports)
+            vars(port)["revive"], port.batches = revive, True
+        if client.takes_turns and around.crowd.in_lockstep:
+            # A lane that waited for its turn would stop the lane that holds it.
+            fitted.ports[0].capacity.resize(1)
+        return dataclasses.replace(
+            fitted,
+            provenance=provenance,
+            content=_unknown,
+            predicts_chunks=lambda: policy.has_seen_chunks,
+        )
 
     async def close(self) -> None:
         if error := await self._driver.tidy(target.close for target in self._targets):

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from rlmesh._api.env_targets import EnvTarget
+from rlmesh._api.env_targets import EnvFacts, EnvTarget
 from rlmesh._api.model_targets import Fitted, ModelTarget
 from rlmesh._api.stage import Stage
+from rlmesh._content.reader import ContentReader
+from rlmesh._content.tree import Content
 from rlmesh._contract import EnvContract
-from rlmesh._frameworks import Framework, to_numpy
+from rlmesh._frameworks import to_numpy
 from rlmesh._provenance import Provenance
 from rlmesh._run.driver import Driver
 from rlmesh._run.hooks import FrameSources, Render
 from rlmesh._run.lane import Lane
 from rlmesh._run.options import RunOptions, SessionOptions
 from rlmesh._run.ports import EnvPort, ModelPort, Surroundings
+from rlmesh._secrets import redact
 from rlmesh._version import __version__
 from rlmesh.adapters import (
     EnvTags,
@@ -49,19 +52,15 @@ class Pair:
         fitted: Fitted,
         options: SessionOptions,
         around: Surroundings,
-        framework: Callable[[], Framework | None],
-        env_provenance: Callable[[], Awaitable[Provenance]],
+        env: EnvFacts,
+        driver: Driver,
     ) -> None:
-        self.contract, self.fitted, self.around, self.framework = (
-            contract,
-            fitted,
-            around,
-            framework,
-        )
+        self.contract, self.fitted, self.around = contract, fitted, around
+        self.framework, self.lanes_alike = env.framework, env.lanes_alike
         self.num_envs, self.chunked = contract.num_envs, fitted.chunked
         self.lanes: list[Lane] = []
         self.viewer: Viewer | None = None
-        self._options, self._env_provenance = options, env_provenance
+        self._options, self._env, self._driver = options, env, driver
         self._readers: dict[ReadItem, Reader] = {}
 
     def add_lane(self, env: EnvPort, model: ModelPort, driver: Driver, task: str | None) -> Lane:
@@ -71,6 +70,10 @@ class Pair:
         return lane
 
     @property
+    def horizon(self) -> int | None:
+        return self.fitted.horizon if self.fitted.predicts_chunks() else None
+
+    @property
     def quitting(self) -> bool:
         return self.viewer is not None and self.viewer.quitting
 
@@ -78,22 +81,35 @@ class Pair:
         return self.fitted.images()
 
     async def provenance(self) -> Provenance:
-        env, model = await self._env_provenance(), await self.fitted.provenance()
+        env, model = await self._env.provenance(), await self.fitted.provenance()
         identity = {
             "model": model.identity,
             "env": {
                 "id": self.contract.id,
                 **env.identity,
+                **(
+                    {}
+                    if self.contract.resets_lanes
+                    else {"autoreset": self.contract.autoreset_mode}
+                ),
                 "spaces_digest": self.contract.spaces_digest(),
             },
             "adapter": self.fitted.describe_adapter(),
-            "execution_horizon": self._options.execution_horizon,
+            "execution_horizon": self.fitted.horizon,
             "instruction": self._options.instruction,
         }
         driver = {"rlmesh": __version__}
         return Provenance(
-            identity, {"env": env.fingerprint, "model": model.fingerprint, "driver": driver}
+            redact(identity), {"env": env.fingerprint, "model": model.fingerprint, "driver": driver}
         )
+
+    async def contents(self, success_rule: object) -> dict[str, Content | None]:
+        read_rule = ContentReader(lambda: {"function": success_rule})
+        return {
+            "model": await self.fitted.content(),
+            "env": await self._env.content(),
+            "success_rule": await self._driver.aside(read_rule) if callable(success_rule) else None,
+        }
 
     def shown(self, value: Any) -> Any:
         """In the env's own framework."""
@@ -140,7 +156,7 @@ async def connect(
     contract = ports[0].contract
     if contract.num_envs != len(ports):
         contract = dataclasses.replace(contract, num_envs=len(ports))
-    pair = Pair(contract, fitted, options, around, env.framework, env.provenance)
+    pair = Pair(contract, fitted, options, around, env, stage.driver)
     pair.viewer = stage.viewer
     for sides in zip(ports, fitted.ports, strict=False):
         pair.add_lane(*sides, stage.driver, task)

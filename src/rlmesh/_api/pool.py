@@ -9,12 +9,14 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
+from rlmesh._api.env_identity import recipe_reader
 from rlmesh._api.model_targets import ModelTarget
 from rlmesh._api.orders import orders_for
 from rlmesh._api.pair import Pair
 from rlmesh._api.placement import Launcher, Placement, end_all
 from rlmesh._api.recipe import Recipe
 from rlmesh._api.stage import Stage
+from rlmesh._content.tree import Content
 from rlmesh._contract import SUCCESS_RULE_KEY
 from rlmesh._frameworks import Framework
 from rlmesh._provenance import Provenance
@@ -33,9 +35,12 @@ from rlmesh._run.shift import Shift, Station
 class _Task:
     """What the workers on one task share."""
 
+    lanes_alike = True
+
     def __init__(self, pool: Pool, evaluation: Evaluation, recipe: Recipe, order: Any) -> None:
         self.order, self.around = order, Surroundings(crowd=pool.crowd)
         self.pair: Pair | None = None
+        self._read_content = recipe_reader(recipe)
         self._pool, self._evaluation, self._recipe = pool, evaluation, recipe
         self._fitting = Joint()
 
@@ -54,17 +59,21 @@ class _Task:
         self._evaluation.releases += fitted.releases
         own = {SUCCESS_RULE_KEY: pickle.loads(rule)} if rule else {}
         shown = dataclasses.replace(contract, metadata=contract.metadata | own, num_envs=pool.size)
-        framework = Framework.of(self._recipe.framework)
-
-        async def provenance() -> Provenance:
-            assert self.pair is not None
-            env = self.pair.lanes[0].env
-            assert isinstance(env, _WorkerLane)
-            return await env.client.dialer.provenance()
-
-        self._contract = contract
-        self.pair = Pair(shown, fitted, options, self.around, lambda: framework, provenance)
+        self._contract, self._framework = contract, Framework.of(self._recipe.framework)
+        self.pair = Pair(shown, fitted, options, self.around, self, pool.driver)
         self.pair.viewer = pool.viewer
+
+    def framework(self) -> Framework | None:
+        return self._framework
+
+    async def provenance(self) -> Provenance:
+        assert self.pair is not None
+        env = self.pair.lanes[0].env
+        assert isinstance(env, _WorkerLane)
+        return await env.client.dialer.provenance()
+
+    async def content(self) -> Content:
+        return await self._pool.driver.aside(self._read_content)
 
 
 class _WorkerLane(ServedLane):
@@ -102,7 +111,7 @@ class _Worker(Station):
             pair = await task.pair_with(client, placement.receipt.rule)
             if self.seat is None:
                 self.seat = pool.free_seat()
-            if self.seat >= len(pair.fitted.ports):
+            if self.seat >= min(len(pair.fitted.ports), pair.fitted.max_episodes):
                 return False
             client.dialer.relocate = placement.relocate
             env, model = _WorkerLane(client, placement), pair.fitted.ports[self.seat]

@@ -10,11 +10,10 @@ from typing import Any, ClassVar
 
 import gymnasium
 
+from rlmesh._chance import Streams
 from rlmesh._env import Env, is_env
 from rlmesh._frameworks import Framework
-from rlmesh._provenance import (
-    source_file,
-)
+from rlmesh._origin import source_file
 from rlmesh._run.attached import Attached
 from rlmesh._run.options import whole_number
 from rlmesh.adapters import ENV_METADATA_KEY
@@ -103,3 +102,7 @@ class Recipe:
             if hasattr(env, "close"):
                 env.close()
             raise
+
+    def build_for_run(self) -> Env:
+        """Whatever it draws from the global random generators is the same in every process."""
+        return Streams([self.maker]).new(0).call(Recipe.build, self)

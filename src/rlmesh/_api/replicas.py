@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from rlmesh._api.model_copies import copy_of
 from rlmesh._api.model_core import (
     NO_ADAPTER,
     ModelCore,
     check_attributes,
+    content_reader,
     identity_of,
     load_once,
     methods_of,
     overridden,
     state_of,
 )
+from rlmesh._chance import Streams
+from rlmesh._content.reader import ContentReader
+from rlmesh._content.tree import Content
 from rlmesh._contract import EnvContract
 from rlmesh._frameworks import Framework
-from rlmesh._provenance import Reporter, reporter, source_file
+from rlmesh._origin import source_file
+from rlmesh._provenance import Reporter, reporter
+from rlmesh._run.changes import ChangeDetector
 from rlmesh._run.crowd import Crowd
 from rlmesh._run.driver import Cleanup, Driver
 from rlmesh._run.engine import Engine
@@ -46,21 +54,34 @@ def _owner(model: ModelCore) -> object:
     return model if (policy := state_of(model).policy) is None else policy
 
 
-def _episode_end_hook(model: ModelCore) -> Callable[[str], object] | None:
-    state = state_of(model)
-    own = state.on_episode_end or overridden(model, "on_episode_end")
-    hook = own or overridden(state.policy, "reset") or overridden(state.policy, "on_episode_end")
-    if hook is None:
-        return None
+def _taking_an_id(hook: Callable[..., object], *, ours: bool) -> Callable[[str], object]:
+    """`ours`: it was written for rlmesh, so even an optional argument is for the episode's id."""
     first = next(iter(parameters_of(hook) or ()), None)
     if first is not None and first.kind is first.KEYWORD_ONLY and first.name == "episode_id":
         return lambda episode_id: hook(episode_id=episode_id)
     if first is not None and first.kind not in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
         required = first.default is first.empty and first.kind is not first.VAR_POSITIONAL
         # The optional argument of a policy's reset(seed=None) is not for an episode's id.
-        if own or required or first.name == "episode_id":
+        if ours or required or first.name == "episode_id":
             return hook
     return lambda episode_id: hook()
+
+
+def _end_hooks(model: ModelCore) -> list[Callable[[str], object]]:
+    """Each is called, as any of them may be the one that clears the policy's state."""
+    state = state_of(model)
+    own = [state.on_episode_end, overridden(model, "on_episode_end")]
+    policys = overridden(state.policy, "on_episode_end")
+    hooks = [_taking_an_id(hook, ours=True) for hook in own if hook is not None]
+    return hooks + ([] if policys in (None, *own) else [_taking_an_id(policys, ours=False)])
+
+
+def _change_detector(model: ModelCore) -> ChangeDetector | None:
+    state = state_of(model)
+    if state.policy is None and state.function is not None:
+        return None
+    wrapped = getattr(state.policy, "_rlmesh_wraps", None)
+    return ChangeDetector([model, state.policy, None if inspect.isroutine(wrapped) else wrapped])
 
 
 def adapter_for(
@@ -89,16 +110,22 @@ class _Replica:
     def build(self) -> None:
         # Kept here, not returned, so that it is closed even if its caller was cancelled.
         if self.model is None:
-            self.model = self.source()
+            # Building a network draws random numbers, which must not be the caller's to lose.
+            self.model = Streams([self.source]).new(None).call(self.source)
         load_once(self.model)
 
     def parts(self) -> ModelParts:
         model = self.model
         assert model is not None
         check_attributes(model)
+        methods, reset = methods_of(model), overridden(state_of(model).policy, "reset")
         return ModelParts(
-            methods=methods_of(model),
-            on_episode_end=_episode_end_hook(model),
+            methods=methods,
+            reset=reset and _taking_an_id(reset, ours=False),
+            end_hooks=_end_hooks(model),
+            stateless=model.stateless,
+            changes=_change_detector(model),
+            streams=Streams([model, *(method.function for method in methods.values())]),
             native_chunk=model.native_chunk,
             chunk_start=model.chunk_start,
             ensemble=model.ensemble_decay,
@@ -118,16 +145,12 @@ class Replicas:
     ) -> None:
         """`model` is an instance, or builds one. `worker` is for the first, in place of its own."""
         is_class = not isinstance(model, ModelCore)
-        rebuild = model if is_class else state_of(model).rebuild
-        if count > 1 and rebuild is None:
-            raise ValueError(
-                f"replicas={count} builds instances from a class, so pass a Model subclass, or a "
-                "Model that wraps a policy class"
-            )
+        another = model if is_class else partial(copy_of, model)
         worker = worker or (Worker("model") if is_class else worker_of(_owner(model)))
         self._driver, self._engines, self._opening = driver, list[Engine](), Joint()
+        self._content_reader: ContentReader | None = None
         self._all = [_Replica(model, worker)]
-        self._all += [_Replica(rebuild, Worker("model", pinned=True)) for _ in range(count - 1)]
+        self._all += [_Replica(another, Worker("model", pinned=True)) for _ in range(count - 1)]
 
     async def open(self, crowd: Crowd | None) -> None:
         if not self._engines:
@@ -138,6 +161,16 @@ class Replicas:
         assert model is not None
         home = source_file(next(iter(methods_of(model).values())).function)
         return reporter(identity_of(model), home)
+
+    @property
+    def class_name(self) -> str:
+        return type(self._all[0].model).__name__
+
+    def read_content(self) -> Content:
+        model = self._all[0].model
+        assert model is not None
+        self._content_reader = self._content_reader or content_reader(model)
+        return self._content_reader()
 
     async def _open(self, crowd: Crowd | None) -> None:
         for replica in self._all:
@@ -150,7 +183,7 @@ class Replicas:
     def pair(
         self,
         contract: EnvContract,
-        horizon: int,
+        horizon: int | None,
         instruction: str | None,
         trust: bool | None = None,
         *,
@@ -159,6 +192,7 @@ class Replicas:
         model = self._all[0].model
         assert model is not None
         adapter = adapter_for(model, contract, instruction, trust)
+        horizon = horizon or model.execution_horizon or 1
         pairing = Pairing(
             self._engines, Fitting(contract, model.spec, adapter), horizon, batch=batch
         )
@@ -178,7 +212,7 @@ class Replicas:
                 )
             horizon = (parts.native_chunk or MAX_HORIZON) - parts.chunk_start
         pairing = Pairing(self._engines, Fitting(EnvContract(), None, None), horizon, batch=True)
-        if parts.on_episode_end or parts.ensemble is not None:
+        if parts.reset or parts.end_hooks or parts.ensemble is not None:
             warnings.warn(
                 "openpi's protocol has no reset, so this model takes each connection for one "
                 "episode; clients must connect again for each, as rlmesh's does",
@@ -192,7 +226,9 @@ class Replicas:
         steps: list[Cleanup] = []
         if first.model is not None and (state := state_of(first.model)).on_close and not served:
             steps.append(partial(call, first.worker, state.announce_close))
-        steps += [partial(call, one.worker, one.close) for one in self._all if one.owned or served]
+        # A copy may share what its original would release, such as its weights or a client.
+        built = [one for one in self._all if one.owned and first.owned]
+        steps += [partial(call, one.worker, one.close) for one in built or [first] * served]
         error = await self._driver.tidy(steps)
         for engine in self._engines:
             engine.batcher.close()

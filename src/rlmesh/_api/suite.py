@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Coroutine, Mapping
+from functools import partial
 from typing import Any
 
 from rlmesh._api.campaign import Campaign
@@ -68,7 +69,7 @@ def _prepare(
     options, planned = RunOptions(**keywords), {}
     for name, task in tasks_of(tasks).items():
         try:
-            planned[name] = named_env(task.env, task.params), task._options_within(options)
+            planned[name] = partial(named_env, task.env, task.params), task._options_within(options)
         except (TypeError, ValueError) as error:
             add_note(error, f"in the task {name!r}")
             raise

@@ -10,8 +10,9 @@ import click
 
 from rlmesh._api.lookup import member
 from rlmesh._cli.flags import playing_flags, run_keywords
-from rlmesh._cli.playing import prepare_to_play, saving
+from rlmesh._cli.playing import prepare_to_play, require_finished, saving
 from rlmesh._cli.targets import json_object
+from rlmesh.results import RunResult
 from rlmesh.results.text import percent_range, printable
 
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -84,6 +85,7 @@ def bench(
         summary = evaluate(made, protocol=protocol, task_name=task, out=folder, **keywords)
         if out is not None:
             save(summary, out)
+        require_finished(RunResult.load(folder))
 
 
 @bench.command("verify")

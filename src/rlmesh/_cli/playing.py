@@ -104,7 +104,9 @@ def play_and_show(
     with quiet():
         target, keywords = load_target()
         placed = getattr(keywords.get("launcher"), "model_resources", None) is not None
-        model = load_model(words["model"], words["model_kwargs"], lazily=placed)
+        model = load_model(
+            words["model"], words["model_kwargs"], lazily=placed or keywords.get("replicas", 1) > 1
+        )
     try:
         names = words["model"], words.get("env") or words["suite"]
         with saving(names, keywords.get("out")) as folder:

@@ -20,6 +20,7 @@ from rlmesh._cli.recall import recall, with_secrets
 from rlmesh._cli.targets import json_object, load_env, load_model
 from rlmesh._rlmesh import unknown_name
 from rlmesh._run.hooks import RunHooks, StepEvent
+from rlmesh._run.options import seed_in_identity
 from rlmesh._run.view import as_view
 from rlmesh._secrets import redact, remember
 from rlmesh.results import EpisodeResult, RunResult, SuiteResult
@@ -148,11 +149,14 @@ def replay(
         settings["max_episode_steps"] = was.steps
     if run.success_rule in ("final", "any"):
         settings["success"] = run.success_rule
+    # An env that takes no seed may still draw from the global generators, which follow the run's.
+    seed = seed_in_identity(run.identity["seeds"], was.index) if was.seed is None else was.seed
+    lane = was.index % run.shares  # to reach its lane, an episode is played on each before it
     again = entry.run(
         loaded["model"],
         loaded["env"],
-        seeds=[was.seed],
-        trial_index_base=was.trial or 0,
+        seeds=[seed] * (lane + 1),
+        trial_index_base=(was.trial or lane) - lane,
         view=shown and dataclasses.replace(shown, wait=shown.backend == "http"),
         hooks=_Pace(speed) if shown else None,
         on_error="record" if was.error else "raise",
@@ -164,7 +168,7 @@ def replay(
 
 
 def _conclude(run: RunResult, was: EpisodeResult, again: RunResult) -> None:
-    (now,) = again.episodes
+    now = again.episodes[-1]
     if now.cut_short:
         raise click.ClickException("the episode was cut short, so there is no telling")
     judged = run.success_rule in ("final", "any") or all(
@@ -190,6 +194,8 @@ def _conclude(run: RunResult, was: EpisodeResult, again: RunResult) -> None:
         f"{name} was {brief(a)} and is now {brief(b)}"
         for name, a, b in differences(before, after, shared_only=True)
     ]
-    for cause in ["the run had no seeds"] * bool(changed and was.seed is None) + causes:
+    for cause in ["the run had no seeds"] * bool(
+        changed and run.identity["seeds"] is None
+    ) + causes:
         click.echo(printable(f"  {cause}"))
     raise click.exceptions.Exit(int(bool(changed)))

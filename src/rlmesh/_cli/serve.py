@@ -6,12 +6,13 @@ import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import click
 
 from rlmesh._api.env_server import EnvServer
 from rlmesh._api.lookup import as_env, find
+from rlmesh._api.model_server import ModelServer
 from rlmesh._api.recipe import Recipe
 from rlmesh._autoreset import KEYWORDS
 from rlmesh._cli.targets import as_model, json_object
@@ -109,7 +110,7 @@ def serve(
     vectorization_mode: str | None,
     autoreset: str | None,
     replicas: int,
-    protocol: str,
+    protocol: Literal["rlmesh", "openpi"],
     **flags: Any,
 ) -> None:
     """Host an env or a model until SIGTERM or Ctrl-C.
@@ -136,9 +137,8 @@ def serve(
             raise click.UsageError(
                 f"{word} is a model; --framework, --device, --autoreset and lanes are for envs"
             )
-        as_model(found, word, keywords).serve(
-            address, options=options, replicas=replicas, protocol=protocol
-        )
+        model = as_model(found, word, keywords, lazily=replicas > 1)
+        ModelServer(model, address, options=options, replicas=replicas, protocol=protocol)._serve()
         return
     env = as_env(found, word, keywords)
     if replicas > 1 or protocol != "rlmesh" or (vectorized and is_env(env)):

@@ -29,7 +29,9 @@ def json_object(
     return parsed
 
 
-def as_model(found: Any, word: str, keywords: dict[str, Any]) -> Any:
+def as_model(found: Any, word: str, keywords: dict[str, Any], *, lazily: bool = False) -> Any:
+    if lazily and isinstance(found, type):
+        return Blueprint(found, partial(as_model, found, word, keywords))
     if isinstance(found, type) and issubclass(found, Model):
         return found.from_config(**keywords)
     if keywords:
@@ -47,15 +49,13 @@ def parse_address(word: str) -> str:
 
 
 def load_model(word: str, keywords: dict[str, Any], *, lazily: bool = False) -> Any:
-    """Also for `random`, and for an address. `lazily`: it is to be built somewhere else."""
+    """Also for `random`, and for an address. `lazily`: it is built elsewhere, or more than once."""
     if is_address(word):
         return as_model(
             RemoteModel(word if WebAddress.parse(word) else parse_address(word)), word, keywords
         )
     found = RANDOM_SAMPLE if word == "random" else find(word, "model")[0]
-    if lazily and isinstance(found, type):
-        return Blueprint(found, partial(as_model, found, word, keywords))
-    return as_model(found, word, keywords)
+    return as_model(found, word, keywords, lazily=lazily)
 
 
 def load_env(word: str, keywords: dict[str, Any]) -> Any:

@@ -1,7 +1,11 @@
 from collections.abc import Callable
 from typing import Any
 
-def is_standard_step(step: object) -> bool: ...
+class EnvStepper:
+    _step: Callable[[Any], Any]
+    _caller: Any
+    _steps_plainly: bool
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]: ...
 
 class CheckedEnv:
     copies_observations: bool

@@ -13,6 +13,8 @@ from cpython.object cimport PyObject
 from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.math cimport isnan
 
+from rlmesh._core.streams cimport Stream
+
 cnp.import_array()
 
 cdef extern from "Python.h":
@@ -20,16 +22,36 @@ cdef extern from "Python.h":
 
 cdef enum:
     MOST_DEPTH = 32
+    SHALLOW = 4
 
 
-def is_standard_step(step):
-    """Whether it is Gymnasium's five items, with flags that are bools."""
-    return (
-        type(step) is tuple
-        and len(<tuple>step) == 5
-        and type((<tuple>step)[2]) is bool
-        and type((<tuple>step)[3]) is bool
-    )
+cdef class EnvStepper:
+    """The `step` of an `Env`, which is compiled so that the usual step runs none of our Python."""
+
+    cdef public object _step, _caller
+    cdef public bint _steps_plainly
+
+    cpdef step(self, action):
+        """Its flags are bools or, with many lanes, arrays of them."""
+        try:
+            if type(self._caller) is Stream:
+                result = (<Stream>self._caller).call_with(self._step, action)
+            elif self._caller is None:
+                result = self._step(action)
+            else:
+                result = self._caller.call(self._step, action)
+        except Exception as error:
+            self._explain_failed_step(error)
+            raise
+        if (
+            self._steps_plainly
+            and type(result) is tuple
+            and len(<tuple>result) == 5
+            and type((<tuple>result)[2]) is bool
+            and type((<tuple>result)[3]) is bool
+        ):
+            return result
+        return self._unusual_step(result)
 
 
 cdef bint has_private_memory(PyObject *array) noexcept:
@@ -51,10 +73,11 @@ cdef class CheckedEnv:
     """
 
     cdef public bint copies_observations
-    cdef object reset_env, step_env, check_observation, check_action, check_reward, snapshot
+    cdef EnvStepper env
+    cdef object reset_env, check_observation, check_action, check_reward, snapshot
 
     def __init__(self, env, check_observation, check_action, check_reward, snapshot):
-        self.reset_env, self.step_env = env.reset, env.step
+        self.env, self.reset_env = env, env.reset
         self.snapshot, self.copies_observations = snapshot, True
         self.check_observation, self.check_action = check_observation, check_action
         self.check_reward = check_reward
@@ -68,7 +91,7 @@ cdef class CheckedEnv:
     def step(self, action):
         if self.check_action is not None:
             self.check_action(action)
-        cdef tuple step = self.step_env(self.isolated(<PyObject *>action, False, 0))
+        cdef tuple step = self.env.step(self.isolated(<PyObject *>action, False, 0))
         cdef bint private = references(<PyObject *>step) == 1
         observation = self.observed(PyTuple_GET_ITEM(step, 0), private)
         info = self.isolated(PyTuple_GET_ITEM(step, 4), private, 0)
@@ -106,14 +129,20 @@ cdef class CheckedEnv:
             return value
         if value is None or isinstance(value, (int, str, float, cnp.generic)):
             return value
-        if private and type(value) is tuple:
+        shallow = depth < SHALLOW  # below that, it may be a value that holds itself
+        if shallow and type(value) is dict:
+            copy = {}
+            while PyDict_Next(value, &position, &key, &item):
+                copy[<object>key] = self.isolated(item, False, depth + 1)
+            return copy
+        if (private or shallow) and type(value) is tuple:
             return tuple([
-                self.isolated(PyTuple_GET_ITEM(value, position), True, depth + 1)
+                self.isolated(PyTuple_GET_ITEM(value, position), private, depth + 1)
                 for position in range(len(value))
             ])
-        if private and type(value) is list:
+        if (private or shallow) and type(value) is list:
             return [
-                self.isolated(PyList_GET_ITEM(value, position), True, depth + 1)
+                self.isolated(PyList_GET_ITEM(value, position), private, depth + 1)
                 for position in range(len(value))
             ]
         return self.snapshot(value)

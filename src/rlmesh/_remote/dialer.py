@@ -15,6 +15,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from rlmesh._content.tree import Content
 from rlmesh._contract import EDITIONS
 from rlmesh._core.tally import Meter
 from rlmesh._provenance import Facts, Provenance, fingerprint_of
@@ -26,6 +27,7 @@ from rlmesh._remote.grpc_forks import refuse_if_forked
 from rlmesh._remote.options import DEFAULT_GRACE, DialOptions, too_large
 from rlmesh._remote.same_host import ClientLink
 from rlmesh._remote.schema import (
+    CONTENT,
     GENERATION,
     PROVENANCE,
     SAME_HOST,
@@ -114,7 +116,7 @@ class Dialer:
         self.capabilities = capabilities_of(response.base)
         return response
 
-    async def _greet(self, offers: Iterable[str], *, wait: bool) -> Any:
+    async def _greet(self, offers: Iterable[str], *, wait: bool, slow: bool = False) -> Any:
         base = core_pb.HandshakeRequest(
             protocol_generation=GENERATION,
             peer_info=peer_info("rlmesh-python"),
@@ -122,7 +124,7 @@ class Dialer:
             supported_workflow_editions=EDITIONS,
             preferred_workflow_edition=self.options.workflow_edition,
         )
-        return await self._call("Handshake", base, wait=wait)
+        return await self._call("Handshake", base, wait=wait, slow=slow)
 
     async def provenance(self) -> Provenance:
         """What the server says that it hosts. That takes it some time, so it must be asked."""
@@ -131,6 +133,18 @@ class Dialer:
         found = self._provenance_in((await self._greet([PROVENANCE], wait=False)).base)
         self._identity = found.identity
         return found
+
+    async def content(self) -> Content | None:
+        """That of what the server hosts, as it is now. None if it does not tell."""
+        import msgspec  # only a saved run asks
+
+        if self._channel is None or self.lost:
+            raise LostConnectionError(f"the connection to {self.address} was lost")
+        told = (await self._greet([CONTENT], wait=False, slow=True)).base.peer_info.extra
+        try:
+            return msgspec.json.decode(told[CONTENT], type=Content) if CONTENT in told else None
+        except (msgspec.MsgspecError, RecursionError) as error:
+            raise ProtocolException(f"{self.address} sent a bad {CONTENT}: {error}") from None
 
     def _provenance_in(self, handshake: Any) -> Provenance:
         peer = handshake.peer_info
@@ -156,11 +170,11 @@ class Dialer:
             f"no workflow edition in common with {self.address}: it has {theirs}, we {EDITIONS}"
         )
 
-    async def _call(self, method: str, base: Any, *, wait: bool) -> Any:
+    async def _call(self, method: str, base: Any, *, wait: bool, slow: bool = False) -> Any:
         assert self._channel is not None
-        stream = self._channel.open(
-            f"/{self._service}/{method}", seconds=self.options.connect_timeout_seconds, wait=wait
-        )
+        options = self.options
+        seconds = options.request_timeout_seconds if slow else options.connect_timeout_seconds
+        stream = self._channel.open(f"/{self._service}/{method}", seconds=seconds, wait=wait)
         parse = getattr(self._messages, f"{method}Response").FromString
         call = Conversation(stream, parse, self.address)
         try:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import json
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
+from rlmesh._content.tree import Content
 from rlmesh._contract import EDITIONS, choose_edition
 from rlmesh._provenance import Reporter
 from rlmesh._remote import same_host
@@ -16,7 +17,14 @@ from rlmesh._remote.grpc_listener import Handler, Listener, ServerStream, check_
 from rlmesh._remote.grpc_stream import Status
 from rlmesh._remote.lifecycle import Lifecycle
 from rlmesh._remote.options import ServeOptions
-from rlmesh._remote.schema import GENERATION, PROVENANCE, SAME_HOST, capabilities_of, peer_info
+from rlmesh._remote.schema import (
+    CONTENT,
+    GENERATION,
+    PROVENANCE,
+    SAME_HOST,
+    capabilities_of,
+    peer_info,
+)
 from rlmesh._remote.standard_services import standard_handlers
 from rlmesh._remote.streams import Incoming
 from rlmesh._remote.watchman import Guest
@@ -50,9 +58,14 @@ def check_address(address: Address, options: ServeOptions) -> None:
 
 class Endpoint(Lifecycle):
     def __init__(
-        self, service: Service, address: Address, options: ServeOptions, provenance: Reporter
+        self,
+        service: Service,
+        address: Address,
+        options: ServeOptions,
+        provenance: Reporter,
+        content: Callable[[], Content],
     ) -> None:
-        self._service, self._provenance = service, provenance
+        self._service, self._provenance, self._content = service, provenance, content
         self._edition = choose_edition(None, options.workflow_edition)
         handlers = {"Handshake": self._handshake, "Join": self._join, "Shutdown": self._shutdown}
         methods: dict[str, Handler] = {
@@ -82,6 +95,8 @@ class Endpoint(Lifecycle):
             if PROVENANCE in capabilities_of(request.base):
                 told = dataclasses.asdict(self._provenance())
                 base.peer_info.extra[PROVENANCE] = json.dumps(told)
+            if CONTENT in capabilities_of(request.base):
+                base.peer_info.extra[CONTENT] = json.dumps(dataclasses.asdict(self._content()))
         else:
             base.error_message = f"this server speaks {GENERATION}, not {generation[:80]!r}"
         stream.send(response.SerializeToString())

@@ -14,7 +14,7 @@ from rlmesh._remote.address import Address
 from rlmesh._remote.conversation import Reply
 from rlmesh._remote.dialer import Dialer
 from rlmesh._remote.options import AHEAD_SECONDS, DialOptions, switched_off
-from rlmesh._remote.schema import EXACT_VALUES, STEP_AHEAD, SUBSET_STEP, VIEW, env_pb
+from rlmesh._remote.schema import ALIKE_LANES, EXACT_VALUES, STEP_AHEAD, SUBSET_STEP, VIEW, env_pb
 from rlmesh._remote.space_codec import read_contract, view_codecs
 from rlmesh._remote.value_codec import Codecs, meta_writer
 from rlmesh._rlmesh import (
@@ -55,6 +55,10 @@ class EnvClient:
     @property
     def steps_lanes_alone(self) -> bool:
         return self.contract.num_envs == 1 or SUBSET_STEP in self.dialer.capabilities
+
+    @property
+    def lanes_alike(self) -> bool:
+        return self.contract.num_envs == 1 or ALIKE_LANES in self.dialer.capabilities
 
     def _report_to(self, around: Surroundings) -> None:
         self._advisories = around.advisories

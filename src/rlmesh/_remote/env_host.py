@@ -46,7 +46,7 @@ class EnvHost:
     def __init__(
         self, first: Seat, make: Callable[[], Env] | None, max_sessions: int, *, owns_envs: bool
     ) -> None:
-        self.berths_per_seat = len(first.berths)
+        self.berths_per_seat, self.makes_envs = len(first.berths), make is not None
         self._make, self._owns_envs = make, owns_envs
         self._limit = 1 if make is None else max_sessions
         self._seats = [first]

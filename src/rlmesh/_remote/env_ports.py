@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections import deque
 from typing import Any
 
@@ -38,6 +39,7 @@ class ServedLane:
     async def reset(self, episode: Episode, options: Any) -> tuple[Any, dict[str, Any]]:
         client, self._ids, self._plan = self._client, [episode.id], None
         self._played.clear()
+        self._episode = episode
         await client.join()
         # Our own servers keep no account of episodes for us, so have no use for their ids.
         names = {"env_indices": self._lanes, "episode_ids": [] if client.exact else self._ids}
@@ -63,13 +65,15 @@ class ServedLane:
 
     async def step(self, action: Any) -> Transition:
         if not self._played:
-            client, steps = self._client, 1
+            client, steps, began = self._client, 1, time.perf_counter_ns()
             packed = self._actions.encode(action, client.exact)
             request = {"action": packed, **self._names}
             if (plan := self._plan) is not None:
                 request, steps, self._plan = request | plan, 1 + len(plan["further_actions"]), None
             await (reply := client.post_step(request, self._lane, self._key, steps))
             response = client.response_in("step", reply)
+            if self._episode.worked is not None:
+                self._episode.add_work((response.user_ns or time.perf_counter_ns() - began) / 1e9)
             if response.kind == "step" and not response.earlier_steps:
                 return self._transition(response.step, self._observations)
             for step in response.earlier_steps[: steps - 1]:

@@ -11,6 +11,7 @@ from rlmesh._remote.env_calls import Hosting
 from rlmesh._remote.env_guest import EnvGuest
 from rlmesh._remote.env_host import EnvHost
 from rlmesh._remote.schema import (
+    ALIKE_LANES,
     EXACT_VALUES,
     STEP_AHEAD,
     SUBSET_STEP,
@@ -39,9 +40,8 @@ class EnvService:
         self._hosting = Hosting(host, contract, codecs, validation_policy(), max_message_bytes)
         lockstep = self._hosting.is_lockstep
         check_size(spec, contract.num_envs if lockstep else 1, max_message_bytes)
-        self.capabilities: Iterable[str] = [EXACT_VALUES] + [SUBSET_STEP, STEP_AHEAD, VIEW] * (
-            not lockstep
-        )
+        by_lane = [SUBSET_STEP, STEP_AHEAD, VIEW] + [ALIKE_LANES] * host.makes_envs
+        self.capabilities: Iterable[str] = [EXACT_VALUES, *([] if lockstep else by_lane)]
 
     def introduce(self, request: Any, response: Any) -> None:
         exact = EXACT_VALUES in capabilities_of(request.base)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Awaitable, Generator
 from typing import Any
 
@@ -13,7 +15,14 @@ from rlmesh._remote.options import DialOptions, switched_off
 from rlmesh._remote.schema import EXACT_VALUES, HISTORY, MODEL_SESSION, VIEW, model_pb
 from rlmesh._remote.space_codec import check_size, view_codecs, write_contract
 from rlmesh._remote.value_codec import Codecs, meta_writer
-from rlmesh._rlmesh import LostConnectionError, LostEpisodeError, ProtocolException, with_trace
+from rlmesh._rlmesh import (
+    LostConnectionError,
+    LostEpisodeError,
+    PlayAgain,
+    ProtocolException,
+    with_trace,
+)
+from rlmesh._run.capacity import Capacity
 from rlmesh._run.ports import Episode, Surroundings
 from rlmesh._run.turns import advice
 from rlmesh.adapters import AdapterResolutionError
@@ -33,6 +42,8 @@ class ModelClient:
         self.advice = advice(f"the model at {address}")
         self.pairing: Any = None
         """The server's ResolveAdapterResponse."""
+        self.capacity = Capacity(advice=self.advice)
+        self.takes_turns, self._most_at_once = False, math.inf
 
     async def connect(self, *, wait: bool = True) -> None:
         await self.dialer.handshake(_OFFERS, wait=wait)
@@ -40,11 +51,11 @@ class ModelClient:
     async def pair(
         self,
         contract: EnvContract,
-        horizon: int,
+        horizon: int | None,
         instruction: str | None,
         around: Surroundings,
     ) -> None:
-        self._contract, self.horizon, self._instruction = contract, horizon, instruction
+        self._contract, self._asked_horizon, self._instruction = contract, horizon, instruction
         self.meter, self._advisories = around.telemetry.meter("model.predict"), around.advisories
         await self.join()
 
@@ -72,7 +83,8 @@ class ModelClient:
         request = {
             "env_spec": spec.SerializeToString(),
             "selected_workflow_edition": dialer.edition,
-            "execution_horizon": self.horizon,
+            "execution_horizon": self._asked_horizon
+            or int(MODEL_SESSION not in dialer.capabilities),
             "delivers_history": HISTORY in dialer.capabilities,
             "extensions": dialer.capabilities & _OFFERS - switched_off(),
             "instruction": self._instruction,
@@ -86,7 +98,12 @@ class ModelClient:
         pairing, before = response.resolve_adapter, self.pairing
         if before and (before.description, before.view) != (pairing.description, pairing.view):
             raise ProtocolException(f"{dialer.address} now serves a model with another spec")
-        self.pairing = pairing
+        self.predicts_chunks = bool(pairing.predicts_chunks or pairing.native_chunk)
+        self.pairing, self.horizon = pairing, pairing.execution_horizon or self._asked_horizon or 1
+        if pairing.unproven and not before:
+            self.capacity.resize(1, provisional=True)
+        else:
+            self.take_limit(pairing.max_episodes)
         self.exact, self.ours = (
             EXACT_VALUES in pairing.extensions,
             MODEL_SESSION in pairing.extensions,
@@ -99,13 +116,26 @@ class ModelClient:
         for note in pairing.advisories:
             self._advisories.report(note.severity, note.message)
 
+    def take_limit(self, max_episodes: int) -> None:
+        self.takes_turns = max_episodes > 0
+        self.capacity.resize(min(max_episodes, self._most_at_once) or math.inf)
+
+    def limit_to_one(self) -> None:
+        """For lanes that step together: one that waited for its turn would stop the others."""
+        self._most_at_once = 1
+        if self.takes_turns:
+            self.capacity.resize(1)
+
     def _note_lossy(self, key: str, what: str) -> None:
         self._advisories.warn(f"info[{key!r}] holds {what}, so the model gets it as plain data")
 
     def body_of(self, response: Any, op: str) -> Any:
         if response.kind != op:
             error = response.error
-            kind: type[RuntimeError] = RuntimeError
+            kind: type[RuntimeError] = PlayAgain if error.play_again else RuntimeError
+            if error.one_at_a_time:
+                self.takes_turns = True
+                self.limit_to_one()
             if error.code == model_pb.MODEL_ERROR_CODE_CLOSED:
                 kind = LostEpisodeError
                 self.dialer.lose(error.message)
@@ -119,14 +149,20 @@ class ModelClient:
 class _Actions:
     """The answer to one prediction, which may be awaited later than it was asked for."""
 
-    def __init__(self, client: ModelClient, answer: Reply) -> None:
-        self._client, self._answer = client, answer
+    def __init__(self, client: ModelClient, answer: Reply, episode: Episode) -> None:
+        self._client, self._answer, self._episode = client, answer, episode
+        self._asked = time.perf_counter_ns()
 
     def __await__(self) -> Generator[Any, None, list[Any]]:
         client = self._client
         yield self._answer
         response = client.dialer.checked("predict", self._answer, client.meter)
-        packed = client.body_of(response, "predict").actions
+        body = client.body_of(response, "predict")
+        if client.capacity.provisional or (body.max_episodes and not client.takes_turns):
+            client.take_limit(body.max_episodes)
+        if self._episode.worked is not None:
+            self._episode.add_work((response.user_ns or time.perf_counter_ns() - self._asked) / 1e9)
+        client.predicts_chunks |= len(packed := body.actions) > 1
         try:
             if not packed:
                 raise ValueError("it holds no action")
@@ -136,8 +172,13 @@ class _Actions:
 
 
 class ServedModel:
+    adapts_actions = False
+
+    keeps_observations = False
+
     def __init__(self, client: ModelClient) -> None:
         self._client, self.view, self.revive = client, client.view, client.join
+        self.capacity, self.batches = client.capacity, client.pairing.batches or not client.ours
         self.sees_every_step = client.pairing.history is not None
 
     async def begin(self, episode: Episode) -> None:
@@ -177,12 +218,12 @@ class ServedModel:
         return client.dialer.post("predict", request)
 
     async def infer(self, observation: Any) -> list[Any]:
-        return await _Actions(self._client, self._ask(observation))
+        return await _Actions(self._client, self._ask(observation), self._episode)
 
     async def infer_ahead(self, observation: Any, *, seen: bool) -> Awaitable[list[Any]]:
         self._step -= seen
         (answer := self._ask(observation)).start()
-        return _Actions(self._client, answer)
+        return _Actions(self._client, answer, self._episode)
 
     def observe(self, observation: Any) -> None:
         if self._client.pairing.history is None:
@@ -198,7 +239,7 @@ class ServedModel:
     preview = ready
 
     def rest(self) -> None:
-        if self._client.pairing.max_episodes and self._client.dialer.alive:
+        if self._client.takes_turns and self._client.dialer.alive:
             self._ending = self._post_end()
             self._ending.start()
 

@@ -20,6 +20,7 @@ from rlmesh._run.pairing import Pairing
 from rlmesh._run.pending import is_failure
 from rlmesh._run.ports import Episode
 from rlmesh._run.scheduler import together
+from rlmesh._run.watched_model import WatchedModel
 from rlmesh._vector import batch_of, row_of
 
 _MOST_EPISODES = 1 << 16
@@ -55,6 +56,12 @@ class Route:
         if self.history_keys and pairing.chunked and not request.delivers_history:
             raise ValueError("this model must see every step, so a chunk needs delivers_history")
         self._plays: dict[str, _Play] = {}
+        self.may_take_turns = pairing.takes_turns or pairing.watched
+
+    @property
+    def max_episodes(self) -> int:
+        """0 is no limit."""
+        return self._pairing.replicas if self._pairing.takes_turns else 0
 
     def _play(self, row: Any, *, prefetches: bool = False) -> _Play:
         if row.episode_id not in self._plays:
@@ -66,7 +73,10 @@ class Route:
             episode = Episode(
                 seed, row.episode_id, prefetches=prefetches, viewed=self.view is not None
             )
-            self._plays[row.episode_id] = _Play(episode, self._pairing.port(replica), replica)
+            port = self._pairing.port(replica)
+            if isinstance(port, WatchedModel) and MODEL_SESSION in self.extensions:
+                port.has_siblings = lambda: len(self._plays) > 1
+            self._plays[row.episode_id] = _Play(episode, port, replica)
         return self._plays[row.episode_id]
 
     def _rows(self, message: Any) -> list[Any]:
@@ -170,8 +180,9 @@ class Route:
 
     async def _end(self, play: _Play) -> None:
         try:
-            await self._begin(play)
-            await play.port.end()
+            if play.begun or not self._pairing.watched:  # which has no hook to hear of it
+                await self._begin(play)
+                await play.port.end()
         finally:
             self._load[play.replica] -= 1
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -29,6 +28,7 @@ from rlmesh._remote.schema import (
 )
 from rlmesh._remote.space_codec import read_contract
 from rlmesh._remote.streams import Incoming
+from rlmesh._rlmesh import PlayAgain
 from rlmesh._run.driver import Driver
 from rlmesh._run.pairing import Pairing
 from rlmesh._run.pending import Pending, is_failure
@@ -39,7 +39,7 @@ from rlmesh._run.worker import Worker
 from rlmesh.adapters._view import write_images
 
 Fields = dict[str, Any]
-Pair = Callable[[EnvContract, int, str | None], Pairing]
+Pair = Callable[[EnvContract, int | None, str | None], Pairing]
 
 _log = logging.getLogger("rlmesh")
 _now = time.perf_counter_ns
@@ -73,7 +73,7 @@ class ModelService:
 
     def start(self) -> None:
         self.scheduler.spawn(self._until_stopped())
-        self._worker.submit(lambda: self._driver.run(self.scheduler.run()))
+        self._driver.submit(self._worker, lambda: self._driver.run(self.scheduler.run()))
 
     async def _until_stopped(self) -> None:
         await self._stop
@@ -202,32 +202,44 @@ class ModelGuest:
             message = core_pb.EnvContract()
             message.spec.ParseFromString(bytes(request.env_spec or b""))
             contract = read_contract(message, service.limit, lanes_alone=True)
-            pairing = service.pair(contract, request.execution_horizon or 1, request.instruction)
+            horizon = request.execution_horizon or (
+                None if MODEL_SESSION in request.extensions else 1
+            )
+            pairing = service.pair(contract, horizon, request.instruction)
             route = Route(pairing, message.spec, request, service.load)
         except (ValueError, DecodeError) as error:
             raise Declined("INTERNAL", error) from None
         replaced, self._routes[env_id] = self._routes.get(env_id), route
         if replaced is not None:
             await replaced.drop()
-        most = pairing.max_episodes
-        return {
+        ours = MODEL_SESSION in route.extensions
+        session = {
+            "execution_horizon": pairing.horizon,
+            "predicts_chunks": pairing.predicts_chunks,
+            "batches": pairing.batches,
+            "unproven": pairing.unproven,
+        }
+        return (session if ours else {}) | {
             "native_chunk": pairing.native_chunk,
             "history": {"keys": route.history_keys} if route.takes_history else None,
             "extensions": route.extensions,
             "advisories": [{"severity": kind, "message": text} for kind, text in pairing.notes],
             "view": route.view and route.view.text,
             "chunked": pairing.chunked,
-            "wants_info": pairing.takes_context and MODEL_SESSION in route.extensions,
-            "max_episodes": 0 if most == math.inf else most,
+            "wants_info": pairing.takes_context and ours,
+            "max_episodes": route.max_episodes,
             "description": pairing.adapter.describe() if pairing.adapter else "",
-            "images": write_images(pairing.images) if MODEL_SESSION in route.extensions else "",
+            "images": write_images(pairing.images) if ours else "",
         }
 
     async def _predict(self, request: Any, times: list[int]) -> Fields:
         if (route := self._routes.get(_env_id(request))) is None:
             raise Declined("NOT_CONFIGURED", "this env is not resolved; send resolve_adapter first")
         actions = await route.predict(request, lambda: times.append(_now()))
-        return {"context": vars(request.context), "actions": actions}
+        reply = {"context": vars(request.context), "actions": actions}
+        if route.may_take_turns and MODEL_SESSION in route.extensions:
+            reply["max_episodes"] = route.max_episodes
+        return reply
 
     async def _grouped_predict(self, request: Any, times: list[int]) -> Fields:
         async def outcome(group: Any) -> Fields:
@@ -258,4 +270,7 @@ def _env_id(request: Any) -> str:
 
 
 def _report(error: BaseException) -> Fields:
+    if isinstance(error, PlayAgain):
+        advice = {"play_again": True, "one_at_a_time": error.one_at_a_time}
+        return report_of(Declined("BUSY", error), model_pb, "MODEL") | advice
     return report_of(error, model_pb, "MODEL")

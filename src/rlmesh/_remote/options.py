@@ -14,7 +14,6 @@ DEFAULT_MESSAGE_BYTES = 1 << 30
 DEFAULT_CONNECT_TIMEOUT = 10.0
 DEFAULT_GRACE = 5.0
 AHEAD_SECONDS = 0.25  # a server plays no further ahead, so that a timeout still means one step
-_POLICIES = ("warn", "strict", "off")
 
 
 def _check_link(token: str | None, max_message_bytes: int) -> None:
@@ -29,14 +28,6 @@ def _check_link(token: str | None, max_message_bytes: int) -> None:
 
 def ambient_token() -> str | None:
     return os.environ.get("RLMESH_TOKEN", "").strip() or None
-
-
-def validation_policy() -> str:
-    """This process's choice of what to do with out-of-bounds values; empty if it has none."""
-    policy = os.environ.get("RLMESH_VALIDATION_POLICY", "").strip().lower()
-    if policy and policy not in _POLICIES:
-        raise ValueError(f"RLMESH_VALIDATION_POLICY must be one of {_POLICIES}, got {policy!r}")
-    return policy
 
 
 def switched_off() -> frozenset[str]:

@@ -29,6 +29,8 @@ STEP_AHEAD = "x.step_ahead.v1"
 VIEW = "x.view.v1"  # needs a new version whenever the kernel's pixels change
 MODEL_SESSION = "x.model_session.v1"
 PROVENANCE = "x.provenance.v1"
+CONTENT = "x.content.v1"
+ALIKE_LANES = "x.alike_lanes.v1"
 
 FILES = descriptor_pb2.FileDescriptorSet.FromString(
     files("rlmesh._remote").joinpath("schema.binpb").read_bytes()

@@ -32,6 +32,11 @@ class Bell:
         else:
             self.ring()
 
+    @property
+    def cancelled(self) -> bool:
+        """Cancelling a task cancels the future that it awaits, at once."""
+        return self._rung is not None and self._rung.cancelled()
+
     def _wake(self) -> None:
         if self._rung is not None and not self._rung.done():
             self._rung.set_result(None)

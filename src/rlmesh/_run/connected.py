@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from rlmesh._content.tree import Content
 from rlmesh._provenance import Provenance
 from rlmesh._run.hooks import RunContext
 from rlmesh._run.lane import Lane
@@ -14,8 +15,14 @@ from rlmesh.adapters import Image
 
 class Connected(RunContext, Protocol):
     lanes: list[Lane]
+    lanes_alike: bool
+    """Whether an episode is known to come out the same on any lane."""
     chunked: bool
     around: Surroundings
+
+    @property
+    def horizon(self) -> int | None:
+        """How many actions of each chunk are played, if the model predicts chunks."""
 
     @property
     def quitting(self) -> bool:
@@ -29,3 +36,6 @@ class Connected(RunContext, Protocol):
 
     async def provenance(self) -> Provenance:
         """Of both sides. From then on, a server that comes back as something else is refused."""
+
+    async def contents(self, success_rule: object) -> dict[str, Content | None]:
+        """Of "model", "env" and "success_rule", as they are now. A server may not tell its own."""

@@ -4,25 +4,29 @@ Invariants:
 - A driver runs one coroutine at a time.
 - An interruption (a token, a cancelled task, Ctrl-C) abandons the wait in progress and is raised
   inside the coroutine, which then cleans up through `tidy`.
-- Cleanup is never abandoned. After an interruption it is in a hurry: what is stuck behind a call
-  still in flight stays queued there, and the caller gets control back.
+- Cleanup is never abandoned. After an interruption it is in a hurry: it waits for a call in flight
+  until that seems stuck, and then stays queued behind it while the caller gets control back.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from functools import partial
 from queue import Empty, SimpleQueue
+from threading import get_ident
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from rlmesh._rlmesh import Cancelled
-from rlmesh._run import caller
+from rlmesh._run import caller, thread_modes
 from rlmesh._run.caller import Caller
 from rlmesh._run.cancel import CancelToken
 from rlmesh._run.pending import InTask, Pending
-from rlmesh._run.worker import Worker
+from rlmesh._run.thread_modes import Wrapper
+from rlmesh._run.worker import Call, Worker
 
 if TYPE_CHECKING:
     from rlmesh._run.bell import Bell
@@ -49,11 +53,15 @@ class Driver:
         self._waiting: Pending[Any] | None = None
         self._nudge: Callable[[], None] = lambda: None
         self._loop: Any = None
+        self._async_bell: Bell | None = None
+        self._modes: Wrapper | None = None
+        self._workers: set[Worker] = set()
         self._tidying = 0
         self._hurry_until: float | None = None
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._idle: list[Pending[None]] = []
-        self._caller = Caller(0, None)
+        self._thread = 0
+        self._task: object = None
         if token is not None:
             token._subscribe(self.stop)
 
@@ -64,6 +72,15 @@ class Driver:
         if (pending := self._waiting) is not None and not self._tidying:
             pending.abandon()
             self._nudge()
+
+    @property
+    def caller(self) -> Caller:
+        """Who is waiting for the present coroutine, on whichever thread that is running."""
+        return Caller(self._thread, self._task)
+
+    def is_cancelled(self) -> bool:
+        """Whether the awaiting task has been cancelled, though its loop may not have got to it."""
+        return self._async_bell is not None and self._async_bell.cancelled
 
     def raise_stop(self) -> NoReturn:
         self.hurry()
@@ -82,7 +99,7 @@ class Driver:
 
     def when_idle(self, *, blocking: bool) -> Pending[None]:
         """For another driver to wait on until the present coroutine has ended."""
-        if Caller.now(blocking=blocking).would_block(self._caller):
+        if Caller.now(blocking=blocking).would_block(self.caller):
             raise RuntimeError(
                 "the session is in use further up this thread; to end its run from here, call "
                 "cancel_handle().cancel()"
@@ -99,10 +116,21 @@ class Driver:
         if self.blocking and (not (worker.pinned or worker.backlog) or worker.is_current):
             result = function(*arguments)
         else:
-            call = worker.submit(function, *arguments)
+            call = self.submit(worker, function, *arguments)
             call.essential = essential
             result = await call
         return await self.launch(result) if type(result) is CoroutineType else result
+
+    def _callers_modes(self) -> Wrapper | None:
+        # An async caller's thread may not be this one, so its modes were taken when it came in.
+        return thread_modes.capture() if self.blocking else self._modes
+
+    def submit(self, worker: Worker, function: Callable[..., T], *arguments: Any) -> Call[T]:
+        """Start a call of user code on its owner's thread, in the caller's torch and jax modes."""
+        self._workers.add(worker)
+        if (modes := self._callers_modes()) is None:
+            return worker.submit(function, *arguments)
+        return worker.submit(modes, function, *arguments)
 
     async def aside(self, function: Callable[..., T], *arguments: Any) -> T:
         """Make a blocking call that belongs to no env or model, leaving an event loop free."""
@@ -110,12 +138,15 @@ class Driver:
         try:
             result: T = await self.call(worker, function, *arguments, essential=True)
         finally:
+            self._workers.discard(worker)
             worker.stop()
         return result
 
     def launch(self, coroutine: Coroutine[Any, Any, T]) -> Pending[T]:
         from rlmesh._run.tasks import Task
 
+        if self.blocking and (modes := self._callers_modes()) is not None:
+            coroutine = thread_modes.wrapped(modes, coroutine)
         return Task(coroutine, None if self.blocking else self._loop)
 
     async def tidy(
@@ -126,7 +157,7 @@ class Driver:
             self.hurry()
         self._tidying += 1
         try:
-            for step in steps:
+            for step in itertools.chain(self._waits_for_calls_in_flight(), steps):
                 try:
                     await step()
                 except _LeftQueued:
@@ -140,6 +171,11 @@ class Driver:
         finally:
             self._tidying -= 1
         return error
+
+    def _waits_for_calls_in_flight(self) -> list[Cleanup]:
+        """After an interruption, the caller must not find its env or model in the middle of one."""
+        busy = [one for one in self._workers.copy() if one.backlog and not one.is_current]
+        return [partial(worker.submit, bool) for worker in busy if self.hurried]
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         self._enter(coroutine, blocking=True)
@@ -170,8 +206,8 @@ class Driver:
         from rlmesh._run.bell import Bell  # asyncio is slow to import, and often not needed
 
         self._enter(coroutine, blocking=False)
-        bell = Bell()
-        self._loop = bell.loop
+        self._async_bell = bell = Bell()
+        self._loop, self._modes = bell.loop, thread_modes.capture()
         try:
             pending = coroutine.send(None)
             while True:
@@ -197,7 +233,8 @@ class Driver:
                 "another call is still in progress here; a session or a handle does one thing at "
                 "a time, so give each task or thread its own"
             )
-        self.busy, self.blocking, self._caller = True, blocking, Caller.now(blocking=blocking)
+        self.busy, self.blocking, self._thread = True, blocking, get_ident()
+        self._task = None if blocking else Caller.now(blocking=False).task
 
     def _leave(self) -> None:
         self.busy, self._waiting = False, None

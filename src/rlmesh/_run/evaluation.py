@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import logging
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from rlmesh._content.tree import ContentTracker
 from rlmesh._provenance import Provenance
-from rlmesh._rlmesh import Cancelled, Outage, add_note
+from rlmesh._rlmesh import Cancelled, Outage, PlayAgain, add_note
 from rlmesh._run.connected import Connected
 from rlmesh._run.driver import Cleanup, Driver
+from rlmesh._run.episode_queue import EpisodeQueue
 from rlmesh._run.hooks import Listeners, Render, RunContext, StepEvent
 from rlmesh._run.joint import Joint
 from rlmesh._run.lane import Lane
@@ -40,8 +41,12 @@ class Evaluation:
         *,
         name: str | None = None,
         session: RunContext | None = None,
+        model_content: ContentTracker | None = None,
     ) -> None:
-        """`name` is a suite's for its task. A `session` outlives the run, and is hooks' context."""
+        """`name` is a suite's for its task. A `session` outlives the run, and is hooks' context.
+
+        The tasks of a suite share one `model_content`, as they share the model.
+        """
         self.options, self.name, self.card = options, name, Scorecard(options)
         self.pair: Connected | None = None
         self.met = False
@@ -51,9 +56,8 @@ class Evaluation:
         self._driver, self._session = driver, session
         self._listeners, self._meeting = Listeners(hooks, driver), Joint()
         self._keeper: Keeper | None = None
-        self._fresh: Iterator[int] = iter(range(options.count))
-        self._fresh_left = options.count
-        self._again: deque[tuple[int, int]] = deque()
+        self._model_content = model_content or ContentTracker()
+        self.queue = EpisodeQueue(options.count)
         self._endings: deque[Cleanup] | None = None
         self._tracebacks = 0
 
@@ -61,7 +65,10 @@ class Evaluation:
     def unplayed(self) -> int:
         """How many episodes are waiting for a lane."""
         stopped = self.card.stopped_at or self.quitting
-        return 0 if stopped else self._fresh_left + len(self._again)
+        return 0 if stopped else len(self.queue)
+
+    def has_work(self, share: int) -> bool:
+        return bool(self.unplayed and self.queue.left(share))
 
     @property
     def quitting(self) -> bool:
@@ -76,26 +83,24 @@ class Evaluation:
     def finished(self) -> bool:
         return self.met and not (self.unplayed or self.playing)
 
-    def take(self) -> tuple[int, int]:
+    def take(self, share: int) -> tuple[int, int]:
         """The index of the next episode, and which attempt at it this is."""
         self.playing += 1
-        if self._again:
-            return self._again.popleft()
-        self._fresh_left -= 1
-        return next(self._fresh), 1
+        return self.queue.take(share)
 
     async def open(self) -> None:
         """Before anything is built, so that a folder which cannot be used is refused at once."""
         if self.options.out is not None:
+            self.options.use_default_seeds(True)
             await self._driver.aside(self._open_folder, self.options.out)
 
     def _open_folder(self, out: str | os.PathLike[str]) -> None:
         from rlmesh._run.keeper import Keeper  # msgspec is imported only for a saved run
 
         in_suite = self.name is not None  # whose own lock covers it
-        self._keeper = keeper = Keeper(out, self.options, self.card.advisories, lock=not in_suite)
-        self._fresh = itertools.filterfalse(keeper.saved.__contains__, self._fresh)
-        self._fresh_left -= sum(index < self.options.count for index in keeper.saved)
+        options, advisories = self.options, self.card.advisories
+        self._keeper = Keeper(out, options, advisories, self._model_content, lock=not in_suite)
+        self.queue = EpisodeQueue(options.count, self._keeper.saved)
 
     async def meet(self, pair: Connected, lane: Lane) -> None:
         """The task's env and the model are connected. Only the first lane to say so matters."""
@@ -108,16 +113,23 @@ class Evaluation:
         self._by_step = bool(self._listeners.methods["on_step"])
         self._renders = self._by_step and pair.contract.renders_rgb
         unwatched = not self._by_step and lane.onlooker is None
-        self._rules = dataclasses.replace(options.rules(chunked=pair.chunked), unwatched=unwatched)
+        rules = dataclasses.replace(options.rules(chunked=pair.chunked), unwatched=unwatched)
+        self._rules = {True: rules, False: dataclasses.replace(rules, among_others=True)}
         if not pair.contract.resets_lanes:
             options.refuse_if_resets_are_needed()
+            options.use_default_seeds(False)
+        if not pair.lanes_alike:
+            self.queue = EpisodeQueue(
+                options.count, keeper.saved if keeper else (), len(pair.lanes)
+            )
         card.meet(pair.contract)
         if keeper or options.fingerprint or options.survives_errors:
             found = await pair.provenance()
             own = options.identity() | card.rule_identity()
             card.provenance = Provenance(found.identity | own, found.fingerprint)
         if keeper:
-            await keeper.begin(card.provenance, card.rule_declared, lane.twin())
+            lanes = [lane] if pair.lanes_alike else pair.lanes
+            await keeper.begin(card.provenance, card.rule_declared, pair, lanes)
             card.resume([keeper.saved[i] for i in sorted(keeper.saved) if i < options.count])
             await self._listeners.fire("_on_resume", keeper.saved.values())
         await self._listeners.fire("on_run_start", self._session or pair)
@@ -130,14 +142,14 @@ class Evaluation:
         try:
             try:
                 observation, _ = await lane.reset(
-                    seed, options.trial_index_base + index, self._rules
+                    seed, options.trial_index_base + index, self._rules[alone]
                 )
                 assert lane.episode is not None
                 start = lane.episode.start_digest if lane.episode.viewed else digest(observation)
                 tally = lane.tally
                 self.card.started(seed, start)
                 await fire("on_episode_start", episode=index, seed=seed)
-                if not (self._by_step or (self._keeper and self._keeper.wants_first_action)):
+                if not (self._by_step or (self._keeper and self._keeper.wants_trace)):
                     rest = lane.finish(observation)
                 else:
                     rest = self._finish_slowly(lane, index, start, observation, alone=alone)
@@ -145,15 +157,18 @@ class Evaluation:
                 del observation  # or it would be held for the whole episode
                 # Lanes share a batcher and the like, which count on being used from one thread.
                 roams = alone and lane.may_roam and not self._driver.blocking
-                last = await (roam(rest) if roams else rest)
+                last = await (roam(rest, self._driver.is_cancelled) if roams else rest)
             except Exception as error:
+                if isinstance(error, PlayAgain) and not self._is_fatal(error, True):
+                    self.queue.put_back(index, attempt)
+                    return await self._end(lane)
                 lost = isinstance(error, Outage)
                 await lane.explain(error)
                 if self._is_fatal(error, retry := lost and attempt <= options.retries):
                     raise
                 self._log(error, index, retry=retry)
                 if retry:
-                    self._again.append((index, attempt + 1))
+                    self.queue.put_back(index, attempt + 1)
                 else:
                     await self._record(self.card.failed(index, attempt, start, tally, error))
                 return await self._end(lane) and not lost
@@ -185,7 +200,7 @@ class Evaluation:
         self.card.add(result)
         if self._keeper is not None:
             self._gather_advisories()
-            self._keeper.add(result)
+            await self._keeper.add(result)
         await self._listeners.fire("on_episode_end", result)
 
     def _gather_advisories(self) -> None:
@@ -204,15 +219,17 @@ class Evaluation:
     async def _finish_slowly(
         self, lane: Lane, index: int, start: str | None, observation: Any, *, alone: bool
     ) -> Any:
-        """As `lane.finish`, while hooks want each step or the keeper a first action."""
-        watched, keeper = self._by_step, self._keeper
+        """As `lane.finish`, while hooks want each step or the keeper a trace of the actions."""
+        watched, keeper, trace = self._by_step, self._keeper, None
+        if keeper is not None and keeper.wants_trace:
+            trace = keeper.trace(index, start, batched=lane.batches and not alone)
         while True:
             # Copied first: a policy may change its observation, and an env its action.
             seen = snapshot(observation) if watched else None
             action = await lane.predict(observation)
-            if keeper is not None and not lane.tally.steps:
-                keeper.note_first_action(index, start, action, batched=not alone)
-            sent = snapshot(action)
+            if trace is not None:
+                trace.add(action)
+            sent = snapshot(action) if watched else None
             last = await lane.step(action)
             if watched:
                 hearing = self._listeners.fire(
@@ -222,8 +239,6 @@ class Evaluation:
             if lane.done:
                 return last
             observation = last[0]
-            if not watched:
-                return await lane.finish(observation)
 
     def _event(self, lane: Lane, index: int, seen: Any, sent: Any, last: Any) -> StepEvent:
         pair, (_, reward, terminated, truncated, info) = self.pair, last
@@ -259,8 +274,14 @@ class Evaluation:
             pair, call = self.pair, self._listeners.call
             rows = pair.around.telemetry.rows() if pair and self._session is None else ()
             self._gather_advisories()
-            self.result: RunResult = self.card.result(rows)
+            self.result: RunResult = dataclasses.replace(
+                self.card.result(rows),
+                execution_horizon=pair.horizon if pair else None,
+                shares=self.queue.shares,
+                overruled=tuple(self._keeper.overruled if self._keeper else ()),
+            )
             self._endings = deque(lane.end for lane in (pair.lanes if pair else ()))
+            self._endings += [self._keeper.note_what_changes] if self._keeper else []
             self._endings.append(self._close_folder)
             hooks = self._listeners.methods["on_run_end"]
             self._endings += [functools.partial(call, method, self.result) for method in hooks]

@@ -23,7 +23,6 @@ from rlmesh._core.tally import Tally
 from rlmesh._rlmesh import Cancelled
 from rlmesh._run.driver import Driver
 from rlmesh._run.ports import DistantEnv, EnvPort, Episode, ModelPort, Served
-from rlmesh._values import snapshot
 from rlmesh.results.telemetry import Telemetry
 
 T = TypeVar("T")
@@ -39,6 +38,8 @@ class Rules:
     prefetch_lead: int = 0
     unwatched: bool = False
     """Nobody but the model sees the observations, and nobody can step in between steps."""
+    among_others: bool = False
+    """It waits for other lanes, so only the work done for it counts towards `max_seconds`."""
 
 
 class Lane:
@@ -51,6 +52,7 @@ class Lane:
         self.onlooker: Callable[[Any, bool], Awaitable[bool]] | None = None
         """Given each observation and whether it is the last, says whether to end the episode."""
         self._model, self._driver = model, driver
+        self.capacity, self.batches = model.capacity, model.batches
         self._reset_series = telemetry.series("env.reset")
         self._series = [
             telemetry.series(op) for op in ("model.predict", "env.step", "runner.round")
@@ -67,9 +69,9 @@ class Lane:
         self._lead, self._stop_on_success = rules.prefetch_lead, rules.stop_on_success
         # A time cap is checked between steps, so it too needs them one by one.
         self._plans = self._distant and rules.unwatched and rules.max_seconds == math.inf
-        self.tally = Tally(
-            predict, step, whole, rules.max_steps, rules.max_seconds, rules.stop_on_success
-        )
+        self._max_seconds = rules.max_seconds
+        seconds = math.inf if rules.among_others else rules.max_seconds
+        self.tally = Tally(predict, step, whole, rules.max_steps, seconds, rules.stop_on_success)
 
     async def reset(
         self, seed: int | None, trial: int | None, rules: Rules
@@ -79,7 +81,10 @@ class Lane:
             self._driver.raise_stop()
         self._driver.relax()
         episode = Episode(seed, prefetches=rules.prefetch_lead > 0)
+        if rules.among_others and rules.max_seconds < math.inf:
+            episode.worked = 0.0
         episode.viewed = rules.unwatched and await self._agree_on_view()
+        episode.keeps_observations = self._model.keeps_observations
         wanted = trial is not None and self.env.contract.wants_trial_index
         began = time.perf_counter_ns()
         observation, episode.info = await self.env.reset(
@@ -112,12 +117,15 @@ class Lane:
         self.tally.start()
         if self._lead:
             return await self._predict_and_prefetch(observation)
-        replayed = bool(queue)
-        if replayed:
+        if queue:
             model.observe(observation)
+            raw, replayed = queue.popleft(), True
         else:
-            queue.extend(await model.infer(observation))
-        action = model.ready(queue.popleft())
+            actions, replayed = await model.infer(observation), False
+            raw = actions[0]
+            if len(actions) > 1:
+                queue.extend(actions[1:])
+        action = model.ready(raw) if model.adapts_actions else raw
         if queue and self._plans:
             self._plan()
         self.tally.predicted(replayed)
@@ -167,6 +175,8 @@ class Lane:
         observation, reward, terminated, truncated, info = await self.env.step(action)
         at_limit = tally.stepped(reward, info)
         episode.info = info
+        if episode.worked is not None and episode.worked >= self._max_seconds:
+            at_limit = True
         if self.onlooker is not None:
             ended = bool(terminated or truncated or at_limit)
             self.cut_short = await self.unclocked(self.onlooker(observation, ended)) and not ended
@@ -221,13 +231,6 @@ class Lane:
     def twin(self) -> Lane:
         """On the same ports, for work that is to leave no trace in the telemetry."""
         return Lane(self.env, self._model, self._driver, Telemetry())
-
-    async def forget(self) -> None:
-        """Have the model take the next observation for the first of a like episode."""
-        episode = self.episode
-        assert episode is not None
-        await self.end()
-        await self._begin(Episode(episode.seed, info=snapshot(episode.info)), Rules())
 
     async def explain(self, error: Exception) -> None:
         """Add what the env's port knows of the cause, such as how a worker died."""

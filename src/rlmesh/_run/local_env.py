@@ -75,6 +75,7 @@ class LocalEnv:
     async def reset(
         self, episode: Episode, options: dict[str, Any] | None
     ) -> tuple[Any, dict[str, Any]]:
+        self._checked.copies_observations = episode.keeps_observations
         return await self.reset_batch(episode.seed, options)
 
     async def reset_batch(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, Any]:

@@ -14,10 +14,11 @@ from rlmesh import spaces
 from rlmesh._contract import EnvContract
 from rlmesh._run.caller import Caller
 from rlmesh._run.engine import Engine, Row, batch_payload
-from rlmesh._run.memory import Memory
+from rlmesh._run.memory import Memory, call_plainly
 from rlmesh._run.pending import Pending
 from rlmesh._run.ports import Episode
 from rlmesh._run.predictor import Predictor
+from rlmesh._run.thread_modes import Wrapper, wrapped
 from rlmesh._values import snapshot
 from rlmesh.adapters import Adapter
 from rlmesh.adapters._view import View, split
@@ -61,8 +62,11 @@ class Fitting:
 class LocalModel:
     def __init__(self, engine: Engine, predictor: Predictor, fitting: Fitting) -> None:
         self._engine, self._predictor, self._fitting = engine, predictor, fitting
+        self.capacity, self.batches = engine.capacity, predictor.method.batched
         self._adapter = adapter = fitting.adapter
         self.sees_every_step = adapter is not None and bool(adapter.history_keys())
+        self.keeps_observations = adapter is None
+        self.adapts_actions = adapter is not None
         self._parts, self._worker, self._driver = engine.parts, engine.parts.worker, engine.driver
         self._fit = _fitter(fitting.contract.action_space)
         self._function, self._batched = predictor.method.function, predictor.method.batched
@@ -75,35 +79,43 @@ class LocalModel:
         return self._fitting.view
 
     async def begin(self, episode: Episode) -> None:
+        parts = self._parts
         adapter = self._fitting.behind_view if episode.viewed else self._adapter
-        self._memory = Memory(episode, adapter, self._parts.ensemble)
-        if self._predictor.keeps_state:
-            caller = None if self._engine.shared else Caller.now(blocking=self._driver.blocking)
-            finished = await self._parts.turns.take(episode, caller)
-            try:
-                if finished:
-                    await self._announce_end(finished)
-            except BaseException:
-                self._parts.turns.give_up(episode)
-                raise
+        self._memory = memory = Memory(episode, adapter, parts.ensemble, parts.streams)
+        memory.unbatched = self._batched and self._engine.is_suspect(episode)
+        self._has_turn = self._needs_turn(episode)
+        finished = await parts.turns.take(episode, self._caller()) if self._has_turn else None
+        try:
+            if finished:
+                await self._announce_end(finished)
+            if parts.reset is not None:
+                await self._driver.call(self._worker, _call_hook, memory.call, parts.reset, episode)
+        except BaseException:
+            parts.turns.give_up(episode)
+            raise
+
+    def _needs_turn(self, episode: Episode) -> bool:
+        return self._predictor.keeps_state
+
+    def _caller(self) -> Caller | None:
+        return None if self._engine.shared else self._driver.caller
 
     def rest(self) -> None:
-        if self._predictor.keeps_state:
-            self._parts.turns.offer(self._memory.episode)
+        self._parts.turns.offer(self._memory.episode)
 
     async def end(self) -> None:
-        episode, turns = self._memory.episode, self._parts.turns
+        episode, call, turns = self._memory.episode, self._memory.call, self._parts.turns
         del self._memory
         try:
-            if not self._predictor.keeps_state or turns.holds(episode):
-                await self._announce_end(episode)
+            if self._parts.end_hooks and (not self._has_turn or turns.holds(episode)):
+                await self._announce_end(episode, call)
         finally:
-            if self._predictor.keeps_state:
+            if self._has_turn or self._predictor.watched:
                 turns.give_up(episode)
 
-    async def _announce_end(self, episode: Episode) -> None:
-        if (hook := self._parts.on_episode_end) is not None:
-            await self._driver.call(self._worker, hook, episode.id, essential=True)
+    async def _announce_end(self, episode: Episode, call: Wrapper = call_plainly) -> None:
+        for hook in self._parts.end_hooks:
+            await self._driver.call(self._worker, _call_hook, call, hook, episode, essential=True)
 
     def _prepare(self, memory: Memory, observation: Any) -> Any:
         if self._batched:
@@ -121,21 +133,21 @@ class LocalModel:
     def _think(self, memory: Memory, observation: Any) -> Any:
         """The actions, or a coroutine that gives them."""
         if not self._simple:
-            return self._ask(self._prepare(memory, observation), self._context(memory))
+            return self._ask(memory, self._prepare(memory, observation), self._context(memory))
         # The same for a plain predict(observation), without the calls that would change nothing.
         if memory.adapter is not None:
             observation = memory.adapter.transform_obs(observation)
         try:
-            result = self._function(observation)
+            result = memory.call_with(self._function, observation)
         except Exception as error:
             self._predictor.explain(error, observation)
             raise
         if type(result) is CoroutineType:
-            return _only_row(self._predictor.await_answer(result, observation, 1))
+            return _only_row(self._predictor.await_answer(memory.call, result, observation, 1))
         return [result]
 
-    def _ask(self, payload: Any, context: Any) -> Any:
-        rows = self._predictor.ask(payload, [context] if self._batched else context, 1)
+    def _ask(self, memory: Memory, payload: Any, context: Any) -> Any:
+        rows = self._predictor.ask(memory.call, payload, [context] if self._batched else context, 1)
         return _only_row(rows) if type(rows) is CoroutineType else rows[0]
 
     async def infer(self, observation: Any) -> list[Any]:
@@ -155,7 +167,7 @@ class LocalModel:
 
     async def infer_again(self) -> list[Any]:
         """For the step that `infer` has just had."""
-        arguments = self._memory.payload, self._context(self._memory)
+        arguments = self._memory, self._memory.payload, self._context(self._memory)
         actions: list[Any] = await self._driver.call(self._worker, self._ask, *arguments)
         return actions
 
@@ -166,8 +178,8 @@ class LocalModel:
         if context := self._context(memory):
             context["info"] = snapshot(context["info"])  # the env goes on, and may write to it
         if self._is_async:
-            return self._driver.launch(self._ask(memory.payload, context))
-        return self._worker.submit(self._ask, memory.payload, context)
+            return self._driver.launch(self._ask(memory, memory.payload, context))
+        return self._driver.submit(self._worker, self._ask, memory, memory.payload, context)
 
     def observe(self, observation: Any) -> None:
         if self._memory.adapter is not None:
@@ -180,6 +192,11 @@ class LocalModel:
     def preview(self, action: Any) -> Any:
         adapter = self._adapter  # it belongs to no episode, so nothing is remembered
         return action if adapter is None else self._fit(adapter.transform_action(action))
+
+
+def _call_hook(call: Wrapper, hook: Callable[[str], object], episode: Episode) -> object:
+    result = call(hook, episode.id)
+    return wrapped(call, result) if type(result) is CoroutineType else result
 
 
 async def _only_row(rows: Any) -> Any:

@@ -6,6 +6,7 @@ get another's action, and their outcome is dropped.
 
 from __future__ import annotations
 
+import time
 from typing import Any, Protocol
 
 import numpy as np
@@ -27,7 +28,8 @@ from rlmesh._vector import (
 )
 
 Start = tuple[Any, dict[str, Any]]
-_ROLL = object()  # in place of an action, on the step in which the env restarts the lane
+_ROLL = object()  # in place of an action, for a lane that waits for the env to restart it
+_MOST_IDLE_STEPS = 100_000
 
 
 class Batches(Protocol):
@@ -51,10 +53,13 @@ class Lockstep:
             raise ValueError("this vector env can neither reset one lane nor restart it by itself")
         self._actions: dict[int, tuple[Any, Pending[Transition | None]]] = {}
         self._resets: dict[int, tuple[int | None, Pending[Start]]] = {}
-        self._starts: dict[int, Start] = {}  # of episodes that the env has begun by itself
+        self._starts: dict[int, Start] = {}  # of episodes that the latest call has begun
         self._ended: set[int] = set()
+        self._due: set[int] = set()  # those among them that the next step will restart
         self._filler: Any = _ROLL
         self._begun = False
+        self.seconds_each = 0.0
+        """One lane's share of the time that the latest step took."""
         self._spoilt: dict[int, Exception] = {}  # lanes whose episodes went with a failed call
         self._busy: list[Pending[None]] = []
         crowd.in_lockstep = True
@@ -78,6 +83,9 @@ class Lockstep:
             if not self._begun:  # a mask needs the other lanes to have an observation already
                 self._begun = True
                 whole = await self.env.reset_batch(seed if options is None else None, None)
+                if not self.contract.resets_lanes:
+                    unasked = set(range(self._count)) - seeds.keys()
+                    self._starts = {lane: self._start_of(*whole, lane) for lane in unasked}
                 if options is None:
                     return whole
             self._ended -= seeds.keys()
@@ -106,15 +114,7 @@ class Lockstep:
 
     async def _reset(self, lane: int, seed: int | None, options: dict[str, Any] | None) -> Start:
         if not self.contract.resets_lanes and self._begun and not self._resets:
-            if lane in self._starts:
-                return self._starts.pop(lane)
-            if lane not in self._ended:
-                raise RuntimeError(
-                    "an episode has reached the cap on steps, but this vector env cannot reset "
-                    "one lane; give its episodes an end of their own"
-                )
-            observation, *_, info = await self.step(lane, _ROLL)
-            return observation, info
+            return await self._next_start(lane)
         if options is not None:
             return self._start_of(*await self._reset_lanes({lane: seed}, options), lane)
         self._resets[lane] = seed, (start := Pending[Start]())
@@ -130,6 +130,29 @@ class Lockstep:
             for i, (_, waiting) in asked.items():
                 waiting.finish(self._start_of(batch, infos, i))
         return await start
+
+    def _note_starts(self, batch: Any, infos: Any) -> None:
+        """Which lanes the latest step has begun an episode on, in an env that restarts its own."""
+        due, self._due, self._starts = self._due, set(), {}
+        for lane in due | self._ended:
+            observation, info = self._start_of(batch, infos, lane)
+            if lane not in self._ended:
+                self._starts[lane] = observation, info
+            elif self.contract.autoreset_mode == SAME_STEP or was_restarted(info):
+                self._starts[lane] = observation, split_ending(observation, info)[2]
+            else:
+                self._due.add(lane)
+
+    async def _next_start(self, lane: int) -> Start:
+        """Step a lane that cannot be reset until the env begins another episode on it."""
+        for _ in range(_MOST_IDLE_STEPS):
+            if lane in self._starts:
+                return self._starts.pop(lane)
+            await self.step(lane, _ROLL)
+        raise RuntimeError(
+            "an episode has reached the cap on steps, but this vector env cannot reset one lane; "
+            "give its episodes an end of their own"
+        )
 
     def _look(self) -> None:
         """Once every active lane has arrived, wake the first of them to make the call."""
@@ -154,22 +177,22 @@ class Lockstep:
         try:
             if contract.autoreset_mode == DISABLED and (idle := self._ended - arrived.keys()):
                 await self._reset_lanes(dict.fromkeys(idle), None)
+            began = time.perf_counter()
             stepped = await self.env.step(batch_of(contract.action_space, rows))
         except Exception as error:
             self._actions |= arrived
             self._spoil(error)
             raise
         batch, rewards, terminated, truncated, infos = stepped
+        self.seconds_each = (time.perf_counter() - began) / self._count
         self._ended = set(np.flatnonzero(np.logical_or(terminated, truncated)).tolist())
+        if not contract.resets_lanes:
+            self._note_starts(batch, infos)
         self._crowd.parked -= len(arrived)
         for lane, (_, outcome) in arrived.items():
             observation, info = self._start_of(batch, infos, lane)
             if lane in self._ended:
-                restarted = contract.autoreset_mode == SAME_STEP or was_restarted(info)
-                last, info, fresh = split_ending(observation, info)
-                if restarted and not contract.resets_lanes:
-                    self._starts[lane] = observation, fresh
-                observation = last
+                observation, info, _ = split_ending(observation, info)
             transition = observation, rewards[lane], terminated[lane], truncated[lane], info
             if lane == caller:
                 own = transition
@@ -184,10 +207,13 @@ class LockstepLane:
         self._lockstep, self._lane = lockstep, lane
 
     async def reset(self, episode: Episode, options: dict[str, Any] | None) -> Start:
+        self._episode = episode
         return await self._lockstep.reset(self._lane, episode.seed, options)
 
     async def step(self, action: Any) -> Transition:
-        return await self._lockstep.step(self._lane, action)
+        transition = await self._lockstep.step(self._lane, action)
+        self._episode.add_work(self._lockstep.seconds_each)
+        return transition
 
     async def revive(self) -> None:
         if isinstance(self._lockstep.env, Served):

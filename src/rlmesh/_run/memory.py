@@ -3,17 +3,47 @@ outlive its episode."""
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from rlmesh._chance import Streams
 from rlmesh._run.ensemble import Ensemble
 from rlmesh._run.methods import predict_seed
 from rlmesh._run.ports import Episode
+from rlmesh._run.thread_modes import Wrapper
 from rlmesh.adapters import Adapter
 
 
+def call_plainly(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def _timed(episode: Episode, call: Wrapper, *arguments: Any) -> Any:
+    began = time.perf_counter()
+    try:
+        return call(*arguments)
+    finally:
+        episode.add_work(time.perf_counter() - began)
+
+
 class Memory:
-    def __init__(self, episode: Episode, adapter: Adapter | None, decay: float | None) -> None:
+    def __init__(
+        self, episode: Episode, adapter: Adapter | None, decay: float | None, streams: Streams
+    ) -> None:
         self.episode = episode
+        self.call: Wrapper = call_plainly
+        """Every call of the user's code for this episode goes through this."""
+        self.call_with: Wrapper = call_plainly
+        """The same, for a call with one argument."""
+        if episode.seed is not None:
+            stream = streams.new(predict_seed(episode.seed, 0))
+            self.call, self.call_with = stream.call, stream.call_with
+        if episode.worked is not None:
+            self.wrap_calls(partial(_timed, episode))
+        self.unbatched = False
+        """Whether the model must be asked about it alone."""
         self.adapter = adapter and adapter.fork()
         self.ensemble = None if decay is None else Ensemble(decay)
         self.payload: Any = None
@@ -22,6 +52,10 @@ class Memory:
         """When it last left a batch."""
         self._state: dict[str, Any] = {}
         self._calls = 0
+
+    def wrap_calls(self, wrapper: Wrapper) -> None:
+        """From now on they are made as `wrapper(call, function, *arguments)`."""
+        self.call = self.call_with = partial(wrapper, self.call)
 
     def next_context(self) -> dict[str, Any]:
         index, seed = self._calls, self.episode.seed

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -34,6 +35,12 @@ def whole_number(name: str, value: Any, least: int) -> int:
     return operator.index(value)
 
 
+def check_horizon(horizon: Any) -> int:
+    if (steps := whole_number("execution_horizon", horizon, 1)) > MAX_HORIZON:
+        raise ValueError(f"execution_horizon must be at most {MAX_HORIZON}, got {steps}")
+    return steps
+
+
 def check_seconds(name: str, seconds: float | None) -> None:
     if seconds is not None and not seconds > 0:  # `not >` also rejects NaN
         raise ValueError(f"{name} must be positive or None, got {seconds!r}")
@@ -60,8 +67,9 @@ class SessionOptions:
     """Also stop a borrowed env at the end."""
     trust_entrypoints: bool | None = None
     """Import the code that the spec names. None leaves it to the Model."""
-    execution_horizon: int = 1
-    """How many actions of a chunk are played before the model is asked again."""
+    execution_horizon: int | None = None
+    """How many actions of a chunk are played before the model is asked again. By default, the
+    model's own, or 1."""
     view: View | str | bool | None = None
     """Watch live: True or "terminal", "http", "http:PORT", "both", or a View."""
     autoreset: Literal["next_step", "same_step", "disabled"] | None = None
@@ -72,11 +80,8 @@ class SessionOptions:
     cancel: CancelToken | None = None
 
     def __post_init__(self) -> None:
-        self.execution_horizon = whole_number("execution_horizon", self.execution_horizon, 1)
-        if self.execution_horizon > MAX_HORIZON:
-            raise ValueError(
-                f"execution_horizon must be at most {MAX_HORIZON}, got {self.execution_horizon}"
-            )
+        if self.execution_horizon is not None:
+            self.execution_horizon = check_horizon(self.execution_horizon)
         check_seconds("request_timeout_seconds", self.request_timeout_seconds)
         choose_edition(self.workflow_edition)
         if self.autoreset not in (None, "next_step", "same_step", "disabled"):
@@ -96,7 +101,8 @@ class PlayOptions:
     episodes: int | None = None
     """1 by default, or as many as there are seeds."""
     base_seed: int | None = None
-    """Without `seeds`, each episode's seed is derived from this and its index."""
+    """Without `seeds`, each episode's seed is derived from this and its index. It is 0 by default
+    for a run that builds its env or is saved."""
     max_episode_steps: int | None = None
     """100,000 by default."""
     max_episode_seconds: float | None = None
@@ -144,6 +150,7 @@ class PlayOptions:
             self.count = intervals.episodes_for_width(self.until_width)
         base = as_seed(self.base_seed)
         self._first_seed = None if base is None else predict_seed(base, 0)
+        self.seeds_are_default = False
         if self.max_episode_steps is not None:
             whole_number("max_episode_steps", self.max_episode_steps, 1)
         check_seconds("max_episode_seconds", self.max_episode_seconds)
@@ -168,6 +175,12 @@ class PlayOptions:
         if self.video not in (None, "all", "failures"):
             raise ValueError(f'video must be "all", "failures" or None, got {self.video!r}')
 
+    def use_default_seeds(self, wanted: bool) -> None:
+        """Has no effect if the user has given `seeds` or `base_seed`."""
+        if self.seeds is None and self.base_seed is None:
+            self.seeds_are_default = wanted
+            self._first_seed = predict_seed(0, 0) if wanted else None
+
     def identity(self) -> dict[str, Any]:
         """The settings on which results depend, but for the success rule, which an env may set."""
         return {
@@ -183,7 +196,7 @@ class PlayOptions:
 
     def _seeds_in_short(self) -> str | None:
         if self._seeds is None:
-            return None if self.base_seed is None else f"from base {as_seed(self.base_seed)}"
+            return None if self._first_seed is None else f"from base {as_seed(self.base_seed or 0)}"
         seeds, first = self._seeds, next(iter(self._seeds), None)
         if first is not None and len(seeds) > 1 and seeds == list(range(first, first + len(seeds))):
             return f"{first}..{seeds[-1]}"
@@ -216,6 +229,18 @@ class PlayOptions:
             stop_on_success=self.stop_on_success,
             prefetch_lead=self.prefetch_lead if chunked else 0,
         )
+
+
+def seed_in_identity(seeds: str | None, index: int) -> int | None:
+    """That of one episode, from the short form in which a run's identity has them all."""
+    if seeds is None:
+        return None
+    if seeds.startswith("from base "):
+        return PlayOptions(base_seed=int(seeds.split()[-1])).seed(index)
+    if re.fullmatch(r"-?\d+\.\.-?\d+", seeds):
+        return int(seeds.partition("..")[0]) + index
+    listed = seeds.split(", ")[:10]
+    return int(listed[index]) if index < len(listed) and listed[index] != "None" else None
 
 
 def overridden_keywords(general: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from rlmesh._run.engine import Engine
 from rlmesh._run.local_model import Fitting, LocalModel
 from rlmesh._run.predictor import Predictor
 from rlmesh._run.turns import advice
+from rlmesh._run.watched_model import WatchedModel
 from rlmesh.adapters import Image
 from rlmesh.adapters._view import View, images_in
 
@@ -24,7 +25,7 @@ class Pairing:
         batch: bool,
     ) -> None:
         """There is an engine for each replica. `batch`: more than one episode may ask at once."""
-        self._fitting, self._engines = fitting, engines
+        self._fitting, self._engines, self.horizon = fitting, engines, horizon
         self.contract, self.adapter = contract, adapter = fitting.contract, fitting.adapter
         advisories = adapter.advisories() if adapter else []
         self.notes: list[tuple[str, str]] = [(note.severity, note.message) for note in advisories]
@@ -36,9 +37,32 @@ class Pairing:
         ]
         first, parts = self._predictors[0], engines[0].parts
         self.chunked, self.takes_context = first.chunked, first.takes_context
+        self.predicts_chunks = any(method.chunked for method in parts.methods.values())
+        self.batches, self.watched = first.method.batched, first.watched
         self.native_chunk, self.advice = parts.native_chunk, advice(parts.turns.name)
         self.replicas = len(engines)
-        self.max_episodes = len(engines) if first.keeps_state else math.inf
+        for engine in engines:
+            engine.capacity.advice = self.advice
+            if self.takes_turns:
+                engine.capacity.resize(1)
+            elif first.watched and not engine.has_predicted:
+                engine.capacity.resize(1, provisional=True)
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether each replica holds one episode at a time, as far as is known yet."""
+        first = self._predictors[0]
+        seen = first.watched and any(one.parts.turns.changes_itself for one in self._engines)
+        return first.keeps_state or seen
+
+    @property
+    def max_episodes(self) -> float:
+        return self.replicas if self.takes_turns else math.inf
+
+    @property
+    def unproven(self) -> bool:
+        """Whether the first prediction is still to show if episodes may overlap."""
+        return all(engine.capacity.provisional for engine in self._engines)
 
     @property
     def view(self) -> View | None:
@@ -53,4 +77,4 @@ class Pairing:
 
     def port(self, replica: int) -> LocalModel:
         engine, predictor = self._engines[replica], self._predictors[replica]
-        return LocalModel(engine, predictor, self._fitting)
+        return (WatchedModel if predictor.watched else LocalModel)(engine, predictor, self._fitting)

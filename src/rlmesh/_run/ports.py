@@ -10,6 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from rlmesh._contract import EnvContract
 from rlmesh._env import Transition
+from rlmesh._run.capacity import Capacity
 from rlmesh._run.crowd import Crowd
 from rlmesh.adapters._view import View
 from rlmesh.results.advisories import Advisories
@@ -42,6 +43,14 @@ class Episode:
     """If it is viewed, the server's digest of the first observation as the env gave it."""
     prefetches: bool = False
     """Whether `infer_ahead` may follow an `infer` of the same step."""
+    keeps_observations: bool = True
+    """Whether the model may hold on to an observation after the env's next step."""
+    worked: float | None = None
+    """If not None, the ports add the seconds that they spend on it, as against on other lanes."""
+
+    def add_work(self, seconds: float) -> None:
+        if self.worked is not None:
+            self.worked += seconds
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +105,14 @@ class ModelPort(Protocol):
 
     sees_every_step: bool
     """Whether `observe` looks at its observation."""
+    adapts_actions: bool
+    """Whether `ready` does anything."""
+    capacity: Capacity
+    """Shared by the lanes that use the same instance of the model."""
+    batches: bool
+    """Whether its predictions may be computed with other lanes', and so be rounded otherwise."""
+    keeps_observations: bool
+    """Whether the user's code gets the env's own arrays, and not something made from them."""
 
     @property
     def view(self) -> View | None:

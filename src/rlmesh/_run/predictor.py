@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import CoroutineType
 from typing import Any
 
+from rlmesh._chance import Streams
 from rlmesh._frameworks import Framework, to_numpy
 from rlmesh._rlmesh import add_note
+from rlmesh._run.changes import ChangeDetector
 from rlmesh._run.methods import PredictMethod, choose
 from rlmesh._run.rows import split_rows
+from rlmesh._run.thread_modes import Wrapper, wrapped
 from rlmesh._run.turns import Turns
 from rlmesh._run.worker import Worker
 from rlmesh._values import signature, snapshot
@@ -23,7 +26,14 @@ class ModelParts:
     """All that the loop needs of a Model."""
 
     methods: Mapping[str, PredictMethod]
-    on_episode_end: Callable[[str], object] | None
+    reset: Callable[[str], object] | None
+    end_hooks: Sequence[Callable[[str], object]]
+    """These and `reset` are given the episode's id."""
+    stateless: bool | None
+    """As the model declares. With None, it is judged by its hooks and by watching it."""
+    changes: ChangeDetector | None
+    """None for a plain function, which holds nothing."""
+    streams: Streams
     native_chunk: int | None
     chunk_start: int
     ensemble: float | None
@@ -44,13 +54,18 @@ class Predictor:
         tuple_actions: bool,
         batch: bool,
     ) -> None:
-        self.parts = parts
+        self.parts, self.has_many_lanes = parts, batch
         blends = parts.ensemble is not None
         self.method = method = choose(parts.methods, chunk=horizon > 1 or blends, batch=batch)
         self.kind = method.name, horizon, tuple_actions
         """Predictors of one kind can share a batch."""
         self.takes_context = method.takes("context")
-        self.keeps_state = parts.on_episode_end is not None and not self.takes_context
+        hooked = bool(parts.reset or parts.end_hooks)
+        self.keeps_state = hooked if parts.stateless is None else not parts.stateless
+        """Whether it is known beforehand to hold one episode at a time."""
+        unknown = parts.stateless is None and not (hooked or method.batched)
+        self.watched = unknown and parts.changes is not None
+        """Whether that is to be learnt by seeing if a prediction changes it."""
         self.chunked = method.chunked and horizon > 1
         self.is_simple = method.name == "predict" and not (
             self.takes_context or parts.framework or batch
@@ -75,22 +90,24 @@ class Predictor:
                 f"native_chunk={parts.native_chunk}"
             )
 
-    def ask(self, payload: Any, context: Any, rows: int) -> Any:
+    def ask(self, call: Wrapper, payload: Any, context: Any, rows: int) -> Any:
         """For each row, the actions to play; or, if the model is async, a coroutine of that."""
         if self.parts.framework is not None:
             payload = self.parts.framework.from_numpy(payload)
         try:
-            result = self.method.call(payload, self._asked, context)
+            result = call(self.method.call, payload, self._asked, context)
         except Exception as error:
             self.explain(error, payload)
             raise
         if type(result) is CoroutineType:
-            return self.await_answer(result, payload, rows)
+            return self.await_answer(call, result, payload, rows)
         return self._actions(result, rows)
 
-    async def await_answer(self, answer: Any, payload: Any, rows: int) -> list[list[Any]]:
+    async def await_answer(
+        self, call: Wrapper, answer: Any, payload: Any, rows: int
+    ) -> list[list[Any]]:
         try:
-            result = await answer
+            result = await wrapped(call, answer)
         except Exception as error:
             self.explain(error, payload)
             raise

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
+from rlmesh._run.capacity import Capacity
 from rlmesh._run.methods import predict_seed
 from rlmesh._run.pending import Pending
 from rlmesh._run.ports import Episode
@@ -15,11 +16,12 @@ class RandomModel:
     """Samples the action space, from the episode's seed."""
 
     view: View | None = None
-    sees_every_step = False
+    sees_every_step = adapts_actions = batches = keeps_observations = False
 
     def __init__(self, action_space: Any) -> None:
         if action_space is None:
             raise ValueError("RANDOM_SAMPLE needs an env that has an action_space")
+        self.capacity = Capacity()
         self._unseeded = self._space = action_space
         self._seeded = copy.deepcopy(action_space)
 

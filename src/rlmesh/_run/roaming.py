@@ -5,7 +5,7 @@ So while no hook needs the awaiting task, the thread that finishes one call star
 
 Invariants:
 - The coroutine is advanced by one thread at a time, and runs none of the user's blocking calls.
-- Once its caller has been interrupted, it is never advanced again.
+- Once its caller has been cancelled, it is never advanced again, however busy the loop is.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import contextlib
 import contextvars
 import sys
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from rlmesh._run.pending import Pending
@@ -23,8 +23,9 @@ T = TypeVar("T")
 
 
 class _Roamer(Pending[T]):
-    def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
+    def __init__(self, coroutine: Coroutine[Any, Any, T], is_cancelled: Callable[[], bool]) -> None:
         super().__init__()
+        self._is_cancelled = is_cancelled
         self._coroutine, self._context = coroutine, contextvars.copy_context()
         self._loop, self._home = sys.modules["asyncio"].get_running_loop(), threading.get_ident()
         self._waiting: Pending[Any] | None = None
@@ -32,7 +33,8 @@ class _Roamer(Pending[T]):
         self._lock = threading.Lock()
 
     def _is_ready(self) -> bool:
-        return not self._over and (self._waiting is None or self._waiting.done)
+        waited = self._waiting is None or self._waiting.done
+        return waited and not (self._over or self._is_cancelled())
 
     def start(self) -> None:
         # Whoever has the lock looks again after letting go, so nobody ever waits for it here.
@@ -74,9 +76,9 @@ class _Roamer(Pending[T]):
             self._coroutine.close()
 
 
-async def roam(coroutine: Coroutine[Any, Any, T]) -> T:
+async def roam(coroutine: Coroutine[Any, Any, T], is_cancelled: Callable[[], bool]) -> T:
     """Only under the async driver, and only for a coroutine that needs nothing of the task."""
-    roamer = _Roamer(coroutine)
+    roamer = _Roamer(coroutine, is_cancelled)
     try:
         return await roamer
     finally:

@@ -20,6 +20,7 @@ from rlmesh._rlmesh import without_trace
 from rlmesh._run.early_stop import EarlyStop
 from rlmesh._run.lane import Lane
 from rlmesh._run.options import PlayOptions, SuccessRule, check_success_rule
+from rlmesh._secrets import redact
 from rlmesh._success import NoVerdictError, as_verdict, bad_flag_error
 from rlmesh.results import EpisodeResult, RunResult, TelemetryRow
 from rlmesh.results.advisories import Advisories
@@ -75,7 +76,8 @@ class Scorecard:
         self._gives_seeds = contract.resets_lanes and contract.seedable
         self._gives_trials = contract.resets_lanes and contract.wants_trial_index
         seeds = map(self._options.seed, range(self._options.count))
-        if not contract.seedable and any(seed is not None for seed in seeds):
+        given = not self._options.seeds_are_default
+        if given and not contract.seedable and any(seed is not None for seed in seeds):
             self.advisories.warn(UNSEEDABLE, once="seed")
         self._rule = self._rule or contract.metadata.get(SUCCESS_RULE_KEY)
         check_success_rule(self._rule)
@@ -126,7 +128,7 @@ class Scorecard:
     def error_text(error: Exception) -> str:
         cause = without_trace(error)
         notes = "".join(f"; {note}" for note in getattr(error, "__notes__", ()))
-        text = f"{type(error).__name__}: {cause}{notes}"[:_LONGEST_ERROR]
+        text = redact(f"{type(error).__name__}: {cause}{notes}")[:_LONGEST_ERROR]
         return text.encode(errors="backslashreplace").decode()
 
     def failed(
@@ -171,7 +173,9 @@ class Scorecard:
             start_digest=start,
             attempts=attempt,
             cut_short=lane.cut_short,
-            extras=sanitize_metadata(info[EXTRAS_KEY]) if info and EXTRAS_KEY in info else None,
+            extras=redact(sanitize_metadata(info[EXTRAS_KEY]))
+            if info and EXTRAS_KEY in info
+            else None,
         )
         try:
             if callable(self._rule):

@@ -9,6 +9,7 @@ Invariants:
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from typing import TypeVar
 
 from rlmesh._rlmesh import NoRoomError, Outage
 from rlmesh._run.caller import polled_by
+from rlmesh._run.capacity import Capacity
 from rlmesh._run.connected import Connected
 from rlmesh._run.crowd import Crowd
 from rlmesh._run.driver import Cleanup, Driver
@@ -31,8 +33,11 @@ R = TypeVar("R")
 class Station:
     """Where one episode at a time is played. This one keeps its lane, and a worker changes it."""
 
-    def __init__(self, evaluation: Evaluation | None = None, lane: Lane | None = None) -> None:
-        self.evaluation, self.lane = evaluation, lane
+    def __init__(
+        self, evaluation: Evaluation | None = None, lane: Lane | None = None, share: int = 0
+    ) -> None:
+        """`share` says which of its task's episodes it may play, if they are shared out."""
+        self.evaluation, self.lane, self.share = evaluation, lane, share
         self.ready = lane is not None
         self.active = self.dismissed = False
 
@@ -96,16 +101,16 @@ class Shift:
 
     def _choose(self, station: Station) -> Evaluation | None:
         """A station stays with its task while it can, as building an env takes time."""
-        held = station.evaluation
-        if held is not None and (not held.met or (held.unplayed and not self._unchecked)):
+        held, share = station.evaluation, station.share
+        if held is not None and (not held.met or (held.has_work(share) and not self._unchecked)):
             return held
         staff = Counter(other.evaluation for other in self.stations if other is not station)
         unvisited = [one for one in self._unchecked or self._open if not (one.met or staff[one])]
         if unvisited:
             return unvisited[0]
-        if held is not None and held.unplayed:
+        if held is not None and held.has_work(share):
             return held
-        wanting = [one for one in self._open if one.unplayed]
+        wanting = [one for one in self._open if one.has_work(share)]
         return max(wanting, key=lambda one: one.unplayed / (staff[one] + 1), default=None)
 
     async def _work(self, station: Station) -> None:
@@ -122,14 +127,7 @@ class Shift:
                 await news
                 continue
             else:
-                assert station.lane is not None
-                self._set_active(station, True)
-                index, attempt = evaluation.take()
-                station.ready = await evaluation.play(
-                    station.lane, index, attempt, alone=self._alone
-                )
-                if not station.ready:
-                    self._wake_the_idle()
+                await self._play(station, evaluation)
             if evaluation.finished and evaluation in self._open:
                 self._set_active(station, False)
                 await self._wrap_up(evaluation)
@@ -137,6 +135,40 @@ class Shift:
         self.stations.remove(station)
         self._wake_the_idle()
         await station.leave()
+
+    async def _play(self, station: Station, evaluation: Evaluation) -> None:
+        """One episode, once the model has room for it."""
+        assert station.lane is not None
+        capacity = station.lane.capacity
+        if not capacity.try_acquire():
+            await self._wait_for_room(station, capacity)
+            if (
+                capacity.most < math.inf
+                and not capacity.provisional
+                and evaluation.pair is not None
+            ):
+                evaluation.pair.around.advisories.warn(capacity.advice)
+        try:
+            if evaluation.has_work(station.share):
+                self._set_active(station, True)
+                index, attempt = evaluation.take(station.share)
+                station.ready = await evaluation.play(
+                    station.lane, index, attempt, alone=self._alone
+                )
+        finally:
+            capacity.release()
+        if not station.ready:
+            self._wake_the_idle()
+
+    async def _wait_for_room(self, station: Station, capacity: Capacity) -> None:
+        def admit() -> None:
+            self._set_active(station, True)  # at once, or a vector env would step without it
+            admitted.finish()
+
+        admitted = Pending[None]()
+        self._set_active(station, False)
+        capacity.acquire_later(admit)
+        await admitted
 
     async def _prepare(self, station: Station, evaluation: Evaluation) -> bool:
         station.evaluation, station.ready = evaluation, False
@@ -151,7 +183,8 @@ class Shift:
                 bearable = isinstance(error, Outage) and evaluation.options.survives_errors
                 if bearable and not crowded and (tries := tries - 1):
                     continue
-                if not (bearable or crowded) or self.stations == [station]:
+                needed = self.stations == [station] or evaluation.queue.shares > 1
+                if needed or not (bearable or crowded):
                     evaluation.name_task_in(error)
                     raise
                 evaluation.card.advisories.warn(f"the run goes on with a lane less: {error}")
@@ -175,10 +208,14 @@ class Shift:
 async def play_on(evaluation: Evaluation, pair: Connected, driver: Driver) -> None:
     """One task, on the lanes that it came with."""
     await evaluation.meet(pair, pair.lanes[0])
-    spares = evaluation.options.retries and evaluation.unplayed and len(pair.lanes)
-    if stations := [
-        Station(evaluation, lane) for lane in pair.lanes[: spares or evaluation.unplayed]
-    ]:
+    lanes = pair.lanes
+    if evaluation.queue.shares > 1:
+        stations = [Station(evaluation, lane, share) for share, lane in enumerate(lanes)]
+        stations = [station for station in stations if evaluation.has_work(station.share)]
+    else:
+        spares = evaluation.options.retries and evaluation.unplayed and len(lanes)
+        stations = [Station(evaluation, lane) for lane in lanes[: spares or evaluation.unplayed]]
+    if stations:
         await Shift([evaluation], pair.around.crowd, driver).run(stations)
 
 
@@ -201,6 +238,8 @@ async def conduct(
         raise
     except BaseException as raised:
         error = raised
+        if isinstance(error, SystemExit) and not error.code:  # or the script would exit with 0
+            error.code = "rlmesh: sys.exit() was called before the run had finished"
     steps = [step for evaluation in evaluations for step in evaluation.endings()]
     if error := await driver.tidy([*steps, *releases], error):
         vars(error)["partial_result"] = outcome()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextvars
 import threading
+import time
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from rlmesh._run.attached import Attached
 from rlmesh._run.pending import Pending
 
 T = TypeVar("T")
+_STUCK = 3
 
 
 class Call(Pending[T]):
@@ -37,6 +39,7 @@ class Call(Pending[T]):
         except BaseException as raised:
             error = raised
         del self._function, self._arguments
+        self._worker.slowest = max(self._worker.slowest, time.monotonic() - self._worker.began)
         self._worker.backlog.discard(self)
         self.finish(value, error)
 
@@ -45,7 +48,7 @@ class Call(Pending[T]):
 
     @property
     def stalled(self) -> bool:
-        return self._worker.running not in (self, None)
+        return self._worker.running not in (self, None) and self._worker.seems_stuck
 
     def join(self, timeout: float | None = None) -> bool:
         """Wait without a driver. Returns whether the call is done."""
@@ -62,6 +65,8 @@ class Worker:
         """The owner was built on this thread, so even sync callers must go through it."""
         self.backlog: set[Call[Any]] = set()
         self.running: Call[Any] | None = None
+        self.began = self.slowest = 0.0
+        """When the latest call began, and how long the slowest has taken."""
         self._name = f"rlmesh-{name}"
         self._calls: SimpleQueue[Call[Any] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -78,6 +83,11 @@ class Worker:
                 self._thread.start()
             self._calls.put(call)
         return call
+
+    @property
+    def seems_stuck(self) -> bool:
+        """Whether the present call has taken far longer than any before it."""
+        return time.monotonic() - self.began > _STUCK * self.slowest
 
     @property
     def is_current(self) -> bool:
@@ -97,7 +107,7 @@ class Worker:
 
 def _work(worker: Worker, calls: SimpleQueue[Call[Any] | None]) -> None:
     while (call := calls.get()) is not None:
-        worker.running = call
+        worker.began, worker.running = time.monotonic(), call
         call.run()
         worker.running = call = None
 

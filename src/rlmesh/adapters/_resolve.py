@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
+from rlmesh._autoreset import metadata_of
 from rlmesh._values import value_leaves
 from rlmesh.adapters._adapter import Adapter
 from rlmesh.adapters._binding import Context, no_counterpart
@@ -129,7 +130,7 @@ def tag(env: Env, tags: EnvTags, *, validate: bool = True) -> Env:
         for advisory in check_tags(tags, target.observation_space, target.action_space):
             warnings.warn(advisory.message, UserWarning, stacklevel=2)
     # A copy, since Gymnasium envs share one metadata dict across their class.
-    target.metadata = {**(getattr(env, "metadata", None) or {}), **tags.to_metadata()}
+    target.metadata = metadata_of(env) | tags.to_metadata()
     return env
 
 

@@ -12,8 +12,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rlmesh._metadata import sanitize
-from rlmesh._provenance import function_digest, qualified_name
+from rlmesh._origin import qualified_name
+from rlmesh._provenance import function_digest
 from rlmesh._rlmesh import TargetError, unknown_name
+from rlmesh._secrets import redact
 from rlmesh._values import MAX_NESTING
 from rlmesh.bench._protocol import Protocol
 from rlmesh.results.differences import brief, differences
@@ -70,12 +72,16 @@ def refuse_unknown_fields(given: Iterable[str], config: Mapping[str, Any] | None
             raise TargetError(unknown_name("field of the config", name, config))
 
 
+def _shown(name: str, value: Any) -> Any:
+    return redact({name: value})[name]
+
+
 def violations(protocol: Protocol, official: Any, actual: Any) -> list[str]:
     if actual is None or official is None:
         lacking = "config" if actual is None else "official config"
         return [f"the env cannot show its {lacking}, so nothing says that it is the official one"]
     return [
-        f"{name}: official {brief(wanted)}, actual {brief(found)}"
+        f"{name}: official {brief(_shown(name, wanted))}, actual {brief(_shown(name, found))}"
         for name, wanted, found in differences(official, actual)
         if not protocol.exempts(name)
     ]

@@ -13,6 +13,7 @@ from rlmesh._api.remote_model import RemoteModelCore
 from rlmesh._env import is_env
 from rlmesh._run.hooks import RunContext, RunHooks, as_hooks
 from rlmesh._run.options import DEFAULT_MAX_STEPS, RunOptions, whole_number
+from rlmesh._secrets import redact
 from rlmesh.bench._config import as_data, refuse_unknown_fields
 from rlmesh.bench._protocol import Protocol
 from rlmesh.bench._record import figures_of, row_of
@@ -20,6 +21,7 @@ from rlmesh.bench._referee import FINDINGS_KEY, Brief, Referee, RefereeFactory
 from rlmesh.bench._registry import get_protocol, protocol_names
 from rlmesh.bench._timestep import unpacked
 from rlmesh.results import EpisodeResult, RunResult, intervals
+from rlmesh.results.repeats import distinct
 from rlmesh.results.text import VERDICTS, percent_range, printable
 
 _FIXED = ("seeds", "base_seed", "trial_index_base", "until_width", "close_env")
@@ -103,7 +105,7 @@ class _Trial:
         **run_options: Any,
     ) -> None:
         self._protocol = protocol = get_protocol(protocol)
-        self._labels = {"task": task_name, "method": method, "checkpoint": str(checkpoint)}
+        self._labels = {"task": task_name, "method": method, "checkpoint": redact(str(checkpoint))}
         count = protocol.episodes if episodes is None else whole_number("episodes", episodes, 1)
         protocol.check_task(task_name)
         if fixed := [name for name in _FIXED if name in run_options]:
@@ -160,7 +162,7 @@ class _Trial:
     def summary(self, result: RunResult) -> dict[str, Any]:
         protocol, scribe, labels = self._protocol, self._scribe, self._labels
         rows = [row_of(episode, protocol) for episode in result.episodes]
-        violations = [*scribe.findings["violations"], *self._violations]
+        violations = redact([*scribe.findings["violations"], *self._violations])
         substrate, interval = scribe.findings["substrate"], result.success_interval()
         shared = {
             "protocol": protocol.name,
@@ -175,7 +177,7 @@ class _Trial:
             "num_errors": result.num_errors,
             "episode_rewards": [row["reward"] for row in rows],
             "episode_records": rows,
-            "env_config": scribe.findings["config"],
+            "env_config": redact(scribe.findings["config"]),
             "protocol_violations": violations,
             "advisories": list(map(str, result.advisories)),
         }
@@ -192,7 +194,9 @@ class _Trial:
             "seed_base": protocol.seed_base,
             "software": result.fingerprint,
         }
-        return summary | {"record": shared | record | figures_of(rows)}
+        flags = [bool(episode.success) for episode in distinct(result.scored)]
+        counts = (sum(flags), len(flags)) if len(flags) < len(rows) else None
+        return summary | {"record": shared | record | figures_of(rows, counts)}
 
 
 def _env_for(brief: Brief, env: Any, config: Any, overrides: dict[str, Any]) -> Any:

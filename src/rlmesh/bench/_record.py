@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rlmesh._secrets import redact
 from rlmesh.bench._config import as_data, violations
 from rlmesh.bench._protocol import COLUMNS, Protocol
 from rlmesh.bench._registry import get_protocol, protocol_names
@@ -42,16 +43,20 @@ def row_of(episode: EpisodeResult, protocol: Protocol) -> Row:
     }
 
 
-def figures_of(rows: Sequence[Row]) -> dict[str, Any]:
-    """The fields of a record that follow from its rows."""
+def figures_of(rows: Sequence[Row], distinct: Sequence[int] | None = None) -> dict[str, Any]:
+    """The fields of a record that follow from its rows.
+
+    Where episodes are copies of others, `distinct` counts the successes and episodes without them.
+    """
     won = sum(row["success"] is True for row in rows)
+    counts = [(won, len(rows)), *([(distinct[0], distinct[1])] if distinct else [])]
     canonical = json.dumps(json.loads(strict_json(rows)), sort_keys=True, separators=(",", ":"))
     return {
         "episodes": len(rows),
         "success_rate": won / len(rows),
-        "success_interval": list(intervals.wilson(won, len(rows))),
+        "success_interval": list(intervals.hull(intervals.wilson(*one) for one in counts)),
         "episodes_sha256": hashlib.sha256(canonical.encode()).hexdigest(),
-    }
+    } | ({"distinct": list(distinct)} if distinct else {})
 
 
 def _csv_of(rows: Sequence[Row]) -> str:
@@ -73,7 +78,7 @@ def save(summary: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
 
 def _faults(summary: Mapping[str, Any], table: str | None) -> Iterator[str]:
     record, rows = summary["record"], summary["episode_records"]
-    for name, wanted in figures_of(rows).items():
+    for name, wanted in figures_of(rows, record.get("distinct")).items():
         close = name == "success_interval" and all(map(math.isclose, record[name], wanted))
         if record[name] != wanted and not (close and len(record[name]) == 2):
             yield f"its {name} is {record[name]!r}, but the rows give {wanted!r}"
@@ -116,7 +121,7 @@ def _departures(protocol: Protocol, summary: Mapping[str, Any]) -> Iterator[str]
     if not official:
         yield f"that is not an official block of {protocol.name}, version {protocol.version}"
     elif version == str(protocol.version) and record["task"] in protocol.official_config:
-        config = as_data(protocol.official_config[record["task"]])
+        config = redact(as_data(protocol.official_config[record["task"]]))
         for violation in violations(protocol, config, summary["env_config"]):
             yield f"its env is not that of version {version} ({violation})"
 

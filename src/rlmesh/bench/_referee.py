@@ -18,6 +18,8 @@ from rlmesh._foreign_envs import (
     seeded_reset,
     start_of,
 )
+from rlmesh._secrets import redact
+from rlmesh._success import as_verdict
 from rlmesh.adapters import ENV_METADATA_KEY
 from rlmesh.bench._config import as_data, layers_over, refuse_unknown_fields, shown_by, violations
 from rlmesh.bench._protocol import Protocol
@@ -70,7 +72,7 @@ class Referee:
         if not can_be_seeded(env):
             found.append("the env cannot be seeded, so its episodes are not the official block")
         substrate = shown_by(env, "substrate_fingerprint")
-        findings = {"config": self.config, "violations": found, "substrate": substrate}
+        findings = redact({"config": self.config, "violations": found, "substrate": substrate})
         self.metadata = contract.metadata | {
             FINDINGS_KEY: findings,
             SUCCESS_RULE_KEY: "final" if callable(protocol.success) else protocol.success,
@@ -128,7 +130,7 @@ class Referee:
                 extras["termination"] = as_data(why())
             info = {**info, EXTRAS_KEY: extras} if extras else info
             if callable(protocol.success):
-                info = {**info, "is_success": bool(protocol.success(env))}
+                info = {**info, "is_success": as_verdict(protocol.success(env))}
         return observation, reward, terminated, truncated, info
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import warnings
 from collections.abc import Hashable, Iterator
 
+from rlmesh._secrets import redact
+
 _MOST = 200  # infos with ever new keys must not grow this without end
 
 
@@ -35,7 +37,7 @@ class Advisories:
         key = once or message
         if key in self._seen or len(self._seen) >= _MOST:
             return False
-        self._seen[key] = RunAdvisory(message)
+        self._seen[key] = RunAdvisory(redact(message))
         self._seen[key].severity = severity
         return True
 
@@ -47,4 +49,4 @@ class Advisories:
 
     def warn(self, message: str, *, once: Hashable = None) -> None:
         if self.add(message, once=once):
-            warnings.warn(message, stacklevel=2)
+            warnings.warn(redact(message), stacklevel=2)

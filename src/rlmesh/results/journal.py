@@ -9,7 +9,6 @@ Invariants:
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,58 +17,25 @@ from typing import Any
 import msgspec
 
 from rlmesh.results import store
-from rlmesh.results.differences import brief, differences
 from rlmesh.results.episode import EpisodeResult
 from rlmesh.results.files import distinct_names, write_whole
+from rlmesh.results.lock import FolderLock
 from rlmesh.results.store import Header, SuiteHeader, SuiteTask
 from rlmesh.results.suite import SuiteResult
 
 _TABLES = {"table.md": SuiteResult.to_markdown, "table.tex": SuiteResult.to_latex}
 
 
-class _Lock:
-    def __init__(self, folder: Path, other_kind: str) -> None:
-        if folder.exists() and not folder.is_dir():
-            raise NotADirectoryError(f"out must be a folder, but {folder} is a file")
-        if (folder / other_kind).exists():
-            held = "a suite" if other_kind == store.SUITE else "a single run"
-            raise ValueError(f"{folder} already holds {held}; give another `out`")
-        folder.mkdir(parents=True, exist_ok=True)
-        self._file = (folder / ".lock").open("ab")  # NFS locks only a file open for writing
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            self._file.close()
-            if not isinstance(error, BlockingIOError):
-                raise
-            raise RuntimeError(f"another run is writing to {folder}; give another `out`") from None
-
-    def release(self) -> None:
-        with self._file:
-            fcntl.flock(self._file, fcntl.LOCK_UN)  # closing is not enough if an env has forked
-
-
-def _refusal(folder: Path, why: str) -> ValueError:
+def _refusal(folder: Path, why: str, *, may_force: bool = False) -> ValueError:
+    forcing = ", or pass force_resume=True (--force-resume) if it is the same" * may_force
     return ValueError(
-        f"cannot resume {folder}, which holds another run: {why}. Give another `out` for a new run"
+        f"cannot resume {folder}, which holds another run: {why}. Give another `out` for a new "
+        f"run{forcing}"
     )
 
 
-def _refuse_changes(folder: Path, saved: Any, now: Any) -> None:
-    changed = [
-        f"{name} was {brief(before)} and is now {brief(after)}"
-        for name, before, after in differences(saved, now)
-    ]
-    if changed:
-        more = f"; and {len(changed) - 4} more" * (len(changed) > 4)
-        raise _refusal(folder, "; ".join(changed[:4]) + more)
-
-
 class Journal:
-    def __init__(
-        self, out: str | os.PathLike[str], known: Mapping[str, Any], *, lock: bool
-    ) -> None:
-        """`known` is the part of the identity that can be checked before anything is built."""
+    def __init__(self, out: str | os.PathLike[str], *, lock: bool) -> None:
         self.folder = Path(out).expanduser().absolute()  # an env may change the working directory
         self.header: Header | None = None
         """The saved one, if it has episodes to resume from; after `begin`, this run's."""
@@ -77,11 +43,10 @@ class Journal:
         """Without those that have an error or were cut short, which are to be played again."""
         self._path, self._size, self._fd = self.folder / store.JOURNAL, 0, -1
         if lock and (self.folder.parent / store.SUITE).exists():  # whose writer covers this one
-            _Lock(self.folder.parent, store.HEADER).release()
-        self._lock = _Lock(self.folder, store.SUITE) if lock else None
+            FolderLock(self.folder.parent, store.HEADER).release()
+        self._lock = FolderLock(self.folder, store.SUITE) if lock else None
         try:
             self._read()
-            self.check(known)
         except BaseException:
             self.close()
             raise
@@ -100,14 +65,8 @@ class Journal:
         if self.saved:  # else there is nothing to lose, and the user may well have mended a bug
             self.header, self._size = header, size
 
-    def check(self, identity: Mapping[str, Any]) -> None:
-        """Refuses to resume a run that differs in any of these fields."""
-        if self.header is not None:
-            saved = {name: self.header.identity.get(name) for name in identity}
-            _refuse_changes(self.folder, saved, identity)
-
-    def refusal(self, why: str) -> ValueError:
-        return _refusal(self.folder, why)
+    def refusal(self, why: str, *, may_force: bool) -> ValueError:
+        return _refusal(self.folder, why, may_force=may_force)
 
     def begin(self, header: Header) -> None:
         self.folder.mkdir(exist_ok=True)
@@ -151,7 +110,7 @@ class SuiteFolder:
 
     def __init__(self, out: str | os.PathLike[str], episodes: Mapping[str, int]) -> None:
         self._folder = Path(out).expanduser().absolute()
-        self._lock = _Lock(self._folder, store.HEADER)
+        self._lock = FolderLock(self._folder, store.HEADER)
         try:
             self._list(episodes)
         except BaseException:

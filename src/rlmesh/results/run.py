@@ -51,6 +51,8 @@ class RunResult:
     """The software that the env, the model and the run's driver each ran on."""
     execution_horizon: int | None = None
     """How many actions of each chunk were played. None unless the model predicts chunks."""
+    shares: int = field(default=1, compare=False)
+    """If the lanes were not known to be alike, episode i was played on lane i mod this."""
     overruled: tuple[str, ...] = ()
     """The refusals to resume that `force_resume` overruled. Its episodes may be of two models."""
 
@@ -85,10 +87,9 @@ class RunResult:
 
     @property
     def mean_reward(self) -> float | None:
-        """None if the run was to play episodes and none of them is scored."""
-        if scored := self.scored:
-            return sum(episode.reward for episode in scored) / len(scored)
-        return None if self.episodes or self.num_missing else 0.0
+        """None if no episode is scored."""
+        scored = self.scored
+        return sum(episode.reward for episode in scored) / len(scored) if scored else None
 
     @property
     def num_successes(self) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from rlmesh._content.tree import Content
+from rlmesh._secrets import redact
 from rlmesh.results.advisories import Advisories
 from rlmesh.results.episode import EpisodeResult
 from rlmesh.results.files import file_name, write_whole
@@ -16,7 +19,7 @@ from rlmesh.results.run import RunResult
 from rlmesh.results.suite import SuiteResult
 from rlmesh.results.telemetry import TelemetryRow
 
-VERSION = 1
+VERSION = 2
 HEADER, JOURNAL, SUITE = "run.json", "episodes.jsonl", "suite.json"
 
 D = TypeVar("D", bound="Document")
@@ -34,12 +37,15 @@ class Document(msgspec.Struct, kw_only=True):
 
 
 class FirstAction(msgspec.Struct, kw_only=True):
-    """How one episode began, by which a resumed run recognises its model."""
+    """What the model did in one episode, which a resumed run plays again."""
 
     episode: int
     start_digest: str | None
     action: list[Any]
     batched: bool
+    actions_digest: str | None = None
+    seeded: bool = False
+    """Whether the run had a seed for it, though the env may have taken none."""
 
 
 class Header(Document, kw_only=True):
@@ -53,8 +59,13 @@ class Header(Document, kw_only=True):
     stopped_at: int | None = None
     """The run was narrow enough after this many episodes, so later ones do not count."""
     first_action: FirstAction | None = None
+    execution_horizon: int | None = None
+    shares: int = 1
+    """Episode i was played on lane i mod this."""
+    overruled: list[str] = []
     advisories: list[tuple[str, str]] = []
     telemetry: list[TelemetryRow] = []
+    content: dict[str, Content] = {}
 
 
 class SuiteTask(msgspec.Struct):
@@ -64,6 +75,7 @@ class SuiteTask(msgspec.Struct):
 
 class SuiteHeader(Document, kw_only=True):
     format: str = "rlmesh.suite"
+    version: int = 1
     tasks: dict[str, SuiteTask]
 
 
@@ -116,7 +128,12 @@ def load_run(out: str | os.PathLike[str]) -> RunResult:
     header = read_document(folder / HEADER, Header)
     episodes, _ = read_journal(folder / JOURNAL)
     planned = header.stopped_at or header.planned
-    counted = tuple(episodes[index] for index in sorted(episodes) if index < planned)
+    identity = redact(header.identity)  # a run that an earlier version saved may hold secrets
+    counted = tuple(
+        dataclasses.replace(one, error=redact(one.error)) if one.error else one
+        for index, one in sorted(episodes.items())
+        if index < planned
+    )
     advisories = Advisories()
     for severity, message in header.advisories:
         advisories.add(message, severity=severity)
@@ -128,8 +145,11 @@ def load_run(out: str | os.PathLike[str]) -> RunResult:
         success_rule_declared=header.success_rule_declared,
         num_missing=planned - len(counted),
         until_width=header.until_width,
-        identity=header.identity,
+        identity=identity,
         fingerprint=header.fingerprint,
+        execution_horizon=header.execution_horizon,
+        shares=header.shares,
+        overruled=tuple(header.overruled),
     )
 
 

@@ -15,7 +15,7 @@ from types import CodeType, ModuleType
 from typing import NamedTuple
 
 from rlmesh._api.shipping.variables import namespace_of
-from rlmesh._provenance import is_installed
+from rlmesh._origin import is_installed
 
 _IMPORT = re.compile(rb"(?:^|[:;])[ \t]*(?:from +(\w+)|import +([\w., ]+))", re.MULTILINE)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
-from rlmesh._provenance import is_installed
+from rlmesh._origin import is_installed
 
 _FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9

@@ -25,7 +25,13 @@ from rlmesh._remote.openpi.codec import (
     websockets,
 )
 from rlmesh._remote.options import DialOptions, too_large
-from rlmesh._rlmesh import LostConnectionError, ProtocolException, RequestTimeoutError, with_trace
+from rlmesh._rlmesh import (
+    LostConnectionError,
+    PlayAgain,
+    ProtocolException,
+    RequestTimeoutError,
+    with_trace,
+)
 from rlmesh._run.tasks import on_spare_loop
 from rlmesh._secrets import redact
 from rlmesh.results.differences import differences, refuse_another
@@ -114,7 +120,8 @@ class OpenpiClient:
     async def _receive(self, connection: Any) -> Mapping[Any, Any]:
         if isinstance(data := await connection.recv(), str):
             cause = _exception_line(text := redact(data).strip())
-            raise RuntimeError(
+            kind = PlayAgain if f".{PlayAgain.__name__}: " in cause else RuntimeError  # from ours
+            raise kind(
                 with_trace(f"model error: {cause} ({self._address})", text * (text != cause))
             )
         try:

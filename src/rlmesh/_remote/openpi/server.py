@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import hmac
 import logging
-import math
 import socket
 import ssl
 import threading
@@ -225,7 +224,7 @@ class OpenpiEndpoint(Lifecycle):
         greeting = pack(
             {
                 PROVENANCE_KEY: dataclasses.asdict(provenance()),
-                TURNS_KEY: pairing.max_episodes < math.inf,
+                TURNS_KEY: pairing.takes_turns or pairing.watched,
             }
         )
 

@@ -1,0 +1,94 @@
+"""Where a piece of code comes from: the user's own files, or an installed package."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import re
+import sys
+import types
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+_LIBRARIES = (Path(os.__file__).parent, Path(__file__).parent)
+
+
+def definition_of(thing: Any) -> Any:
+    """The class or function where its code is."""
+    while isinstance(thing, functools.partial):
+        thing = thing.func
+    return thing if inspect.isclass(thing) or inspect.isroutine(thing) else type(thing)
+
+
+def module_name(name: object) -> str:
+    """Without the prefix that a user's file gets when its name is taken."""
+    return re.sub(r"^_rlmesh_\d+_", "", str(name))
+
+
+def qualified_name(thing: Any) -> str:
+    defined = definition_of(thing)
+    name = getattr(defined, "__qualname__", "").rpartition("<locals>.")[2]  # which pickling drops
+    return f"{module_name(getattr(defined, '__module__', ''))}:{name}"
+
+
+def package_of(instance: object) -> str:
+    """The top-level package that defines its class."""
+    return str(type(instance).__module__).partition(".")[0]
+
+
+def source_file(thing: Any) -> str | None:
+    try:
+        return inspect.getfile(inspect.unwrap(definition_of(thing)))
+    except (TypeError, OSError):  # it is compiled, or a class from a notebook
+        return None
+
+
+def is_installed(file: str) -> bool:
+    """As against being the user's own."""
+    parts = Path(file).parts
+    standard = Path(file).is_relative_to(_LIBRARIES[0])
+    return standard or "site-packages" in parts or "dist-packages" in parts
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users_file(file: str) -> bool:
+    ours = Path(file).is_relative_to(_LIBRARIES[1])
+    return not (ours or file.startswith("<frozen") or is_installed(file))
+
+
+def is_users(definition: type | types.FunctionType | types.ModuleType) -> bool:
+    """Whether the user wrote it, in a file, a script or a notebook."""
+    if isinstance(definition, types.FunctionType):
+        file, home = definition.__code__.co_filename, definition.__globals__.get("__file__")
+        # Libraries generate methods from text, as dataclasses does.
+        return is_users_file(home if file == "<string>" and isinstance(home, str) else file)
+    name = definition.__module__ if isinstance(definition, type) else definition.__name__
+    module = sys.modules.get(name) if isinstance(definition, type) else definition
+    members = getattr(module, "__dict__", {})
+    place = members.get("__file__") or next(iter(members.get("__path__") or ()), None)
+    return is_users_file(place) if isinstance(place, str) else name == "__main__"
+
+
+def own_classes(kind: type) -> list[type]:
+    """Those of a class and its ancestors that the user wrote."""
+    return [ancestor for ancestor in kind.__mro__ if is_users(ancestor)]
+
+
+def refers_to_package(things: Iterable[object], package: str) -> bool:
+    """Whether the modules that define them, or the user's modules that those use, import it."""
+    kinds = [definition_of(thing) for thing in things]
+    kinds = [one for kind in kinds for one in getattr(kind, "__mro__", [kind])]
+    unseen, seen = [str(getattr(kind, "__module__", "")) for kind in kinds], set[str]()
+    while unseen:
+        if (name := unseen.pop()) in seen:
+            continue
+        seen.add(name)
+        for value in list(getattr(sys.modules.get(name), "__dict__", {}).values()):
+            if isinstance(value, type | types.FunctionType | types.ModuleType):
+                home = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
+                if str(home).partition(".")[0] == package:
+                    return True
+                unseen += [home] * is_users(value)
+    return False
