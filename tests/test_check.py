@@ -136,7 +136,7 @@ def test_each_fault_of_an_env_is_reported_and_hides_no_other(check, walk):
         metadata = adapt.EnvTags({"x": adapt.ImageTag(adapt.IMAGE_PRIMARY)}, MOVE).to_metadata()
 
         def observe(self):
-            x, y = np.array([np.nan, 2 + np.random.random()]), np.zeros(3, np.float32)
+            x, y = np.array([np.nan, 2 + np.random.default_rng().random()]), np.zeros(3, np.float32)
             return {"cam": np.zeros((8, 8, 3), np.uint8), "x": x, "y": y}
 
         def step(self, action):
@@ -177,7 +177,7 @@ def test_chance_that_enters_after_the_reset_is_traced_to_its_step(check, walk):
     env = walk("""
         def step(self, action):
             observation, _, *rest = super().step(action)
-            return observation, np.random.random() * (self.t == 3), *rest
+            return observation, np.random.default_rng().random() * (self.t == 3), *rest
     """)
 
     assert "the reward differed at step 3" in check(env, status=1)["repeats"]["detail"]

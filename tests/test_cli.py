@@ -34,7 +34,7 @@ def test_json_is_the_result_alone(cli, write):
     done = cli("run", "random", env, "--episodes", 2, "--env-kwargs", '{"steps": 4}', "--json")
     result = json.loads(done.stdout)
     assert (result["mean_reward"], result["success_rate"]) == (2, 1)
-    assert rlmesh.EpisodeResult(**result["episodes"][1]).trial == 1
+    assert rlmesh.EpisodeResult(**result["episodes"][1]).index == 1
 
 
 @pytest.mark.parametrize("target", ["env.py", "env.py:make_env", "env:make_env", "env.py:built"])

@@ -13,10 +13,10 @@ from gymnasium import spaces
 import rlmesh.adapters as adapt
 from rlmesh._contract import EnvContract
 from rlmesh._core.meta import read_value
-from rlmesh._remote.auditor import Auditor
 from rlmesh._remote.schema import core_pb, spaces_pb
 from rlmesh._remote.space_codec import read_contract, write_space
 from rlmesh._remote.value_codec import meta_writer, value_codec
+from rlmesh._run.auditor import Auditor
 from rlmesh.adapters._view import View
 
 

@@ -27,6 +27,7 @@ from rigs import (
 
 import rlmesh
 import rlmesh.adapters as adapt
+from rlmesh._api.recipe import Recipe
 
 HAS_MODES = hasattr(gym.vector, "AutoresetMode")
 needs_modes = pytest.mark.skipif(not HAS_MODES, reason="Gymnasium 1.0 has one autoreset mode")
@@ -181,9 +182,9 @@ def test_an_env_that_rolls_its_own_lanes_is_scored_by_starts(run, place, mode):
 
     assert outcomes(result) == [
         (i, None, None, steps, steps / 2, True, False, steps > 2)
-        for i, steps in enumerate([1, 9, 1, 1])
+        for i, steps in enumerate([1, 9, 1, 9])
     ]
-    assert (len(watcher.steps), env.resets) == (12, 1)
+    assert (len(watcher.steps), env.resets) == (20, 1)
 
 
 @pytest.mark.parametrize(
@@ -273,8 +274,8 @@ def test_replicas_let_such_a_policy_use_every_lane(run, serve):
         outcomes(run(rlmesh.RemoteModel(serve(model, replicas=3).address), lanes, seeds=range(6)))
         == expected
     )
-    with pytest.raises(ValueError, match="from a class"):
-        run(rlmesh.Model(Counter()), lanes, replicas=3)
+    with pytest.raises(ValueError, match="plain function"):
+        run(idle(), lanes, replicas=3)
 
 
 def test_one_lanes_failure_ends_the_run_and_every_open_episode(run, serve, gate):
@@ -286,10 +287,13 @@ def test_one_lanes_failure_ends_the_run_and_every_open_episode(run, serve, gate)
 
     ended = []
     model = model_with(
-        predict=lambda self, obs, context: obs, on_episode_end=lambda self, id: ended.append(id)
+        predict=lambda self, obs, context: obs,
+        on_episode_end=lambda self, id: ended.append(id),
+        stateless=True,
     )
+    lanes = serve(Recipe(factory_of(lambda: Failing(gate)), num_envs=2))
     with pytest.raises(rlmesh.EnvironmentException, match="boom") as caught:
-        run(model, serve([Failing(gate), Failing(gate)]), seeds=range(9))
+        run(model, lanes, seeds=range(9))
     assert [e.seed for e in caught.value.partial_result.episodes] == [1, 2]
     assert caught.value.__notes__ == ["in episode 3 (seed 3), at step 0"]
     assert len(set(ended)) == len(ended) == 4

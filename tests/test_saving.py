@@ -9,7 +9,6 @@ import random
 import shutil
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -123,7 +122,7 @@ def test_damage_further_up_and_a_later_format_are_named(out):
     with pytest.raises(ValueError, match="line 2 of"):
         rlmesh.run(Stepper, Walks, seeds=SEEDS, out=out)
 
-    header.write_text(header.read_text().replace('"version": 1', '"version": 99'))
+    header.write_text(header.read_text().replace('"version": 2', '"version": 99'))
     with pytest.raises(ValueError, match="version 99, so upgrade"):
         rlmesh.RunResult.load(out)
 
@@ -182,21 +181,12 @@ def test_weights_that_change_unseen_are_caught_by_the_first_action(host, out):
     assert (contents(out), seen.started) == (before, [])
 
 
-def test_a_random_policy_or_start_resumes_on_its_identity_and_says_so(tmp_path):
+def test_a_random_policy_resumes_on_its_content(tmp_path):
     coin = random.Random(0)
     model = rlmesh.Model(lambda observation: np.array([coin.random() < 0.5], "f4"))
-    doubts = 0
     for trial in range(20):  # a coin often falls the other way twice
         begin(out := tmp_path / str(trial), model)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            doubts += bool(rlmesh.run(model, Walks, seeds=SEEDS, out=out).advisories)
-    assert doubts > 5
-
-    begin(out := tmp_path / "unseeded", seeds=None, episodes=6)
-    with pytest.warns(UserWarning, match="identity alone, as the env did not start"):
-        rlmesh.run(Stepper, Walks, episodes=6, out=out)
-    assert "identity alone" in str(rlmesh.RunResult.load(out))
+        assert rlmesh.run(model, Walks, seeds=SEEDS, out=out).num_episodes == len(SEEDS)
 
 
 def test_episodes_with_errors_are_played_again(out, faults):
@@ -321,6 +311,20 @@ def test_format_version_1_opens_and_resumes(tmp_path):
         resumed = play(tmp_path / "v1", failing=False)
     assert resumed["ramp"].episodes[0] == run.episodes[0]
     assert (resumed.num_episodes, resumed.num_errors) == (4, 0)
+
+
+@pytest.mark.filterwarnings("ignore:the run was resumed on other software")
+def test_format_version_2_opens_and_resumes(tmp_path):
+    from saved.v2_tasks import play
+
+    run = rlmesh.SuiteResult.load(SAVED / "v2")["given"]
+    assert (run.num_episodes, run.num_missing, run.execution_horizon) == (2, 2, 2)
+
+    with pytest.raises(ValueError, match="cannot resume"):
+        play(folder := shutil.copytree(SAVED / "v2", tmp_path / "v2"), gain=2)
+    resumed = play(folder)
+    assert resumed["given"].episodes[:2] == run.episodes
+    assert facts(resumed["given"]) == facts(play(tmp_path / "afresh")["given"])
 
 
 def with_goal(settings):

@@ -350,9 +350,10 @@ def test_whatever_fails_each_episode_is_counted_once(lanes, retries, troubles):
     evaluation, model = Evaluation(options, [seen], driver), model_target(Stepper, 1, driver)
 
     async def play():
-        ports = [(await env_target(Flaky(), options, driver).open(around))[0] for _ in range(lanes)]
+        envs = [env_target(Flaky(), options, driver) for _ in range(lanes)]
+        ports = [(await env.open(around))[0] for env in envs]
         fitted = await model.open(ports[0].contract, lanes, options, around)
-        pair = Pair(ports[0].contract, fitted, options, around, lambda: None, fitted.provenance)
+        pair = Pair(ports[0].contract, fitted, options, around, envs[0], driver)
         for sides in zip(ports, fitted.ports, strict=True):
             pair.add_lane(*sides, driver, None)
         await play_on(evaluation, pair, driver)

@@ -63,7 +63,9 @@ def test_an_env_of_one_framework_plays_a_model_of_another(place, module):
     other = rlmesh.jax if module is rlmesh.torch else rlmesh.torch
     factory = type("Factory", (module.EnvFactory,), {"make": lambda self: tensor_env(module)()})
     model = other.Model(lambda obs: obs["t"] + 1, spec=spec_of(t=adapt.State("x/time")))
-    assert outcomes(model.run(place(factory))) == [(0, None, 0, 3, 1.5, True, False, True)]
+    assert outcomes(model.run(place(factory), seeds=[3])) == [
+        (0, 3, None, 3, 1.5, True, False, True)
+    ]
 
 
 def test_a_session_speaks_its_envs_framework(module, serve):
@@ -89,15 +91,17 @@ def test_a_vector_handle_takes_and_gives_tensors(module, serve):
 def test_torch_shares_memory_on_the_cpu_and_takes_flipped_frames():
     class Flipped(Camera):
         def observe(self):
-            return super().observe() | {"cam": self.view["cam"][::-1]}
+            t = super().observe()["t"].copy()  # an array that the env kept would be copied
+            made.append(t.ctypes.data)
+            return self.view | {"t": t, "cam": self.view["cam"].copy()[::-1]}
 
-    env, pointers = Flipped(1), []
+    env, made, pointers = Flipped(1), [], []
     weight = torch.ones(1, requires_grad=True, dtype=torch.bfloat16)
     model = rlmesh.torch.Model(
         lambda obs: pointers.append(obs["t"].data_ptr()) or weight * 2, spec=rlmesh.NO_ADAPTER
     )
     model.run(env)
-    assert (pointers, env.actions) == ([env.view["t"].ctypes.data], [2])
+    assert (pointers, env.actions) == (made[:1], [2])
 
 
 def test_inputs_are_moved_to_the_device():

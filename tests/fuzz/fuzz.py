@@ -32,10 +32,10 @@ with atheris.instrument_imports(include=["rlmesh"], enable_loader_override=False
     from rlmesh._contract import EnvContract
     from rlmesh._core.link import Link, Waiter
     from rlmesh._core.meta import read_map, read_value
-    from rlmesh._remote.auditor import Auditor
     from rlmesh._remote.schema import POOL, core_pb, spaces_pb, table
     from rlmesh._remote.space_codec import read_contract, view_codecs, write_contract, write_space
     from rlmesh._remote.value_codec import Codecs, meta_writer, value_codec
+    from rlmesh._run.auditor import Auditor
     from rlmesh.adapters._view import View
 
 LIMIT = 1 << 20  # of a message; far below the cap on one allocation, so that amplification shows

@@ -131,6 +131,12 @@ def main():
     actors_end()
     print("PASSED a suite on placed replicas", flush=True)
 
+    launcher = rlmesh.Ray(model_resources={})
+    keywords = {"workers": 4, "launcher": launcher, "request_timeout_seconds": 60}
+    assert facts(rlmesh.run(Stepper, Walks, seeds=SEEDS, **keywords)) == alone(SEEDS)
+    actors_end()
+    print("PASSED a placed model with as many workers as CPUs", flush=True)
+
     nowhere = rlmesh.Ray(env_resources={"num_gpus": 1})
     with pytest.raises(TimeoutError, match="no room"):
         rlmesh.run(Stepper, Walks, workers=2, launcher=nowhere, request_timeout_seconds=2)

@@ -30,4 +30,4 @@ def test_runs_on_a_cluster_of_two_nodes_and_survives_losing_one():
         timeout=380,
     )
 
-    assert (done.returncode, done.stdout.count("PASSED")) == (0, 6), done.stdout + done.stderr
+    assert (done.returncode, done.stdout.count("PASSED")) == (0, 7), done.stdout + done.stderr
