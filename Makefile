@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUF ?= npx --yes @bufbuild/buf@1.76.0
 QUICK := $(addprefix --ignore tests/,sims frameworks peers ray screens soak) --numprocesses 3 --dist worksteal
-LINKLESS := $(addprefix --ignore tests/,adapters test_saving.py test_statistics.py)
+LINKLESS := $(addprefix --ignore tests/,adapters test_saving.py test_statistics.py \
+	$(patsubst %,trust/test_%.py,bigym_and_records evidence resuming_by_content secrets_redaction shipping))
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix src/rlmesh/_core/*.,pyx pxd h))
 
 .PHONY: demo test test-sims test-frameworks test-peers test-ray test-screens test-versions test-oldest test-newest soak fuzz lint format proto bench

@@ -117,6 +117,10 @@ def test_checkpoints_are_told_apart_by_their_weights_in_another_process(python, 
 
 def test_lanes_on_threads_each_get_their_own_torch_stream(serve):
     class Slow(Drift):
+        def reset(self, **keywords):
+            self.t = 0
+            return super().reset(**keywords)
+
         def draw(self):
             time.sleep(0.01)
             return torch.rand(1).item() if self.t > 1 else 0.5
