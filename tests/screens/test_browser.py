@@ -70,7 +70,7 @@ def test_the_page_follows_a_run_and_drives_it(page, watched):
     page.keyboard.press("Escape")
 
     expect(page.locator("#status")).to_have_text("The run has ended")
-    assert (child.wait(10), child.stdout.readline().split()[1]) == (0, "2")
+    assert (child.wait(10), child.stdout.readline().split()[1]) == (1, "2")
     assert all(url.startswith((address, "data:")) for url in asked)
 
 

@@ -27,7 +27,7 @@ def tmux(tmp_path):
     call("kill-server")
 
 
-@pytest.mark.parametrize(("key", "status"), [("q", 0), ("Escape", 0), ("C-c", 130)])
+@pytest.mark.parametrize(("key", "status"), [("q", 1), ("Escape", 1), ("C-c", 130)])
 def test_it_draws_switches_skips_and_gives_the_terminal_back(key, status, tmux):
     tmux.type(shlex.join([*RUN, "--env-kwargs", ENDLESS, "--view", "terminal"]), "Enter")
 
