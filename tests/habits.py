@@ -3,6 +3,7 @@
 import random
 from collections import deque
 from random import random as uniform_by_name
+from unittest import SkipTest
 
 import gymnasium as gym
 import numpy as np
@@ -138,4 +139,6 @@ def played(result):
 
 
 def lanes(count=3, kind=gym.vector.SyncVectorEnv, **keywords):
+    if not hasattr(gym.vector, "AutoresetMode"):
+        raise SkipTest("a vector env of Gymnasium 1.0 takes no seeds")
     return kind([lambda: Drift(**keywords)] * count)

@@ -33,6 +33,7 @@ def test_it_is_an_error_locally_and_through_a_served_view(run, place, host):
     assert seen == [0, 255]
 
 
+@pytest.mark.skipif(not hasattr(gym.vector, "AutoresetMode"), reason="seeds need reset_mask")
 def test_it_is_an_error_on_lanes_and_on_workers():
     lanes = gym.vector.SyncVectorEnv([lambda: Brightens(5)] * 2)
     lanes.metadata = lanes.metadata | Brightens.metadata

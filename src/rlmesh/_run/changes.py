@@ -77,6 +77,7 @@ def _survey(roots: Sequence[object]) -> tuple[list[object], list[Callable[[], An
                 continue
             holders.append(item)
             if isinstance(item, Iterator) and package_of(item) in ("builtins", "itertools"):
+                _position(item)  # asking for a generator's frame creates it
                 readers.append(partial(_position, item))
             unseen += gc.get_referents(item)
             unseen.append(attributes)
@@ -111,6 +112,8 @@ def _reader_of(item: Any) -> Callable[[], Any] | None:
 
 
 def _position(iterator: Iterator[Any]) -> object:
+    if (frame := getattr(iterator, "gi_frame", None)) is not None:  # a generator
+        return frame.f_lasti, [*map(id, frame.f_locals.values())]
     return repr(iterator), operator.length_hint(iterator)
 
 
