@@ -65,8 +65,9 @@ def test_an_object_that_does_not_change_overlaps(host):
 
 @pytest.mark.parametrize("policy", [Queue, Counting])
 def test_a_policy_with_state_takes_turns_and_the_result_says_so(policy, host):
+    env = lanes()
     with pytest.warns(UserWarning, match="take turns"):
-        result = rlmesh.run(host(rlmesh.Model(policy())), lanes(), seeds=SEEDS)
+        result = rlmesh.run(host(rlmesh.Model(policy())), env, seeds=SEEDS)
     assert any("stateless=True" in note for note in result.advisories)
     assert not overlapped(host(rlmesh.Model(policy())), lanes())
 
