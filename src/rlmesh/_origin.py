@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 _LIBRARIES = (Path(os.__file__).parent, Path(__file__).parent)
+_UNSTABLE_PARTS = re.compile(r"^_rlmesh_\d+_|^(rlmesh(?:\.[a-z]\w*)*)\._[\w.]+")
 
 
 def definition_of(thing: Any) -> Any:
@@ -23,8 +24,12 @@ def definition_of(thing: Any) -> Any:
 
 
 def module_name(name: object) -> str:
-    """Without the prefix that a user's file gets when its name is taken."""
-    return re.sub(r"^_rlmesh_\d+_", "", str(name))
+    """The name of a module as saved runs have it, which must not vary by process or by release.
+
+    A user's file loses the prefix that it gets when its name is taken. One of rlmesh's private
+    modules, whose contents may move, is named after the public package that holds it.
+    """
+    return _UNSTABLE_PARTS.sub(r"\1", str(name))
 
 
 def qualified_name(thing: Any) -> str:

@@ -301,3 +301,13 @@ def test_replay_finds_an_episodes_lane_and_its_seed(cli, write):
     for name in ("unseedable", "mixed")[: 1 + hasattr(gym.vector, "AutoresetMode")]:
         cli("run", "policy.py", f"env.py:{name}", "--episodes", "6", "--out", name)
         assert "Episode 5 reproduced" in cli("replay", name, "--episode", "5").stdout
+
+
+def test_moving_a_function_within_rlmesh_does_not_change_a_models_content(resume, monkeypatch):
+    def seeded(module):
+        monkeypatch.setattr(rlmesh.predict_seed, "__module__", module)
+        return holding(rlmesh.predict_seed)()
+
+    result = resume(lambda: seeded("rlmesh._here"), lambda: seeded("rlmesh._moved.there"))
+
+    assert result.num_episodes == len(SEEDS)

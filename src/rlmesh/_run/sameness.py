@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rlmesh._content.tree import Content, Node, changes, digest_of, hard_part
+from rlmesh._origin import module_name
 from rlmesh._provenance import Facts
 from rlmesh._secrets import redact
 from rlmesh.results.differences import brief, differences
@@ -43,9 +44,13 @@ def _is_changing(name: str, content: Content) -> bool:
 
 
 def _as_in_version_1(saved: Any, now: Any, name: str = "") -> Any:
-    """That version recorded fewer fields, and gave a run no seeds by default."""
+    """That version had fewer fields, no seeds by default, and rlmesh's private module names."""
     if name == "seeds" and (saved, now) == (None, DEFAULT_SEEDS):
         return None
+    if isinstance(saved, str) and module_name(saved) == now:
+        return saved
+    if isinstance(saved, list) and isinstance(now, list) and len(saved) == len(now):
+        return [*map(_as_in_version_1, saved, now)]
     if not (isinstance(saved, Mapping) and isinstance(now, Mapping)):
         return now
     kept = (key for key in now if key in saved or name == "wrappers")
