@@ -72,7 +72,7 @@ format: $(VENV)/.lint
 	$(BUF) format --write proto
 
 proto: $(VENV)/.test
-	$(BIN)/python -m grpc_tools.protoc -Iproto --include_imports -osrc/rlmesh/_remote/schema.binpb \
+	$(BIN)/python -m grpc_tools.protoc -Iproto --include_imports -osrc/rlmesh/_remote/wire/schema.binpb \
 		$(sort $(patsubst proto/%,%,$(shell find proto -name '*.proto')))
 
 bench: $(VENV)/.sims $(VENV)/.test $(VENV)/.screens

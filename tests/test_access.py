@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from rigs import Clock, idle
 
 import rlmesh
-from rlmesh._remote.schema import env_pb, model_pb
+from rlmesh._remote.wire.schema import env_pb, model_pb
 
 SERVICES = {"env": "rlmesh.env.v1.EnvService", "model": "rlmesh.model.v1.ModelService"}
 

@@ -11,7 +11,7 @@ from rigs import Camera, Clock, idle, spec_of, still
 
 import rlmesh
 import rlmesh.adapters as adapt
-from rlmesh._remote.schema import env_pb, model_pb
+from rlmesh._remote.wire.schema import env_pb, model_pb
 
 WALK = """
 import threading

@@ -18,9 +18,9 @@ from rigs import same
 
 import rlmesh
 from rlmesh._core.meta import read_map
-from rlmesh._remote.schema import DTYPES, FILES, env_pb, spaces_pb, table
-from rlmesh._remote.space_codec import read_space, write_space
-from rlmesh._remote.value_codec import meta_writer, value_codec
+from rlmesh._remote.wire.schema import DTYPES, FILES, env_pb, spaces_pb, table
+from rlmesh._remote.wire.space_codec import read_space, write_space
+from rlmesh._remote.wire.value_codec import meta_writer, value_codec
 
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, max_side=3)
 NUMBERS = st.sampled_from(list(DTYPES.values()))

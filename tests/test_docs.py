@@ -45,9 +45,11 @@ class Factory(rlmesh.EnvFactory):
 def serve_briefly(self, *arguments, **keywords):
     """`serve`, which is stopped as soon as it is ready."""
     with pytest.MonkeyPatch.context() as patch:
-        serve = rlmesh._api.server.Server._serve
+        serve = rlmesh._remote.server.server.Server._serve
         patch.setattr(
-            rlmesh._api.server.Server, "_serve", lambda s, _=None: serve(s, s._endpoint.stop)
+            rlmesh._remote.server.server.Server,
+            "_serve",
+            lambda s, _=None: serve(s, s._endpoint.stop),
         )
         self.serve(*(re.sub(r":\d+", ":0", one) for one in arguments), **keywords)
 

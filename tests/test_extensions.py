@@ -20,8 +20,8 @@ from rigs import MOVE, Clock, Watcher, fingerprint, idle, model_with, outcomes, 
 
 import rlmesh
 import rlmesh.adapters as adapt
-from rlmesh._remote.schema import core_pb, env_pb
-from rlmesh.adapters._view import View
+from rlmesh._remote.wire.schema import core_pb, env_pb
+from rlmesh.adapters._projection import ObservationProjection
 
 EXTENSIONS = ("SAME_HOST", "STEP_AHEAD", "VIEW")
 linux = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="the link needs Linux")
@@ -194,7 +194,7 @@ def test_a_views_pixels_are_those_that_its_version_stands_for():
         for side in (31, 100)
     ]
     frame = (np.arange(96 * 128 * 3) ** 2 % 251).astype(np.uint8).reshape(96, 128, 3)
-    frames = View(Studio, json.dumps({"leaves": [], "images": images}))(
+    frames = ObservationProjection(Studio, json.dumps({"leaves": [], "images": images}))(
         {"cameras": {"front": frame}}
     )
     assert (
@@ -216,7 +216,7 @@ def test_a_views_pixels_are_those_that_its_version_stands_for():
 )
 def test_a_view_that_is_malformed_or_names_code_is_refused(view):
     with pytest.raises(ValueError, match="view"):
-        View(Studio, view if isinstance(view, str) else json.dumps(view))
+        ObservationProjection(Studio, view if isinstance(view, str) else json.dumps(view))
 
 
 def shared_mappings(pid="self"):

@@ -17,8 +17,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from rigs import Camera, Clock, idle, spec_of, still
 
 import rlmesh
-from rlmesh._remote.schema import core_pb
-from rlmesh._remote.space_codec import read_contract
+from rlmesh._remote.wire.schema import core_pb
+from rlmesh._remote.wire.space_codec import read_contract
 
 TARGETS = {"env": "faults:Treacherous", "model": "faults:Unreliable"}
 DRIVERS = (

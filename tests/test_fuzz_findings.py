@@ -11,13 +11,13 @@ import pytest
 from gymnasium import spaces
 
 import rlmesh.adapters as adapt
-from rlmesh._contract import EnvContract
 from rlmesh._core.meta import read_value
-from rlmesh._remote.schema import core_pb, spaces_pb
-from rlmesh._remote.space_codec import read_contract, write_space
-from rlmesh._remote.value_codec import meta_writer, value_codec
-from rlmesh._run.auditor import Auditor
-from rlmesh.adapters._view import View
+from rlmesh._data.contract import EnvContract
+from rlmesh._envs.validator import ValueValidator
+from rlmesh._remote.wire.schema import core_pb, spaces_pb
+from rlmesh._remote.wire.space_codec import read_contract, write_space
+from rlmesh._remote.wire.value_codec import meta_writer, value_codec
+from rlmesh.adapters._projection import ObservationProjection
 
 
 def spec_of(space):
@@ -110,7 +110,7 @@ def test_claiming_many_rows_allocates_nothing_until_they_arrive():
 
 def test_a_large_batch_is_still_held_to_the_bounds_of_each_element():
     space = spaces.Box(np.float32([0, 5]), np.float32([1, 9]))
-    codec, auditor = codec_of(space, 2000), Auditor("strict")
+    codec, auditor = codec_of(space, 2000), ValueValidator("strict")
     batch = np.tile(np.float32([1, 7]), (2000, 1))
     assert (codec.decode(bytes(codec.encode(batch, True)), auditor.observed) == batch).all()
     batch[-1, 0] = 7
@@ -157,7 +157,7 @@ def test_a_duration_is_not_taken_for_a_discrete_value(value):
 def test_an_infinite_choice_of_a_one_of_is_refused():
     codec = codec_of(spaces.OneOf([spaces.Discrete(2)]))
     with pytest.raises(ValueError, match="form of its space"):
-        codec.decode(bytes(codec.encode((np.inf, 0), True)), Auditor("warn").observed)
+        codec.decode(bytes(codec.encode((np.inf, 0), True)), ValueValidator("warn").observed)
 
 
 @pytest.mark.parametrize("path", [[-1], [False], [0, 0]])
@@ -165,6 +165,8 @@ def test_a_view_names_each_leaf_in_one_way_only(path):
     tags = adapt.EnvTags((adapt.StateTag("x/a"),), adapt.Action(adapt.Actuator("x/b", 1)))
     space = spaces.Tuple([spaces.MultiDiscrete([2, 2])])
     contract = EnvContract(observation_space=space, metadata=tags.to_metadata())
-    assert len(View(contract, json.dumps({"leaves": [[0]], "images": []})).space) == 1
+    assert (
+        len(ObservationProjection(contract, json.dumps({"leaves": [[0]], "images": []})).space) == 1
+    )
     with pytest.raises(ValueError, match="view"):
-        View(contract, json.dumps({"leaves": [path], "images": []}))
+        ObservationProjection(contract, json.dumps({"leaves": [path], "images": []}))

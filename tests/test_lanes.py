@@ -27,7 +27,7 @@ from rigs import (
 
 import rlmesh
 import rlmesh.adapters as adapt
-from rlmesh._api.recipe import Recipe
+from rlmesh._envs.builder import EnvBuilder
 
 HAS_MODES = hasattr(gym.vector, "AutoresetMode")
 needs_modes = pytest.mark.skipif(not HAS_MODES, reason="Gymnasium 1.0 has one autoreset mode")
@@ -291,7 +291,7 @@ def test_one_lanes_failure_ends_the_run_and_every_open_episode(run, serve, gate)
         on_episode_end=lambda self, id: ended.append(id),
         stateless=True,
     )
-    lanes = serve(Recipe(factory_of(lambda: Failing(gate)), num_envs=2))
+    lanes = serve(EnvBuilder(factory_of(lambda: Failing(gate)), num_envs=2))
     with pytest.raises(rlmesh.EnvironmentException, match="boom") as caught:
         run(model, lanes, seeds=range(9))
     assert [e.seed for e in caught.value.partial_result.episodes] == [1, 2]

@@ -22,8 +22,8 @@ from rigs import RLMESH, Clock, idle
 from test_lanes import needs_modes
 
 import rlmesh
-from rlmesh._api.recipe import Recipe
-from rlmesh._values import digest
+from rlmesh._data.values import digest
+from rlmesh._envs.builder import EnvBuilder
 from rlmesh.results import store
 
 SEEDS = range(10)
@@ -338,7 +338,7 @@ def with_goal(settings):
         (lambda n: {"env": gym.wrappers.TimeLimit(Walk(), 50 + n)}, "max_episode_steps"),
         (
             lambda n: {
-                "env": Recipe(
+                "env": EnvBuilder(
                     SimpleNamespace(make=with_goal), {"settings": SimpleNamespace(goal=n)}
                 )
             },

@@ -22,16 +22,15 @@ from test_lanes import needs_modes
 
 import rlmesh
 import rlmesh.adapters as adapt
-from rlmesh._api.env_targets import env_target
-from rlmesh._api.model_targets import model_target
-from rlmesh._api.pair import Pair
+from rlmesh._episode.resources import LaneCounter, TaskResources
+from rlmesh._options import RunOptions
 from rlmesh._rlmesh import LostConnectionError
-from rlmesh._run.crowd import Crowd
-from rlmesh._run.driver import Driver
-from rlmesh._run.evaluation import Evaluation
-from rlmesh._run.options import RunOptions
-from rlmesh._run.ports import Surroundings
-from rlmesh._run.shift import conduct, play_on
+from rlmesh._runner.bound_task import BoundTask
+from rlmesh._runner.dispatcher import conduct, play_on
+from rlmesh._runner.task_run import TaskRun
+from rlmesh._runtime.driver import Driver
+from rlmesh._targets.envs import env_target
+from rlmesh._targets.models import model_target
 
 SEEDS = range(12)
 
@@ -216,7 +215,9 @@ def test_a_list_of_servers_shares_the_queue_and_outlives_one_of_them(
     run, spawn, faults, monkeypatch
 ):
     monkeypatch.setitem(
-        rlmesh._remote.options.DialOptions.__init__.__kwdefaults__, "connect_timeout_seconds", 0.5
+        rlmesh._remote.options.ConnectOptions.__init__.__kwdefaults__,
+        "connect_timeout_seconds",
+        0.5,
     )
     expected = alone(range(40))
     pause = '{"pause": 0.02}'
@@ -345,15 +346,15 @@ def test_whatever_fails_each_episode_is_counted_once(lanes, retries, troubles):
             return super().step(action)
 
     pending, seeds, seen = [one.split() for one in troubles], range(len(troubles)), Seen()
-    driver, around = Driver(), Surroundings(crowd=Crowd(survives_errors=True))
+    driver, around = Driver(), TaskResources(crowd=LaneCounter(survives_errors=True))
     options = RunOptions(seeds=seeds, retries=retries, on_error="record")
-    evaluation, model = Evaluation(options, [seen], driver), model_target(Stepper, 1, driver)
+    evaluation, model = TaskRun(options, [seen], driver), model_target(Stepper, 1, driver)
 
     async def play():
         envs = [env_target(Flaky(), options, driver) for _ in range(lanes)]
         ports = [(await env.open(around))[0] for env in envs]
         fitted = await model.open(ports[0].contract, lanes, options, around)
-        pair = Pair(ports[0].contract, fitted, options, around, envs[0], driver)
+        pair = BoundTask(ports[0].contract, fitted, options, around, envs[0], driver)
         for sides in zip(ports, fitted.ports, strict=True):
             pair.add_lane(*sides, driver, None)
         await play_on(evaluation, pair, driver)

@@ -1,25 +1,30 @@
 from . import adapters, bench, numpy, params, spaces
 from ._api.describe import DESCRIBE_SCHEMA_VERSION, describe, describe_json
-from ._api.entry import run, run_async, session
 from ._api.env_factory import EnvFactory
-from ._api.env_server import EnvServer
 from ._api.model import Model, RemoteModel
-from ._api.model_core import NO_ADAPTER, RANDOM_SAMPLE
-from ._api.model_server import ModelServer
 from ._api.remote_env import RemoteEnv, RemoteVectorEnv
+from ._api.run import run, run_async, session
 from ._api.session import Session
 from ._api.suite import Task, run_suite, run_suite_async
-from ._contract import ENV_RESET_OPTIONS_KEY, EnvContract, current_workflow_edition, trial_index
-from ._metadata import sanitize_metadata
+from ._data.contract import (
+    ENV_RESET_OPTIONS_KEY,
+    EnvContract,
+    current_workflow_edition,
+    trial_index,
+)
+from ._data.metadata import sanitize_metadata
+from ._models.core import NO_ADAPTER, RANDOM_SAMPLE
+from ._options import Ray
+from ._random_streams import predict_seed
 from ._remote.options import ServeOptions
+from ._remote.server.env_server import EnvServer
+from ._remote.server.model_server import ModelServer
 from ._rlmesh import Cancelled, EnvironmentException, ProtocolException, RLMeshException
-from ._run.cancel import CancelToken
-from ._run.hooks import FrameSources, RunContext, RunHooks, StepEvent
-from ._run.methods import predict_seed
-from ._run.options import Ray
-from ._run.view import View
+from ._runtime.driver import CancelToken
 from ._version import __version__
+from ._watch.hooks import FrameSources, RunContext, RunHooks, StepEvent
 from ._watch.recorder import Recorder
+from ._watch.view import View
 from .adapters import AdapterResolutionError, ObservationRoles, Reader
 from .params import Param, ParamSpec, Variant, Vector
 from .results import (

@@ -24,15 +24,15 @@ class Cancelled(RLMeshException):
     """The session's CancelToken was cancelled."""
 
 
-class Outage(Exception):
+class RetryableError(Exception):
     """The fault is neither the env's nor the policy's own, so `retries` may play it again."""
 
 
-class LostConnectionError(Outage, ConnectionError):
+class LostConnectionError(RetryableError, ConnectionError):
     """A server or a worker cannot be reached, or has gone."""
 
 
-class RequestTimeoutError(Outage, TimeoutError):
+class RequestTimeoutError(RetryableError, TimeoutError):
     """A server or a worker has not answered in time."""
 
 

@@ -1,7 +1,7 @@
 """The classes whose arrays are torch's. On the CPU they share NumPy's memory where they can."""
 
 from rlmesh import numpy as _numpy
-from rlmesh._frameworks import require as _require
+from rlmesh._data.frameworks import require as _require
 
 __all__ = ["EnvFactory", "Model", "RemoteEnv", "RemoteModel", "RemoteVectorEnv"]
 

@@ -29,14 +29,19 @@ from gymnasium.vector.utils import batch_space
 
 with atheris.instrument_imports(include=["rlmesh"], enable_loader_override=False):
     import rlmesh.adapters as adapt
-    from rlmesh._contract import EnvContract
     from rlmesh._core.link import Link, Waiter
     from rlmesh._core.meta import read_map, read_value
-    from rlmesh._remote.schema import POOL, core_pb, spaces_pb, table
-    from rlmesh._remote.space_codec import read_contract, view_codecs, write_contract, write_space
-    from rlmesh._remote.value_codec import Codecs, meta_writer, value_codec
-    from rlmesh._run.auditor import Auditor
-    from rlmesh.adapters._view import View
+    from rlmesh._data.contract import EnvContract
+    from rlmesh._envs.validator import ValueValidator
+    from rlmesh._remote.wire.schema import POOL, core_pb, spaces_pb, table
+    from rlmesh._remote.wire.space_codec import (
+        read_contract,
+        view_codecs,
+        write_contract,
+        write_space,
+    )
+    from rlmesh._remote.wire.value_codec import Codecs, meta_writer, value_codec
+    from rlmesh.adapters._projection import ObservationProjection
 
 LIMIT = 1 << 20  # of a message; far below the cap on one allocation, so that amplification shows
 EDGES = [0, 1, 2, 3, 33, 64, 65, 255, 4096, 1 << 16, 1 << 20, 2**31 - 1, 2**32, 2**62, 2**63 - 1]
@@ -195,7 +200,7 @@ class Messages:
             if pick < len(self.names):
                 table(self.names[pick]).decode(data[1:])
                 return
-            codec, auditor = self.codecs[pick - len(self.names)][2], Auditor("warn")
+            codec, auditor = self.codecs[pick - len(self.names)][2], ValueValidator("warn")
             codec.decode(data[1:], auditor.observed)
             codec.decode(data[1:], auditor.commanded)
 
@@ -309,7 +314,7 @@ class Adapters:
             tags = adapt.EnvTags.from_json(texts.get("tags", ""))
             if "view" in texts:
                 contract = EnvContract(observation_space=self.space, metadata=tags.to_metadata())
-                view_codecs(View(contract, texts["view"]))
+                view_codecs(ObservationProjection(contract, texts["view"]))
             else:
                 spec = adapt.ModelSpec.from_json(texts.get("spec", ""))
                 adapt.resolve(tags, self.space, box(4), spec)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from rigs import Gated
 
-from rlmesh._remote.schema import env_pb
+from rlmesh._remote.wire.schema import env_pb
 
 STEP = {"action": {"leaves": [np.float32(2).tobytes()]}}
 

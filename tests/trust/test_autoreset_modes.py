@@ -10,8 +10,8 @@ from gymnasium import spaces
 from rigs import Clock, factory_of, idle
 
 import rlmesh
-from rlmesh._cli.check_autoreset import judge_autoreset
-from rlmesh._env import Env
+from rlmesh._check.autoreset import judge_autoreset
+from rlmesh._envs.env import Env
 
 MODES = ["next_step", "same_step", "disabled"]
 
@@ -94,7 +94,7 @@ def test_a_mode_that_contradicts_the_envs_own_is_refused(place):
 
 
 def test_the_keyword_overrules_a_server_without_our_extensions(serve, monkeypatch):
-    monkeypatch.setattr("rlmesh._remote.env_client._OFFERS", frozenset())
+    monkeypatch.setattr("rlmesh._remote.client.env_client._OFFERS", frozenset())
     env = Lanes("same_step")
     env.metadata = {"autoreset_mode": "NextStep"}
     result = rlmesh.run(idle(), serve(env).address, episodes=12, autoreset="same_step")

@@ -11,7 +11,7 @@ from habits import Counting, Drift, Drifts, Late, Queue, Stateless, lanes, plain
 from rigs import Watcher
 
 import rlmesh
-from rlmesh._run.changes import ChangeDetector
+from rlmesh._models.changes import ChangeDetector
 
 SEEDS = range(7)
 pytestmark = pytest.mark.filterwarnings("ignore:episodes take turns")

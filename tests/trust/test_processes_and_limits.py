@@ -15,7 +15,7 @@ from films import frames_of
 from rigs import RLMESH
 
 import rlmesh
-from rlmesh._run import machine
+from rlmesh._runtime import machine
 from rlmesh.results import lock
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")

@@ -236,7 +236,7 @@ def test_a_project_keeps_an_unpicklable_object_only_while_it_is_as_imported(proj
 
 
 def test_large_data_travels_only_if_the_env_uses_it(project):
-    from rlmesh._api.shipping.packing import pack
+    from rlmesh.launchers._shipping.packing import pack
 
     mine = project("import numpy as np\nWEIGHTS = None\ndef pay(): return 1")
     mine.WEIGHTS = mine.np.ones(2_000_000)

@@ -11,8 +11,8 @@ from gymnasium import spaces
 from rigs import Camera, Clock, factory_of, idle
 
 import rlmesh
-from rlmesh._env import Env
-from rlmesh._remote.space_codec import write_contract
+from rlmesh._envs.env import Env
+from rlmesh._remote.wire.space_codec import write_contract
 
 REFUSED = (ValueError, rlmesh.EnvironmentException)
 

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from rlmesh._api.model_core import ModelCore, methods_of, overridden
-from rlmesh._api.recipe import Recipe, is_factory
-from rlmesh._contract import EDITIONS, current_workflow_edition, space_to_dict
-from rlmesh._metadata import sanitize
-from rlmesh._run.methods import NAMES
+from rlmesh._data.contract import EDITIONS, current_workflow_edition, space_to_dict
+from rlmesh._data.metadata import sanitize
+from rlmesh._envs.builder import EnvBuilder, is_factory
+from rlmesh._models.core import ModelCore, methods_of, overridden
+from rlmesh._models.methods import NAMES
 from rlmesh._secrets import redact
 from rlmesh._version import runtime_versions
 from rlmesh.adapters import ENV_METADATA_KEY, ModelSpec
@@ -136,7 +136,7 @@ def _env(obj: Any, make: Callable[..., Any], variants: dict[str, Any]) -> dict[s
         offers |= variants["catalog"][0]["params"]
     required = [name for name, p in keywords_of(make).items() if p.default is p.empty]
     factory = obj if is_factory(obj) else SimpleNamespace(make=obj)
-    env = Recipe(factory, {name: offers[name] for name in required if name in offers}).build()
+    env = EnvBuilder(factory, {name: offers[name] for name in required if name in offers}).build()
     env.destroy()
     return {
         "env_tags": env.contract.metadata.get(ENV_METADATA_KEY),

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from rlmesh._api.describe import describe
-from rlmesh._api.env_server import EnvServer
-from rlmesh._api.factory import FactoryCore
-from rlmesh._api.recipe import Recipe
-from rlmesh._contract import choose_edition
+from rlmesh._data.contract import choose_edition
+from rlmesh._envs.builder import EnvBuilder
+from rlmesh._envs.factory import FactoryCore
 from rlmesh._remote.options import ServeOptions
+from rlmesh._remote.server.env_server import EnvServer
 
 
 class EnvFactory(FactoryCore):
@@ -41,9 +41,9 @@ class EnvFactory(FactoryCore):
         choose_edition(
             workflow_edition, (options or ServeOptions()).workflow_edition, self.workflow_edition
         )
-        recipe = Recipe(self, make_kwargs, num_envs, vectorization_mode, served_here=True)
+        builder = EnvBuilder(self, make_kwargs, num_envs, vectorization_mode, served_here=True)
         server = EnvServer(
-            recipe,
+            builder,
             address,
             options=options,
             framework=framework,

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from rlmesh._api import entry
 from rlmesh._api.describe import describe
 from rlmesh._api.keywords import after_two
-from rlmesh._api.model_core import ModelCore, inherited, methods_of
-from rlmesh._api.model_server import ModelServer
-from rlmesh._api.remote_model import RemoteModelCore
+from rlmesh._api.run import run, run_async, session
 from rlmesh._api.session import Session
-from rlmesh._frameworks import Framework, to_numpy
+from rlmesh._data.frameworks import Framework, to_numpy
+from rlmesh._data.values import map_leaves
+from rlmesh._models.core import ModelCore, inherited, methods_of
+from rlmesh._models.methods import choose
+from rlmesh._models.rows import split_rows, stack_rows
+from rlmesh._options import RunOptions, SessionOptions
+from rlmesh._remote.client.handles import RemoteModelCore
 from rlmesh._remote.options import ServeOptions
-from rlmesh._run.methods import choose
-from rlmesh._run.options import RunOptions, SessionOptions
-from rlmesh._run.rows import split_rows, stack_rows
-from rlmesh._values import map_leaves
+from rlmesh._remote.server.model_server import ModelServer
 from rlmesh.results import RunResult
 
 
@@ -24,16 +24,16 @@ class _Evaluable:
     @after_two(RunOptions)
     def run(self, env_or_address: Any, **options: Any) -> RunResult:
         """Evaluate this model. See `rlmesh.run`."""
-        return entry.run(self, env_or_address, **options)
+        return run(self, env_or_address, **options)
 
     @after_two(RunOptions)
     async def run_async(self, env_or_address: Any, **options: Any) -> RunResult:
-        return await entry.run_async(self, env_or_address, **options)
+        return await run_async(self, env_or_address, **options)
 
     @after_two(SessionOptions)
     def session(self, env_or_address: Any, **options: Any) -> Session:
         """Pair this model with an env. See `rlmesh.session`."""
-        return entry.session(self, env_or_address, **options)
+        return session(self, env_or_address, **options)
 
 
 class RemoteModel(RemoteModelCore, _Evaluable):

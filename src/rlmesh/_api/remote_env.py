@@ -7,17 +7,17 @@ from typing import Any
 import gymnasium
 from gymnasium.vector.utils import batch_space
 
-from rlmesh._api.handle import EnvHandle
-from rlmesh._contract import EnvContract
-from rlmesh._run.options import as_seed
-from rlmesh._run.ports import Episode
+from rlmesh._data.arguments import as_seed
+from rlmesh._data.contract import EnvContract
+from rlmesh._episode.ports import Episode
+from rlmesh._remote.client.handles import EnvHandle
 
 
 class RemoteEnv(EnvHandle, gymnasium.Env[Any, Any]):  # type: ignore[misc]
     """One served env. It makes one call at a time, and each call has an `_async` twin."""
 
     def _adopt(self, contract: EnvContract) -> None:
-        from rlmesh._remote.env_ports import ServedLane
+        from rlmesh._remote.client.env_ports import ServedLane
 
         if contract.num_envs != 1:
             raise ValueError(
@@ -42,7 +42,7 @@ class RemoteVectorEnv(EnvHandle, gymnasium.vector.VectorEnv[Any, Any, Any]):
     """A served vector env, or served lanes. Those restart only by `options={"reset_mask": ...}`."""
 
     def _adopt(self, contract: EnvContract) -> None:
-        from rlmesh._remote.env_ports import ServedBatch
+        from rlmesh._remote.client.env_ports import ServedBatch
 
         if contract.num_envs == 1:
             raise ValueError(f"Endpoint {self.address} serves one environment; use RemoteEnv")

@@ -8,19 +8,19 @@ import warnings
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from rlmesh._api.env_targets import env_target
 from rlmesh._api.keywords import after_one
-from rlmesh._api.model_targets import model_target
-from rlmesh._api.pair import Pair, connect
-from rlmesh._api.stage import Stage
-from rlmesh._contract import EnvContract
-from rlmesh._run.cancel import CancelToken
-from rlmesh._run.driver import Driver
-from rlmesh._run.evaluation import Evaluation
-from rlmesh._run.hooks import FrameSources, RunContext
-from rlmesh._run.lane import Rules
-from rlmesh._run.options import PlayOptions, SessionOptions, as_seed, whole_number
-from rlmesh._run.shift import conduct, play_on
+from rlmesh._data.arguments import as_seed, whole_number
+from rlmesh._data.contract import EnvContract
+from rlmesh._episode.lane import EpisodeRules
+from rlmesh._options import PlayOptions, SessionOptions
+from rlmesh._runner.bound_task import BoundTask, connect
+from rlmesh._runner.dispatcher import conduct, play_on
+from rlmesh._runner.resources import RunResources
+from rlmesh._runner.task_run import TaskRun
+from rlmesh._runtime.driver import CancelToken, Driver
+from rlmesh._targets.envs import env_target
+from rlmesh._targets.models import model_target
+from rlmesh._watch.hooks import FrameSources, RunContext
 from rlmesh.adapters import ObservationRoles, Reader, ReadItem
 from rlmesh.results import RunResult
 
@@ -46,8 +46,8 @@ class Session:
         self._driver = Driver(self._token)
         self._model = model_target(model, 1, self._driver)
         self._env = env_target(env, options, self._driver)
-        self._pair: Pair | None = None
-        self._options, self._stage = options, Stage(options, self._driver)
+        self._pair: BoundTask | None = None
+        self._options, self._stage = options, RunResources(options, self._driver)
         self._closed = False
 
     def reset(self, seed: int | None = None, trial_index: int | None = None) -> tuple[Any, Any]:
@@ -185,17 +185,17 @@ class Session:
     def _leaving(self, error: BaseException | None) -> contextlib.AbstractContextManager[None]:
         """An error in closing must not hide the one that is already on its way out."""
         if not isinstance(error, Exception | None):
-            self._driver.hurry()
+            self._driver.start_cleanup_deadline()
         return contextlib.nullcontext() if error is None else contextlib.suppress(Exception)
 
-    def _connected(self) -> Pair:
+    def _connected(self) -> BoundTask:
         # Not through the driver once connected: hooks ask while it is busy.
         return self._pair or self._driver.run(self._connect())
 
-    async def _connected_async(self) -> Pair:
+    async def _connected_async(self) -> BoundTask:
         return self._pair or await self._driver.run_async(self._connect())
 
-    async def _connect(self) -> Pair:
+    async def _connect(self) -> BoundTask:
         if self._closed:
             raise _closed_error()
         if self._pair is None:
@@ -221,7 +221,7 @@ class Session:
         (hooks,) = self._stage.hooks_for([options])
         if self._stage.viewer is not None:
             self._stage.viewer.quitting = False
-        evaluation = Evaluation(options, hooks, self._driver, session=self)
+        evaluation = TaskRun(options, hooks, self._driver, session=self)
 
         async def play() -> None:
             await evaluation.open()
@@ -239,13 +239,13 @@ class Session:
             return
         pair, self._pair, self._closed = self._pair, None, True
         steps = [self._model.close, self._env.close]
-        if error := await self._driver.tidy(
+        if error := await self._driver.clean_up(
             [self._stage.close_viewer, *(lane.end for lane in (pair.lanes if pair else ())), *steps]
         ):
             raise error
 
 
-async def _reset(pair: Pair, seed: int | None, trial: int | None) -> tuple[Any, Any]:
+async def _reset(pair: BoundTask, seed: int | None, trial: int | None) -> tuple[Any, Any]:
     if trial is not None:
         trial = whole_number("trial_index", trial, 0)
         if not pair.contract.wants_trial_index:
@@ -256,15 +256,15 @@ async def _reset(pair: Pair, seed: int | None, trial: int | None) -> tuple[Any, 
             )
     if pair.viewer is not None:
         pair.viewer.quitting = False  # the loop is the caller's, so its key ends only an episode
-    observation, info = await pair.lanes[0].reset(as_seed(seed), trial, Rules())
+    observation, info = await pair.lanes[0].reset(as_seed(seed), trial, EpisodeRules())
     return pair.shown(observation), info
 
 
-async def _predict(pair: Pair, observation: Any) -> Any:
+async def _predict(pair: BoundTask, observation: Any) -> Any:
     return pair.shown(await pair.lanes[0].predict(pair.taken(observation)))
 
 
-async def _step(pair: Pair, action: Any) -> Step:
+async def _step(pair: BoundTask, action: Any) -> Step:
     observation, reward, terminated, truncated, info = await pair.lanes[0].step(pair.taken(action))
     if terminated or truncated:
         pair.lanes[0].rest()

@@ -7,14 +7,14 @@ from collections.abc import Coroutine, Mapping
 from functools import partial
 from typing import Any
 
-from rlmesh._api.campaign import Campaign
 from rlmesh._api.describe import variants_of
 from rlmesh._api.keywords import after_two
-from rlmesh._api.lookup import named_env
-from rlmesh._api.recipe import is_factory
+from rlmesh._envs.builder import is_factory
+from rlmesh._options import RunOptions, overridden_keywords
 from rlmesh._rlmesh import add_note, unknown_name
-from rlmesh._run.driver import Driver
-from rlmesh._run.options import RunOptions, overridden_keywords
+from rlmesh._runner.runner import Runner
+from rlmesh._runtime.driver import Driver
+from rlmesh._targets.lookup import named_env
 from rlmesh.results import SuiteResult
 
 TASK_OPTIONS = (
@@ -73,7 +73,7 @@ def _prepare(
         except (TypeError, ValueError) as error:
             add_note(error, f"in the task {name!r}")
             raise
-    campaign = Campaign(model, planned, options)
+    campaign = Runner(model, planned, options)
 
     def outcome() -> SuiteResult:
         return SuiteResult({str(one.name): one.result for one in campaign.evaluations})
@@ -82,8 +82,8 @@ def _prepare(
         from rlmesh.results.journal import SuiteFolder  # msgspec is imported only for a saved run
 
         counts = {name: own.count for name, (_, own) in planned.items()}
-        folder = await campaign.driver.aside(SuiteFolder, options.out, counts)
-        campaign.at_the_end(lambda: campaign.driver.aside(folder.close))
+        folder = await campaign.driver.to_thread(SuiteFolder, options.out, counts)
+        campaign.at_the_end(lambda: campaign.driver.to_thread(folder.close))
         for name, (_, own) in planned.items():
             own.out = folder.tasks[name]
 

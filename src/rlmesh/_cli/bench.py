@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from rlmesh._api.lookup import member
 from rlmesh._cli.flags import playing_flags, run_keywords
 from rlmesh._cli.playing import prepare_to_play, require_finished, saving
 from rlmesh._cli.targets import json_object
+from rlmesh._targets.lookup import member
 from rlmesh.results import RunResult
 from rlmesh.results.text import percent_range, printable
 

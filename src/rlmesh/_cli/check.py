@@ -9,11 +9,11 @@ from typing import Any
 
 import click
 
-from rlmesh._api.lookup import is_address
-from rlmesh._autoreset import KEYWORDS
+from rlmesh._check.findings import Report, Verdict
 from rlmesh._cli.stdout import stdout_aside
 from rlmesh._cli.targets import json_object, load_env, parse_address
-from rlmesh._remote.conformance.findings import Report, Verdict
+from rlmesh._envs.autoreset import KEYWORDS
+from rlmesh._targets.lookup import is_address
 from rlmesh.results.text import printable
 
 _COLOURS: dict[Verdict, str | None] = {
@@ -102,9 +102,9 @@ def check(
       rlmesh check env.py --model policy.py
       rlmesh check 127.0.0.1:5555 --json
     """
+    from rlmesh._check.checker import Checker
+    from rlmesh._check.episodes import Caps  # a local run never imports grpc
     from rlmesh._cli import one_line  # which imports this module
-    from rlmesh._cli.check_episodes import Caps  # a local run never imports grpc
-    from rlmesh._cli.check_target import Checker
 
     if model_kwargs and (model is None or is_address(model)):
         raise click.UsageError("--model-kwargs needs a local --model")

@@ -11,21 +11,22 @@ import gymnasium
 
 from rlmesh._api.describe import DESCRIBE_SCHEMA_VERSION
 from rlmesh._api.describe import describe as describe_object
-from rlmesh._api.lookup import find, is_address
 from rlmesh._cli.stdout import stdout_aside
 from rlmesh._cli.targets import parse_address
-from rlmesh._env import core_of, is_env
-from rlmesh._metadata import sanitize
+from rlmesh._data.metadata import sanitize
+from rlmesh._envs.env import is_env
+from rlmesh._envs.wrappers import core_of
 from rlmesh._remote.address import Address
-from rlmesh._remote.options import DialOptions
+from rlmesh._remote.options import ConnectOptions
+from rlmesh._targets.lookup import find, is_address
 
 
 def _of_server(address: str) -> dict[str, Any]:
-    from rlmesh._remote.conformance.contract_rules import contract_in  # these import grpc
-    from rlmesh._remote.conformance.either_service import introduction, require_compatible
-    from rlmesh._remote.conformance.peer import Peer
+    from rlmesh._check.contract_rules import contract_in  # these import grpc
+    from rlmesh._check.either_service import introduction, require_compatible
+    from rlmesh._check.peer import Peer
 
-    with contextlib.closing(Peer(Address.parse(address), DialOptions())) as peer:
+    with contextlib.closing(Peer(Address.parse(address), ConnectOptions())) as peer:
         require_compatible(hello := peer.handshake())
     description = {"schema_version": DESCRIBE_SCHEMA_VERSION} | introduction(peer, hello)
     if peer.kind == "env":

@@ -10,7 +10,7 @@ import click
 
 from rlmesh._cli.seeds import parse_seeds
 from rlmesh._cli.targets import json_object
-from rlmesh._run.options import Ray, RunOptions, overridden_keywords
+from rlmesh._options import Ray, RunOptions, overridden_keywords
 
 F = TypeVar("F", bound=Callable[..., Any])
 

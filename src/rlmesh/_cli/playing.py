@@ -19,7 +19,7 @@ import click
 from rlmesh._cli.recall import Reminder
 from rlmesh._cli.stdout import stdout_aside
 from rlmesh._cli.targets import load_model
-from rlmesh._run.forks import restorers
+from rlmesh._runtime.forks import restorers
 from rlmesh._secrets import redact
 from rlmesh.results import RunResult, SuiteResult
 from rlmesh.results.files import file_name

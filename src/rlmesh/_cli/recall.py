@@ -16,8 +16,8 @@ from typing import Any
 
 import click
 
-from rlmesh._run.hooks import RunContext, RunHooks
 from rlmesh._secrets import REDACTED, redact
+from rlmesh._watch.hooks import RunContext, RunHooks
 from rlmesh.results import EpisodeResult
 from rlmesh.results.files import write_whole
 from rlmesh.results.text import printable

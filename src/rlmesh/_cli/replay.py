@@ -13,16 +13,16 @@ from typing import Any
 
 import click
 
-from rlmesh._api import entry
+from rlmesh._api.run import run as evaluate
 from rlmesh._cli.compare import SAVED
 from rlmesh._cli.playing import prepare_to_play
 from rlmesh._cli.recall import recall, with_secrets
 from rlmesh._cli.targets import json_object, load_env, load_model
+from rlmesh._options import seed_in_identity
 from rlmesh._rlmesh import unknown_name
-from rlmesh._run.hooks import RunHooks, StepEvent
-from rlmesh._run.options import seed_in_identity
-from rlmesh._run.view import as_view
 from rlmesh._secrets import redact, remember
+from rlmesh._watch.hooks import RunHooks, StepEvent
+from rlmesh._watch.view import as_view
 from rlmesh.results import EpisodeResult, RunResult, SuiteResult
 from rlmesh.results.differences import brief, differences
 from rlmesh.results.text import printable
@@ -60,9 +60,9 @@ def _saved(folder: Path, task: str | None, index: int) -> tuple[RunResult, Episo
 
 
 def _env_of_task(word: str, task: str, keywords: dict[str, Any]) -> Any:
-    from rlmesh._api.lookup import named_env
     from rlmesh._api.suite import tasks_of
     from rlmesh._cli.suite import load_tasks
+    from rlmesh._targets.lookup import named_env
 
     if task not in (tasks := tasks_of(load_tasks(word)[0])):
         raise click.UsageError(f"{word} no longer has the task {task!r}")
@@ -152,7 +152,7 @@ def replay(
     # An env that takes no seed may still draw from the global generators, which follow the run's.
     seed = seed_in_identity(run.identity["seeds"], was.index) if was.seed is None else was.seed
     lane = was.index % run.shares  # to reach its lane, an episode is played on each before it
-    again = entry.run(
+    again = evaluate(
         loaded["model"],
         loaded["env"],
         seeds=[seed] * (lane + 1),

@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from rlmesh._api import entry
+from rlmesh._api.run import run as evaluate
 from rlmesh._cli.flags import episode_flags, playing_flags, run_keywords
 from rlmesh._cli.playing import play_and_show
 from rlmesh._cli.targets import json_object, load_env
-from rlmesh._env import is_env
+from rlmesh._envs.env import is_env
 
 
 @click.command()
@@ -47,4 +47,4 @@ def run(
         return target, keywords | {"close_env": is_env(target)}
 
     words = {"model": model, "model_kwargs": model_kwargs, "env": env, "env_kwargs": env_kwargs}
-    play_and_show(entry.run, words, load, as_json=as_json)
+    play_and_show(evaluate, words, load, as_json=as_json)

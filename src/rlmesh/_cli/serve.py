@@ -10,16 +10,16 @@ from typing import Any, Literal, TypeVar
 
 import click
 
-from rlmesh._api.env_server import EnvServer
-from rlmesh._api.lookup import as_env, find
-from rlmesh._api.model_server import ModelServer
-from rlmesh._api.recipe import Recipe
-from rlmesh._autoreset import KEYWORDS
 from rlmesh._cli.targets import as_model, json_object
-from rlmesh._env import is_env
-from rlmesh._frameworks import FRAMEWORKS
+from rlmesh._data.frameworks import FRAMEWORKS
+from rlmesh._envs.autoreset import KEYWORDS
+from rlmesh._envs.builder import EnvBuilder
+from rlmesh._envs.env import is_env
 from rlmesh._remote.address import Address
 from rlmesh._remote.options import DEFAULT_MESSAGE_BYTES, ServeOptions, ambient_token
+from rlmesh._remote.server.env_server import EnvServer
+from rlmesh._remote.server.model_server import ModelServer
+from rlmesh._targets.lookup import as_env, find
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -148,7 +148,7 @@ def serve(
     if device and (framework or getattr(env, "_rlmesh_framework", "numpy")) == "numpy":
         raise click.UsageError("--device requires --framework torch or jax")
     if not is_env(env):
-        env = Recipe(env, keywords, num_envs, vectorization_mode, served_here=True)
+        env = EnvBuilder(env, keywords, num_envs, vectorization_mode, served_here=True)
     server = EnvServer(
         env, address, options=options, framework=framework, device=device, autoreset=autoreset
     )
@@ -158,7 +158,7 @@ def serve(
 def _settings(
     address: str | None, host: str | None, port: int | None, token_file: Path | None, **flags: Any
 ) -> tuple[str, ServeOptions]:
-    from rlmesh._remote.endpoint import check_address
+    from rlmesh._remote.server.endpoint import check_address
 
     token = ambient_token()
     try:

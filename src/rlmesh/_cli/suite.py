@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from rlmesh._api.lookup import find
 from rlmesh._api.suite import run_suite
 from rlmesh._cli.flags import episode_flags, playing_flags, run_keywords
 from rlmesh._cli.playing import play_and_show
+from rlmesh._targets.lookup import find
 
 
 def load_tasks(word: str) -> tuple[Any, dict[str, Any]]:

@@ -10,11 +10,11 @@ from typing import Any, Literal, TypeVar
 import click
 import msgspec
 
-from rlmesh._api.lookup import find
 from rlmesh._api.suite import Task, tasks_of
 from rlmesh._cli.seeds import parse_seeds
 from rlmesh._cli.targets import load_env
 from rlmesh._rlmesh import unknown_name
+from rlmesh._targets.lookup import find
 
 S = TypeVar("S", bound="_Settings")
 _MOST_BYTES = 16 << 20

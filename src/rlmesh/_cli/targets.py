@@ -8,11 +8,11 @@ from typing import Any
 
 import click
 
-from rlmesh._api.lookup import find, is_address, named_env
 from rlmesh._api.model import Model, RemoteModel
-from rlmesh._api.model_core import RANDOM_SAMPLE, Blueprint
+from rlmesh._models.core import RANDOM_SAMPLE, ModelBuilder
 from rlmesh._remote.address import Address, WebAddress
 from rlmesh._secrets import remember
+from rlmesh._targets.lookup import find, is_address, named_env
 
 
 def json_object(
@@ -31,7 +31,7 @@ def json_object(
 
 def as_model(found: Any, word: str, keywords: dict[str, Any], *, lazily: bool = False) -> Any:
     if lazily and isinstance(found, type):
-        return Blueprint(found, partial(as_model, found, word, keywords))
+        return ModelBuilder(found, partial(as_model, found, word, keywords))
     if isinstance(found, type) and issubclass(found, Model):
         return found.from_config(**keywords)
     if keywords:

@@ -6,14 +6,15 @@ import math
 import os
 from dataclasses import dataclass, field, replace
 
-from rlmesh._contract import choose_edition
-from rlmesh._run.options import DEFAULT_REQUEST_TIMEOUT, SessionOptions, check_seconds, whole_number
+from rlmesh._data.arguments import DEFAULT_REQUEST_TIMEOUT, check_seconds, whole_number
+from rlmesh._data.contract import choose_edition
 from rlmesh._secrets import remember
 
 DEFAULT_MESSAGE_BYTES = 1 << 30
 DEFAULT_CONNECT_TIMEOUT = 10.0
 DEFAULT_GRACE = 5.0
 AHEAD_SECONDS = 0.25  # a server plays no further ahead, so that a timeout still means one step
+SLOW_SECONDS = 30.0
 
 
 def _check_link(token: str | None, max_message_bytes: int) -> None:
@@ -80,7 +81,7 @@ class ServeOptions:
 
 
 @dataclass(slots=True, kw_only=True)
-class DialOptions:
+class ConnectOptions:
     connect_timeout_seconds: float | None = DEFAULT_CONNECT_TIMEOUT
     """How long to wait for a server that is still starting. None waits for ever."""
     request_timeout_seconds: float | None = DEFAULT_REQUEST_TIMEOUT
@@ -101,8 +102,7 @@ class DialOptions:
         self.tls_ca = self.tls_ca or os.environ.get("RLMESH_TLS_CA") or None
         _check_link(self.token, self.max_message_bytes)
 
-    def within(self, session: SessionOptions) -> DialOptions:
+    def with_timeout(self, seconds: float | None) -> ConnectOptions:
         """A session's timeout overrides a handle's, unless it is merely the default."""
-        seconds = session.request_timeout_seconds
         own = seconds == DEFAULT_REQUEST_TIMEOUT
         return self if own else replace(self, request_timeout_seconds=seconds)

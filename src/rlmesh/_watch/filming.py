@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlmesh._rlmesh import Outage, warn_softly
-from rlmesh._run.hooks import FrameSources, Render, RunContext, RunHooks, StepEvent, native
-from rlmesh._run.machine import cores
-from rlmesh._run.worker import Call, Worker
-from rlmesh._vector import SAME_STEP
+from rlmesh._envs.vector import SAME_STEP
+from rlmesh._rlmesh import RetryableError, warn_softly
+from rlmesh._runtime.machine import cores
+from rlmesh._runtime.owner_thread import OwnerThread, ThreadCall
+from rlmesh._watch.hooks import FrameSources, Render, RunContext, RunHooks, StepEvent, native
 from rlmesh._watch.pictures import NO_FRAMES, Picture, as_picture
 from rlmesh.results import EpisodeResult, RunResult
 from rlmesh.results.files import distinct_names, videos_of
@@ -27,8 +27,8 @@ _MOST_WAITING = 8  # frames, for each episode in progress
 @dataclass(slots=True)
 class _Take:
     clips: list[Clip]
-    encoder: Worker
-    waiting: deque[Call[None]] = field(default_factory=deque)
+    encoder: OwnerThread
+    waiting: deque[ThreadCall[None]] = field(default_factory=deque)
 
     def finish(self, keep: bool) -> list[Clip]:
         return [clip for clip in self.clips if clip.finish(keep)]
@@ -46,7 +46,7 @@ class Filming(RunHooks):
         self._sources: FrameSources | None = None
         self._cameras: dict[str, str] = {}  # with the names of their files
         self._takes: dict[int, _Take] = {}
-        self._encoders = [Worker("video") for _ in range(min(cores(), 8))]
+        self._encoders = [OwnerThread("video") for _ in range(min(cores(), 8))]
         self._warned: set[str] = set()
 
     def folder_of(self, episode: int) -> Path:
@@ -104,7 +104,7 @@ class Filming(RunHooks):
             if ended and self.context and self.context.contract.autoreset_mode == SAME_STEP:
                 return None  # the lane shows its next episode already
             return as_picture(await render.later() if isinstance(render, Render) else render())
-        except Outage:
+        except RetryableError:
             raise
         except Exception as error:
             offered = "" if camera in sources.labels else f"; the env has {sources.labels}"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlmesh._frameworks import to_numpy
+from rlmesh._data.frameworks import to_numpy
 
 Picture = NDArray[np.uint8]
 NO_FRAMES = (

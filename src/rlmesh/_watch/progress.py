@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rlmesh._run.hooks import RunContext, RunHooks
+from rlmesh._watch.hooks import RunContext, RunHooks
 from rlmesh.results import EpisodeResult, RunResult
 
 

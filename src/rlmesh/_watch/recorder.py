@@ -12,14 +12,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from rlmesh._metadata import sanitize_metadata
+from rlmesh._data.arguments import whole_number
+from rlmesh._data.metadata import sanitize_metadata
+from rlmesh._episode.ports import uuid7
 from rlmesh._rlmesh import warn_softly
-from rlmesh._run.hooks import RunContext, RunHooks, StepEvent, native
-from rlmesh._run.options import whole_number
-from rlmesh._run.ports import uuid7
 from rlmesh._secrets import redact
 from rlmesh._watch import bundle
 from rlmesh._watch.filming import Filming
+from rlmesh._watch.hooks import RunContext, RunHooks, StepEvent, native
 from rlmesh._watch.workloads import Media, RecordedEpisode, Workload
 from rlmesh.results import EpisodeResult, RunResult
 from rlmesh.results.files import distinct_names, file_name

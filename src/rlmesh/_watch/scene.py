@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rlmesh._contract import EnvContract
+from rlmesh._data.contract import EnvContract
 from rlmesh._watch.pictures import Picture, as_picture
 from rlmesh.adapters import Image, Reader, resolve_reader
 

@@ -11,14 +11,14 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from rlmesh._rlmesh import Outage, warn_softly
-from rlmesh._run.alarm import Delay
-from rlmesh._run.connected import Connected
-from rlmesh._run.lane import Lane
-from rlmesh._run.view import View
-from rlmesh._values import snapshot
+from rlmesh._data.values import snapshot
+from rlmesh._episode.lane import Lane
+from rlmesh._rlmesh import RetryableError, warn_softly
+from rlmesh._runner.connected import Connected
+from rlmesh._runtime.timers import Sleep
 from rlmesh._watch.pictures import NO_FRAMES, Picture
 from rlmesh._watch.scene import Scene, Studio
+from rlmesh._watch.view import View
 
 _UNWATCHED_SECONDS = 1.0
 
@@ -43,7 +43,7 @@ class Viewer:
         self._followed: Lane | None = None
         self._skipping, self._due = False, 0.0
 
-    def onlooker(self, pair: Connected, lane: Lane, task: str | None) -> Callable[..., Any]:
+    def step_observer(self, pair: Connected, lane: Lane, task: str | None) -> Callable[..., Any]:
         """For that lane to call with each observation. It returns whether to end the episode."""
         studio: list[Studio] = []
 
@@ -68,7 +68,7 @@ class Viewer:
     async def _guarded(self, work: Any) -> None:
         try:
             await work
-        except Outage:
+        except RetryableError:
             raise  # the env is lost, which is no fault of the viewer's
         except Exception as error:
             self.fail("the viewer", error)
@@ -118,7 +118,7 @@ class Viewer:
                     self.fail(f"the {name} viewer", error)
                     continue
                 while self.view.wait and not display.watched:
-                    await Delay(0.05)
+                    await Sleep(0.05)
         self.off = not self._displays
 
     def source_in(self, studio: Studio) -> str:

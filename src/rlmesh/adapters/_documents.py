@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar, get_args
 
-from rlmesh._values import value_leaves
+from rlmesh._data.values import value_leaves
 from rlmesh.adapters import _json
 from rlmesh.adapters._actions import Action
 from rlmesh.adapters._errors import AdapterResolutionError

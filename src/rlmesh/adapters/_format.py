@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rlmesh._values import value_leaves
+from rlmesh._data.values import value_leaves
 from rlmesh.adapters import _limits
 from rlmesh.adapters._actions import Action, Actuator
 from rlmesh.adapters._encodings import ROTATION_DIMS, CustomEncoding, Rotation

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
-from rlmesh._autoreset import metadata_of
-from rlmesh._values import value_leaves
+from rlmesh._data.metadata import metadata_of
+from rlmesh._data.values import value_leaves
 from rlmesh.adapters._adapter import Adapter
 from rlmesh.adapters._binding import Context, no_counterpart
 from rlmesh.adapters._documents import (

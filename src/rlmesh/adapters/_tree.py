@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from rlmesh._values import value_leaves
+from rlmesh._data.values import value_leaves
 from rlmesh.adapters import _limits
 
 Keys = tuple[str | int, ...]

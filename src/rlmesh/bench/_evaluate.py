@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from rlmesh._api import entry
 from rlmesh._api.keywords import like
 from rlmesh._api.model import Model
-from rlmesh._api.model_core import NO_ADAPTER, RANDOM_SAMPLE, is_local_model
-from rlmesh._api.remote_model import RemoteModelCore
-from rlmesh._env import is_env
-from rlmesh._run.hooks import RunContext, RunHooks, as_hooks
-from rlmesh._run.options import DEFAULT_MAX_STEPS, RunOptions, whole_number
+from rlmesh._api.run import run, run_async
+from rlmesh._data.arguments import whole_number
+from rlmesh._envs.env import is_env
+from rlmesh._models.core import NO_ADAPTER, RANDOM_SAMPLE, is_local_model
+from rlmesh._options import DEFAULT_MAX_STEPS, RunOptions
+from rlmesh._remote.client.handles import RemoteModelCore
 from rlmesh._secrets import redact
+from rlmesh._watch.hooks import RunContext, RunHooks, as_hooks
 from rlmesh.bench._config import as_data, refuse_unknown_fields
 from rlmesh.bench._protocol import Protocol
 from rlmesh.bench._record import figures_of, row_of
@@ -221,10 +222,10 @@ def evaluate(policy: Any, **keywords: Any) -> dict[str, Any]:
     has a `record` only if the run was full, clean and official, and else a `no_record_reason`.
     """
     trial = _Trial(policy, **keywords)
-    return trial.summary(entry.run(trial.model, trial.env, **trial.options))
+    return trial.summary(run(trial.model, trial.env, **trial.options))
 
 
 @like(_Trial)
 async def evaluate_async(policy: Any, **keywords: Any) -> dict[str, Any]:
     trial = _Trial(policy, **keywords)
-    return trial.summary(await entry.run_async(trial.model, trial.env, **trial.options))
+    return trial.summary(await run_async(trial.model, trial.env, **trial.options))

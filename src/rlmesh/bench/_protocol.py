@@ -8,8 +8,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
 from typing import Any
 
+from rlmesh._data.arguments import as_seed, whole_number
+from rlmesh._envs.success import check_success_rule
 from rlmesh._rlmesh import TargetError, unknown_name
-from rlmesh._run.options import as_seed, check_success_rule, whole_number
 
 COLUMNS = ("episode", "seed", "success", "length", "reward", "termination")
 

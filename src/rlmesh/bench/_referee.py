@@ -8,9 +8,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from rlmesh import spaces
-from rlmesh._contract import EXTRAS_KEY, SUCCESS_RULE_KEY
-from rlmesh._env import Env, Transition
-from rlmesh._foreign_envs import (
+from rlmesh._data.contract import EXTRAS_KEY, SUCCESS_RULE_KEY
+from rlmesh._envs.env import Env
+from rlmesh._envs.foreign import (
     can_be_seeded,
     ending_of,
     five_tuple,
@@ -18,8 +18,9 @@ from rlmesh._foreign_envs import (
     seeded_reset,
     start_of,
 )
+from rlmesh._envs.success import as_verdict
+from rlmesh._episode.ports import Transition
 from rlmesh._secrets import redact
-from rlmesh._success import as_verdict
 from rlmesh.adapters import ENV_METADATA_KEY
 from rlmesh.bench._config import as_data, layers_over, refuse_unknown_fields, shown_by, violations
 from rlmesh.bench._protocol import Protocol

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from importlib.metadata import entry_points
 
-from rlmesh._api.lookup import member
 from rlmesh._rlmesh import TargetError, unknown_name
+from rlmesh._targets.lookup import member
 from rlmesh.bench._protocol import Protocol
 from rlmesh.bench.bigym2 import BIGYM2
 from rlmesh.bench.metaworld import METAWORLD_MT10

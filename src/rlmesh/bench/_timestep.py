@@ -6,7 +6,7 @@ import enum
 from collections.abc import Mapping
 from typing import Any
 
-from rlmesh._foreign_envs import fields_of
+from rlmesh._envs.foreign import fields_of
 
 _PACKED = "x.timestep.v1"
 

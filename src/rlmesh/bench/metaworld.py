@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from numpy.typing import NDArray
 
-from rlmesh._contract import ENV_RESET_OPTIONS_KEY, TRIAL_INDEX, trial_index
+from rlmesh._data.contract import ENV_RESET_OPTIONS_KEY, TRIAL_INDEX, trial_index
 from rlmesh._rlmesh import TargetError, unknown_name
 from rlmesh.bench._protocol import Protocol
 

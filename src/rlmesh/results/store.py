@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from rlmesh._content.tree import Content
+from rlmesh._identity.tree import Content
 from rlmesh._secrets import redact
 from rlmesh.results.advisories import Advisories
 from rlmesh.results.episode import EpisodeResult

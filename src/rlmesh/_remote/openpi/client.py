@@ -14,7 +14,7 @@ import time
 from collections.abc import Coroutine, Mapping
 from typing import Any, TypeVar
 
-from rlmesh._provenance import Provenance, plain
+from rlmesh._identity.provenance import Provenance, plain
 from rlmesh._remote.address import WebAddress
 from rlmesh._remote.openpi.codec import (
     PROVENANCE_KEY,
@@ -24,7 +24,7 @@ from rlmesh._remote.openpi.codec import (
     unpack,
     websockets,
 )
-from rlmesh._remote.options import DialOptions, too_large
+from rlmesh._remote.options import ConnectOptions, too_large
 from rlmesh._rlmesh import (
     LostConnectionError,
     PlayAgain,
@@ -32,7 +32,7 @@ from rlmesh._rlmesh import (
     RequestTimeoutError,
     with_trace,
 )
-from rlmesh._run.tasks import on_spare_loop
+from rlmesh._runtime.asyncio_bridge import on_background_loop
 from rlmesh._secrets import redact
 from rlmesh.results.differences import differences, refuse_another
 
@@ -53,7 +53,7 @@ def _exception_line(text: str) -> str:
 
 
 class OpenpiClient:
-    def __init__(self, address: WebAddress, options: DialOptions) -> None:
+    def __init__(self, address: WebAddress, options: ConnectOptions) -> None:
         self.provenance: Provenance | None = None
         self.takes_turns = self.pinned = False
         """Whether a server that comes back with other metadata is refused."""
@@ -183,11 +183,11 @@ class OpenpiClient:
     def infer(self, episode: str, seed: int | None, observation: Any) -> Coroutine[Any, Any, Any]:
         if len(request := pack(observation)) > (limit := self._options.max_message_bytes):
             raise too_large("the observation", len(request), limit)
-        return on_spare_loop(self._infer(episode, seed, request))
+        return on_background_loop(self._infer(episode, seed, request))
 
     async def end(self, episode: str) -> None:
-        await on_spare_loop(self._leave(episode))
+        await on_background_loop(self._leave(episode))
 
     async def greet(self) -> None:
         """Make sure that the server is there, and learn what it is."""
-        await on_spare_loop(self._greet())
+        await on_background_loop(self._greet())

@@ -15,11 +15,12 @@ from concurrent.futures import Future
 from http import HTTPStatus
 from typing import Any
 
-from rlmesh._provenance import Reporter
+from rlmesh._episode.ports import Episode
+from rlmesh._identity.provenance import Reporter
+from rlmesh._models.local_model import LocalModel
+from rlmesh._models.pairing import ModelBinding
+from rlmesh._models.rows import stack_rows
 from rlmesh._remote.address import Address, WebAddress
-from rlmesh._remote.errors import Declined, describe_failure
-from rlmesh._remote.lifecycle import Lifecycle
-from rlmesh._remote.model_service import ModelService
 from rlmesh._remote.openpi.codec import (
     PROVENANCE_KEY,
     SEED_HEADER,
@@ -29,11 +30,10 @@ from rlmesh._remote.openpi.codec import (
     websockets,
 )
 from rlmesh._remote.options import ServeOptions
-from rlmesh._run.local_model import LocalModel
-from rlmesh._run.pairing import Pairing
-from rlmesh._run.pending import is_failure
-from rlmesh._run.ports import Episode
-from rlmesh._run.rows import stack_rows
+from rlmesh._remote.server.lifecycle import Lifecycle
+from rlmesh._remote.server.model_service import ModelService
+from rlmesh._remote.wire.errors import Declined, describe_failure
+from rlmesh._runtime.future import is_failure
 
 _log = logging.getLogger("rlmesh")
 _quiet = logging.getLogger("rlmesh.websockets")
@@ -54,7 +54,7 @@ class _Guest:
         self,
         connection: Any,
         service: ModelService,
-        pairing: Pairing,
+        pairing: ModelBinding,
         greeting: bytes,
         stopping: threading.Event,
     ):
@@ -68,7 +68,7 @@ class _Guest:
         return self._connection.state is not websockets.State.OPEN
 
     def run(self) -> None:
-        self._service.guests.add(self)
+        self._service.sessions.add(self)
         try:
             with contextlib.suppress(websockets.ConnectionClosed):
                 self._connection.send(self._greeting)
@@ -126,7 +126,7 @@ class _Guest:
                 raise
 
     async def leave(self) -> None:
-        self._service.guests.discard(self)
+        self._service.sessions.discard(self)
         if (port := self._port) is not None and self._answer.done():
             self._port = None
             self._service.load[self._replica] -= 1
@@ -214,7 +214,7 @@ class OpenpiEndpoint(Lifecycle):
     def __init__(
         self,
         service: ModelService,
-        pairing: Pairing,
+        pairing: ModelBinding,
         address: Address,
         options: ServeOptions,
         provenance: Reporter,

@@ -1,0 +1,1 @@
+"""The values that pass between envs and models, and the contract that describes them."""

@@ -1,0 +1,108 @@
+"""A factory with its keywords: all that is needed to build an env, here or in another process."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import gymnasium
+
+from rlmesh._data.arguments import whole_number
+from rlmesh._data.frameworks import Framework
+from rlmesh._envs.env import Env, is_env
+from rlmesh._origin import source_file
+from rlmesh._random_streams import RandomStreams
+from rlmesh._runtime.attached import Attached
+from rlmesh.adapters import ENV_METADATA_KEY
+from rlmesh.params import ParamSpec, validate
+
+_prepared = Attached(lambda name: list[bool]())
+
+
+def is_factory(candidate: object) -> bool:
+    return callable(getattr(candidate, "make", None))
+
+
+@dataclass(eq=False)
+class EnvBuilder:
+    factory: Any
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    num_envs: int = 1
+    vectorization_mode: str | None = None
+    """Gathers the envs into one Gymnasium vector env. Without it, a server makes them lanes."""
+    served_here: bool = False
+    """The thread that builds the first env is about to serve it."""
+    autoreset: str | None = None
+    """The mode of a vector env that does not declare one."""
+    is_placed: ClassVar[bool] = False
+    """It is one of a run's many workers."""
+
+    def __post_init__(self) -> None:
+        whole_number("num_envs", self.num_envs, 1)
+        if self.vectorization_mode not in (None, "sync", "async"):
+            mode = self.vectorization_mode
+            raise ValueError(f'vectorization_mode must be "sync", "async" or None, got {mode!r}')
+        self._make: Callable[[], Any] | None = None
+        self.home = source_file(self.maker)
+
+    @property
+    def maker(self) -> Any:
+        """The user's own factory, or the function that stands in for one."""
+        return self.factory.make if isinstance(self.factory, SimpleNamespace) else self.factory
+
+    @classmethod
+    def of(cls, factory: Any, autoreset: str | None = None) -> EnvBuilder:
+        builder = factory if isinstance(factory, EnvBuilder) else cls(factory)
+        return builder if autoreset is None else replace(builder, autoreset=autoreset)
+
+    @property
+    def lanes(self) -> int:
+        return 1 if self.vectorization_mode else self.num_envs
+
+    @property
+    def framework(self) -> str | None:
+        return getattr(self.factory, "_rlmesh_framework", None)
+
+    def _make_one(self) -> Any:
+        if self._make is None:
+            factory = self.factory() if isinstance(self.factory, type) else self.factory
+            spec = (
+                params if isinstance(params := getattr(factory, "params", 0), ParamSpec) else None
+            )
+            keywords = validate(spec, factory.make, self.keywords)
+            if hasattr(factory, "prepare") and not _prepared(factory):
+                factory.prepare()
+                _prepared(factory).append(True)
+            self._make = functools.partial(factory.make, **keywords)
+        if not is_env(env := self._make()):
+            raise TypeError(f"make() must return an env with reset() and step(), got {env!r}")
+        return env
+
+    def make(self) -> Any:
+        if self.vectorization_mode is None:
+            return self._make_one()
+        vector: Any
+        if self.vectorization_mode == "sync":
+            vector = gymnasium.vector.SyncVectorEnv([self._make_one] * self.num_envs)
+        else:  # a fork of a process that serves gRPC may crash
+            single = EnvBuilder(self.factory, self.keywords)
+            vector = gymnasium.vector.AsyncVectorEnv([single.make] * self.num_envs, context="spawn")
+        vector.metadata = {k: v for k, v in vector.metadata.items() if k != ENV_METADATA_KEY}
+        return vector
+
+    def build(self, framework: Framework | None = None, *, fixed: bool = False) -> Env:
+        env = self.make()
+        try:
+            framework = framework if fixed else Framework.of(self.framework)
+            return Env(env, framework, fixed=fixed, autoreset=self.autoreset)
+        except BaseException:
+            if hasattr(env, "close"):
+                env.close()
+            raise
+
+    def build_for_run(self) -> Env:
+        """Whatever it draws from the global random generators is the same in every process."""
+        return RandomStreams([self.maker]).new(0).call(EnvBuilder.build, self)

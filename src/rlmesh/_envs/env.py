@@ -1,0 +1,235 @@
+"""A user's env behind one interface, whether it is evaluated here or served."""
+
+from __future__ import annotations
+
+import gc
+import reprlib
+import threading
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from rlmesh._core.checked_env import EnvStepper
+from rlmesh._core.tally import truth
+from rlmesh._data.contract import SUCCESS_RULE_KEY, EnvContract
+from rlmesh._data.frameworks import Framework, to_numpy
+from rlmesh._data.metadata import metadata_of
+from rlmesh._data.values import is_image, space_leaves, value_leaves
+from rlmesh._envs.autoreset import autoreset_mode, parse_mode
+from rlmesh._envs.foreign import can_be_seeded, five_tuple, render_mode_of, reset_of, spaces_of
+from rlmesh._envs.seeding import chance_for, has_seed
+from rlmesh._envs.success import benchmark_rule
+from rlmesh._envs.thread_affinity import has_current_context, hint_at_thread
+from rlmesh._envs.vector import OneLane, StableBaselinesVector, resets_lanes, vector_in
+from rlmesh._envs.wrappers import comes_from, core_of
+from rlmesh._episode.ports import Transition
+
+
+def is_env(candidate: object) -> bool:
+    return not isinstance(candidate, type) and all(
+        callable(getattr(candidate, method, None)) for method in ("reset", "step")
+    )
+
+
+def _lane_spaces(env: Any) -> tuple[Any, Any]:
+    if not hasattr(env, "single_action_space"):
+        return spaces_of(env)
+    sides = ("observation_space", "action_space")
+    return spaces_of(SimpleNamespace(**{side: getattr(env, f"single_{side}") for side in sides}))
+
+
+def _is_seedable(env: Any) -> bool:
+    core = core_of(env)
+    if comes_from(core, "envpool"):  # its reset takes a seed, and drops it
+        return False
+    served = getattr(core, "env_contract", None)  # that of a RemoteEnv inside wrappers
+    return can_be_seeded(env) and (not isinstance(served, EnvContract) or served.seedable)
+
+
+def contract_of(env: Any, autoreset: str | None = None) -> EnvContract:
+    """`autoreset` is the mode of a vector env that does not declare one."""
+    vector = vector_in(env)
+    observation_space, action_space = _lane_spaces(env if vector is None else vector)
+    metadata = metadata_of(env)
+    if rule := benchmark_rule(env):
+        metadata.setdefault(SUCCESS_RULE_KEY, rule)
+    name = getattr(getattr(env, "spec", None), "id", None)
+    count = int(getattr(vector, "num_envs", 1))
+    if autoreset is not None:
+        parse_mode(autoreset)
+    mode = autoreset_mode(env, autoreset) if count > 1 else EnvContract().autoreset_mode
+    return EnvContract(
+        id=name if isinstance(name, str) else EnvContract().id,
+        num_envs=count,
+        render_mode=render_mode_of(env),
+        metadata=metadata,
+        observation_space=observation_space,
+        action_space=action_space,
+        autoreset_mode=mode,
+        resets_lanes=count == 1 or resets_lanes(env, mode),
+        seedable=_is_seedable(env),
+    )
+
+
+def _flag(name: str, value: Any) -> bool:
+    if (flag := truth(value)) < 0:
+        raise ValueError(
+            f"the env's {name} must be one truth value, got {reprlib.repr(value)}; return True or "
+            "False for the episode as a whole, or give a vector env a num_envs"
+        )
+    return flag == 1
+
+
+def _flags(name: str, value: Any, count: int) -> Any:
+    flags = np.asarray(value)
+    if flags.size != count or (flags.dtype != bool and min(map(truth, flags.flat)) < 0):
+        raise ValueError(
+            f"the vector env's {name} must hold one truth value for each of its {count} lanes, got "
+            f"{reprlib.repr(value)}"
+        )
+    return flags.astype(bool).reshape(count)
+
+
+class Env(EnvStepper):
+    """Gymnasium's calls, in NumPy, on an env of any style. They run on the caller's thread.
+
+    With more than one lane, they take and give batches. The env gets its actions in `framework`
+    or, unless that is fixed, in the framework of its first observation.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        framework: Framework | None = None,
+        *,
+        fixed: bool = False,
+        autoreset: str | None = None,
+    ) -> None:
+        self.source, self.framework = env, framework
+        self.contract = contract = contract_of(env, autoreset)
+        self._is_vector = vector_in(env) is not None
+        self._squeezed = self._is_vector and contract.num_envs == 1
+        self._unseen, self._fixed, self._converts = True, fixed, framework is not None
+        self._chance = chance_for(env)
+        self._caller = None  # an unseeded reset goes on with the last seed's stream
+        self._home = threading.current_thread()
+        self._has_stepped = self._steps_plainly = False
+        if self._is_vector and comes_from(env, "stable_baselines3"):
+            env = StableBaselinesVector(env)
+        self._render = getattr(env, "render", lambda: None)
+        if self._squeezed:
+            step, sides = (
+                self._converted(env.step),
+                (contract.observation_space, contract.action_space),
+            )
+            lane = OneLane(env, lambda actions: self._standard(step(actions), batch=True), *sides)
+            self._reset, self._step = reset_of(lane, None), lane.step
+        else:
+            self._reset, self._step = reset_of(env, contract.observation_space), env.step
+
+    @property
+    def renders(self) -> bool:
+        """Whether the env may own an OpenGL context, which works on one thread only."""
+        if getattr(core_of(self.source), "is_remote", False):
+            return False
+        if getattr(self.source, "may_render", False) is True:  # our own wrapper hides its spaces
+            return True
+        leaves = space_leaves(self.contract.observation_space)
+        return bool(self.contract.render_mode) or any(is_image(leaf) for _, leaf in leaves)
+
+    def _converted(self, step: Any) -> Any:
+        return lambda action: step(self.framework.from_numpy(action) if self.framework else action)
+
+    def reset(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+        try:
+            if has_seed(seed):
+                self._caller = self._chance.on_reset(seed, options)
+            call = self._caller and self._caller.call
+            result = call(self._reset, seed, options) if call else self._reset(seed, options)
+        except Exception as error:
+            hint_at_thread(error, self._home, is_first_call=self._unseen)
+            raise
+        if self._unseen:
+            self._unseen = False
+            if found := Framework.found_in(result[0]):
+                self._converts = True
+                self.framework = self.framework or (None if self._fixed else found)
+            self._refuse_blind_frames(result[0])
+            if self.framework and not self._squeezed:
+                self._step = self._converted(self._step)
+        return to_numpy(result) if self._converts else result
+
+    def _refuse_blind_frames(self, observation: Any) -> None:
+        """MuJoCo renders black, without a word, away from the thread that has its context."""
+        core = core_of(self.source)
+        if not (hasattr(core, "mujoco_renderer") or hasattr(core, "physics")):
+            return
+        frames = [leaf for _, leaf in value_leaves(observation) if getattr(leaf, "ndim", 0) == 3]
+        if frames and not any(frame.any() for frame in frames) and not has_current_context():
+            raise RuntimeError(
+                "the env's frames are black, because it was first used on another thread, which "
+                "has its OpenGL context; use it from that thread, or pass an EnvFactory"
+            )
+
+    def _explain_failed_step(self, error: Exception) -> None:
+        hint_at_thread(error, self._home, is_first_call=not self._has_stepped)
+
+    def _unusual_step(self, result: Any) -> Transition:
+        """For the first step, and any that is not already in Gymnasium's form."""
+        self._has_stepped, self._steps_plainly = True, not (self._converts or self._is_vector)
+        return self._standard(result, batch=self.contract.num_envs > 1)
+
+    def _standard(self, result: Any, *, batch: bool) -> Transition:
+        if type(result) is not tuple or len(result) != 5:
+            if type(result) in (tuple, list) and len(result) == 4:
+                result = (
+                    *result[:2],
+                    _flag("done (terminated or truncated)", result[2]),
+                    result[3],
+                )
+            result = five_tuple(result)
+        observation, reward, terminated, truncated, info = (
+            to_numpy(result) if self._converts else result
+        )
+        if not batch:
+            return (
+                observation,
+                reward,
+                _flag("terminated", terminated),
+                _flag("truncated", truncated),
+                info,
+            )
+        count = self.contract.num_envs
+        flags = _flags("terminated", terminated, count), _flags("truncated", truncated, count)
+        return observation, np.array(reward, np.float64).reshape(count), *flags, info
+
+    def render(self, lane: int = 0) -> Any:
+        try:
+            frame = to_numpy(self._render())
+        except Exception as error:
+            hint_at_thread(error, self._home)
+            raise
+        return frame[lane] if frame is not None and self._is_vector else frame
+
+    def close(self) -> None:
+        try:
+            if hasattr(self.source, "close"):
+                self.source.close()
+        except Exception as error:
+            hint_at_thread(error, self._home)
+            raise
+
+    def destroy(self) -> None:
+        """Close an env that we made, and free it here and now.
+
+        MuJoCo's renderer deletes its OpenGL objects when it is collected, by number, from whichever
+        context is current on the collecting thread. Left for later, it would wipe another env's.
+        """
+        try:
+            self.close()
+        finally:
+            del self.source, self._reset, self._step, self._render
+            del self._chance, self._caller
+            if self.contract.render_mode:
+                gc.collect()

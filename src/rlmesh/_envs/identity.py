@@ -1,0 +1,85 @@
+"""What an env is, for a saved run to know it again."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+
+from rlmesh._envs.builder import EnvBuilder
+from rlmesh._envs.env import Env
+from rlmesh._envs.wrappers import core_of
+from rlmesh._identity.provenance import Facts, Reporter, arguments_of, defaults_of, plain, reporter
+from rlmesh._identity.reader import ContentReader, Parameters
+from rlmesh._origin import definition_of, is_installed, own_classes, qualified_name, source_file
+
+_UNSEEN_WRAPPERS = (gymnasium.wrappers.PassiveEnvChecker, gymnasium.wrappers.OrderEnforcing)
+# Gymnasium's and EnvPool's settings for how envs are run, which leave each episode as it is.
+_HOW_IT_RUNS = (
+    *("num_envs", "vectorization_mode", "batch_size", "num_threads", "thread_affinity_offset"),
+    "base_path",
+)
+
+
+def _without(facts: Mapping[str, Any], names: Sequence[str]) -> Facts:
+    return {name: value for name, value in facts.items() if name not in names}
+
+
+def _arguments(layer: Any) -> Facts:
+    """Of a wrapper or an env. A simulator's own attributes may name a device or a scratch file."""
+    file = source_file(layer)
+    # These two attributes hold the env inside, and often the latest episode's seed.
+    given = {} if file and is_installed(file) else _without(arguments_of(layer), ("env", "seed"))
+    for recorded in ("_saved_kwargs", "_ezpickle_kwargs"):  # as Gymnasium's classes keep them
+        given |= getattr(layer, "__dict__", {}).get(recorded) or {}
+    return given
+
+
+def _config(core: Any) -> Any:
+    """What a native simulator shows of its settings. The user's own class is read as content."""
+    for name in () if own_classes(type(core)) else ("config", "cfg"):
+        config = getattr(core, name, None)
+        config = config._asdict() if hasattr(config, "_asdict") else config  # type: ignore[union-attr]
+        if isinstance(config, Mapping):
+            return plain(_without(config, _HOW_IT_RUNS))
+        if dataclasses.is_dataclass(config):
+            return plain(config)
+    return None
+
+
+def env_reporter(env: Env, builder: EnvBuilder | None) -> Reporter:
+    source, wrappers = env.source, dict[str, Any]()
+    while isinstance(source, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        if not isinstance(source, _UNSEEN_WRAPPERS):
+            wrappers[f"{len(wrappers) + 1} {type(source).__name__}"] = plain(_arguments(source))
+        source = source.env
+    if isinstance(source, gymnasium.vector.SyncVectorEnv):
+        source = source.envs[0]
+    spec = getattr(env.source, "spec", None) or getattr(source, "spec", None)
+    core = core_of(source)
+    parameters = _arguments(core) | _without(getattr(spec, "kwargs", None) or {}, _HOW_IT_RUNS[:2])
+    if limit := getattr(spec, "max_episode_steps", None):
+        parameters["max_episode_steps"] = limit
+    identity = {"id": env.contract.id, "name": qualified_name(core), "wrappers": wrappers}
+    if builder is not None and definition_of(builder.maker) is not gymnasium.make:
+        identity["factory"] = qualified_name(builder.maker)
+        parameters = defaults_of(builder.factory.make) | parameters | arguments_of(builder.maker)
+        parameters |= builder.keywords
+    identity["parameters"] = plain(parameters)
+    if config := _config(core):
+        identity["config"] = config
+    home = builder.home if builder else source_file(core)
+    return reporter(identity, home, pin_git=not (builder and builder.is_placed))
+
+
+def builder_reader(builder: EnvBuilder) -> ContentReader:
+    """What builds an env is the same wherever it is built, so that is its content."""
+    given = Parameters(defaults_of(builder.factory.make) | dict(builder.keywords))
+    return ContentReader(lambda: {"factory": builder.maker, "parameters": given})
+
+
+def objects_reader(envs: Sequence[Any]) -> ContentReader:
+    """For envs that the user has built."""
+    return ContentReader(lambda: {"object": envs[0]} if len(envs) == 1 else {"envs": envs})

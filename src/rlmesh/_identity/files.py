@@ -1,0 +1,87 @@
+"""Digests of the files and folders that a model's or an env's parameters name."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import xxhash
+
+from rlmesh._identity.tree import text_digest
+
+WEIGHTS = {".bin", ".ckpt", ".msgpack", ".npz", ".onnx", ".pkl", ".pt", ".pth", ".safetensors"}
+_DATA = {
+    *WEIGHTS,
+    *(".bddl", ".h5", ".hdf5", ".joblib", ".json", ".keras", ".npy", ".parquet", ".toml", ".urdf"),
+    *(".xml", ".yaml", ".yml", ".zip"),
+}
+_NOT_DATA = re.compile(r"\..*|__pycache__|wandb|events\.out\..*|.*(\.log|\.out|monitor\.csv)")
+_MOST_FILES, _MOST_BYTES, _LARGE = 20_000, 64 << 30, 1 << 20
+
+
+def holds_data(text: str) -> bool:
+    """Whether a path that is no parameter counts all the same. Others may be logs or markers."""
+    if os.path.splitext(text)[1] in _DATA:
+        return True
+    with contextlib.suppress(OSError, ValueError):
+        if os.sep in text and os.path.isdir(text):
+            return any(Path(name).suffix in WEIGHTS for name in os.listdir(text))
+    return False
+
+
+def path_digest(text: str) -> str | None:
+    """Of the bytes in the file or folder that `text` names. None if there are none to count."""
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
+        path = Path(text).expanduser()
+        if path.is_file() and path.suffix not in (".log", ".out"):
+            return _file_digest(path) if path.stat().st_size else None
+        # The working directory, or one above it, holds much that is not the model's.
+        if path.is_dir() and not Path.cwd().is_relative_to(path.resolve()):
+            return _folder_digest(path)
+    return None
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    for home, folders, names in os.walk(folder):
+        if "episodes.jsonl" in names or "suite.json" in names:  # a saved run
+            folders.clear()
+            continue
+        folders[:] = sorted(name for name in folders if not _NOT_DATA.fullmatch(name))
+        yield from (Path(home, name) for name in sorted(names) if not _NOT_DATA.fullmatch(name))
+
+
+def _folder_digest(folder: Path) -> str | None:
+    """A data set would take too long to read, so past the limits only names and sizes count."""
+    files = itertools.islice(_files_in(folder), _MOST_FILES)
+    sizes = {file: size for file in files if file.is_file() and (size := file.stat().st_size)}
+    reads = len(sizes) < _MOST_FILES and sum(sizes.values()) <= _MOST_BYTES
+    found = [
+        (str(file.relative_to(folder)), _file_digest(file) if reads else size)
+        for file, size in sizes.items()
+    ]
+    return text_digest(repr(found)) if found else None
+
+
+def _file_digest(path: Path) -> str:
+    status = path.stat()
+    if status.st_size < _LARGE:  # it could be written twice within one tick of the clock
+        return _read(path)
+    return _read_once(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _read(path: Path) -> str:
+    hasher = xxhash.xxh3_64()
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(_LARGE):
+            hasher.update(block)
+    return "#" + hasher.hexdigest()
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_once(path: Path, *stamp: int) -> str:
+    return _read(path)

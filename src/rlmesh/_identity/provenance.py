@@ -1,0 +1,186 @@
+"""What a model or an env is, and what software it runs on, as plain data.
+
+An identity must be the same for the same thing in any process, as a resumed run compares it. A
+fingerprint is for people.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import inspect
+import linecache
+import math
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlmesh._data.values import digest
+from rlmesh._identity.files import WEIGHTS
+from rlmesh._origin import definition_of, is_installed, qualified_name, source_file
+from rlmesh._secrets import redact
+from rlmesh._version import runtime_versions
+
+Facts = dict[str, Any]
+_DEEPEST, _LONGEST = 6, 200
+
+
+def source_digest(things: Iterable[Any]) -> str | None:
+    """Of the files, or a notebook's cells, that define them."""
+    files = set(filter(None, map(source_file, things)))
+    for file in files:
+        linecache.checkcache(file)
+    text = "".join(sorted("".join(linecache.getlines(file)) for file in files))
+    return hashlib.sha256(text.encode()).hexdigest()[:16] if text else None
+
+
+def _stamped(text: str) -> Any:
+    """If it names a file, or a folder of weights, then with their size and time."""
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
+        path = Path(text).expanduser()
+        inside = (
+            [one for one in path.iterdir() if one.suffix in WEIGHTS]
+            if text and path.is_dir()
+            else [path]
+        )
+        if found := [one.stat() for one in inside if one.is_file()]:
+            size, changed = sum(s.st_size for s in found), max(s.st_mtime_ns for s in found)
+            return {"path": text, "size": size, "modified_ns": changed}
+    return text
+
+
+def plain(value: Any, depth: int = 0, *, stamps: bool = True) -> Any:
+    """A parameter as JSON. Large ones become digests, and objects the names of their classes.
+
+    `stamps`: text may name a file on this machine.
+    """
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, str | os.PathLike):
+        text = os.fsdecode(value).encode(errors="backslashreplace").decode()
+        return _stamped(text) if stamps else text
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if value is None or isinstance(value, int):
+        return value if value is None or isinstance(value, bool) else int(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {
+            field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)
+        }
+    elif type(value).__name__.endswith("Namespace"):  # argparse's, or a SimpleNamespace
+        value = vars(value)
+    is_container = isinstance(value, Mapping | list | tuple) and depth < _DEEPEST
+    if isinstance(value, np.ndarray) or (is_container and len(value) > _LONGEST):
+        return f"digest {digest(value)}"
+    if is_container and isinstance(value, Mapping):
+        return {str(key): plain(item, depth + 1, stamps=stamps) for key, item in value.items()}
+    if is_container:
+        return [plain(item, depth + 1, stamps=stamps) for item in value]
+    return str(value) if isinstance(value, Enum) else qualified_name(value)
+
+
+def arguments_of(thing: Any) -> Facts:
+    """What an object was built with, as far as it keeps that under its parameters' own names."""
+    if isinstance(thing, functools.partial):
+        return {str(place): value for place, value in enumerate(thing.args)} | thing.keywords
+    build = type(thing).__init__
+    if getattr(build, "__module__", "").startswith("rlmesh.") or not hasattr(build, "__code__"):
+        return {}
+    code, kept = build.__code__, getattr(thing, "__dict__", {})
+    names = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+    found = {name: kept[key] for name in names for key in (f"_{name}", name) if key in kept}
+    return {name: x for name, x in found.items() if not isinstance(x, list)}  # it may be a log
+
+
+def function_digest(function: Any) -> str:
+    """Of what it does and closes over, since names such as `<lambda>` tell nothing apart."""
+
+    def parts(code: Any) -> Any:
+        return (
+            (code.co_code, code.co_names, [*map(parts, code.co_consts)])
+            if inspect.iscode(code)
+            else code
+        )
+
+    defined = definition_of(function)
+    defined = defined.__call__ if inspect.isclass(defined) else defined
+    cells = (cell.cell_contents for cell in getattr(defined, "__closure__", None) or ())
+    held = [x for x in cells if not isinstance(x, list)], getattr(defined, "__defaults__", None)
+    return digest(
+        [parts(getattr(defined, "__code__", None)), plain([held, arguments_of(function)])]
+    )
+
+
+def defaults_of(function: Callable[..., Any]) -> Facts:
+    with contextlib.suppress(ValueError, TypeError):  # it has no signature
+        parameters = inspect.signature(function).parameters.values()
+        return {p.name: p.default for p in parameters if p.default is not p.empty}
+    return {}
+
+
+def git_state(file: str | None) -> Facts | None:
+    """Of the repository that holds the user's `file`, or else the working directory."""
+    import subprocess
+
+    folder = Path(file).parent if file and not is_installed(file) and Path(file).exists() else "."
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    lines = done.stdout.splitlines()
+    return {"commit": lines[0].split()[-1].decode(), "dirty": not lines[-1].startswith(b"#")}
+
+
+@functools.cache
+def _version_of(package: str) -> str | None:
+    from importlib import metadata
+
+    members = getattr(sys.modules.get(package), "__dict__", {})
+    if not (members.get("__file__") or members.get("__path__")):
+        return None
+    if isinstance(version := members.get("__version__"), str):
+        return str(version)
+    with contextlib.suppress(metadata.PackageNotFoundError, ValueError):
+        return metadata.version(package)
+    return None
+
+
+def software(git: Facts | None) -> Facts:
+    """This process's fingerprint, with the version of every package that it has imported."""
+    names = (name for name in sorted(sys.modules.copy()) if "." not in name and name[:1] != "_")
+    foreign = (name for name in names if name not in sys.stdlib_module_names)
+    versions = {name: version for name in foreign if (version := _version_of(name))}
+    return fingerprint_of(runtime_versions()) | {"packages": versions, "git": git}
+
+
+def fingerprint_of(runtime: Mapping[str, Any]) -> Facts:
+    """From the little that any peer says of itself in a handshake."""
+    return {
+        "rlmesh": runtime["package_version"],
+        "language": f"{runtime['language']} {runtime['language_version']}",
+        "platform": f"{runtime['os']} {runtime['arch']}",
+        "packages": dict(runtime["framework_versions"]),
+    }
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Provenance:
+    identity: Facts
+    fingerprint: Facts
+
+
+Reporter = Callable[[], Provenance]
+
+
+def reporter(identity: Facts, file: str | None, *, pin_git: bool = True) -> Reporter:
+    """The code may be edited while a server runs, so git is asked now unless that is too dear."""
+    identity, git = redact(identity), git_state(file) if pin_git else None
+    return lambda: Provenance(identity, software(git if pin_git else git_state(file)))

@@ -1,0 +1,108 @@
+"""Trees of digests: building, comparing and pruning them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import xxhash
+
+Node = str | dict[str, Any]
+"""A leaf is a digest or a short number. A branch has its own digest under "", and its children."""
+SOFT = "~"
+"""What follows this in a digest may differ for an innocent reason, such as a renewed key."""
+PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
+MOST_CHILDREN, _MOST_SAVED = 20_000, 1000
+
+
+def text_digest(text: str) -> str:
+    return "#" + xxhash.xxh3_64_hexdigest(text.encode(errors="backslashreplace"))
+
+
+def digest_of(node: Node) -> str:
+    return node if isinstance(node, str) else str(node[""])
+
+
+def hard_part(digest: str | None) -> str:
+    return (digest or "").partition(SOFT)[0]
+
+
+def branch(children: Mapping[str, Node], *, whole: bool = False) -> Node:
+    """One with very many children is kept as a leaf, unless it must stay `whole`."""
+    digests = sorted((name, digest_of(node)) for name, node in children.items())
+    total = text_digest(repr([(name, hard) for name, one in digests if (hard := hard_part(one))]))
+    if soft := [(name, one) for name, one in digests if SOFT in one]:
+        total += SOFT + text_digest(repr(soft))
+    return {**children, "": total} if whole or len(children) <= MOST_CHILDREN else total
+
+
+def _child_path(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def changes(
+    old: Node | None, new: Node | None, ignored: Collection[str] = (), path: str = ""
+) -> Iterator[tuple[str, str | None, str | None]]:
+    """The dotted path of each part that differs, and its two digests. A missing one is None."""
+    before, after = (None if node is None else digest_of(node) for node in (old, new))
+    if before == after or path in ignored:
+        return
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in filter(None, {**old, **new}):
+            yield from changes(old.get(name), new.get(name), ignored, _child_path(path, name))
+    else:
+        yield path, before, after
+
+
+def pruned(root: Node, kept: Collection[str]) -> Node:
+    """The top of a tree, to be saved. It still reaches down to each of the `kept` paths."""
+    depth, count, level = 0, 0, [root]
+    while level := [x for n in level if isinstance(n, dict) for name, x in n.items() if name]:
+        if (count := count + len(level)) > _MOST_SAVED and depth:
+            break
+        depth += 1
+    above = {path[:end] for path in kept for end, mark in enumerate(path) if mark == "."}
+
+    def prune(node: Node, path: str, room: int) -> Node:
+        if isinstance(node, str) or not (room > 0 or path in above):
+            return digest_of(node)
+        return {name: prune(x, _child_path(path, name), room - 1) for name, x in node.items()}
+
+    return prune(root, "", depth)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Content:
+    """The tree of one model, env or success rule."""
+
+    tree: Node
+    unread: list[str] = field(default_factory=list)
+    """The classes of any objects in it whose insides could not be read."""
+    changing: list[str] = field(default_factory=list)
+    """The paths of the parts that change as episodes are played, and so do not count."""
+    states: list[str] = field(default_factory=list)
+    """The whole tree's digest as each sitting began and ended, changing parts included."""
+    python: str = PYTHON
+    """Code is read as bytecode, which only the same version of Python compiles alike."""
+
+
+class ContentTracker:
+    """Keeps the content that something had as a run began, and learns which parts of it change."""
+
+    def __init__(self) -> None:
+        self._first: Content | None = None
+        self._changing: set[str] = set()
+        self._states: list[str] = []
+
+    def update(self, now: Content | None) -> None:
+        self._first = self._first or now
+        if self._first is not None and now is not None:
+            self._changing.update(path for path, *_ in changes(self._first.tree, now.tree))
+            self._states = [digest_of(self._first.tree), digest_of(now.tree)]
+
+    def content(self) -> Content | None:
+        return self._first and replace(
+            self._first, changing=sorted(self._changing), states=self._states
+        )

@@ -1,0 +1,148 @@
+"""Gathers the observations of many episodes into one call of a model. Runs and servers share it.
+
+The first lane to ask leads: it waits for the others, makes the call, and hands them their rows. It
+lingers for at most half the model's measured time, beyond which a second call is cheaper, and only
+for lanes that are due back by then, going by how long lanes have been away lately. So even envs
+stay in one batch, and a stalled lane or an idle client holds nobody up.
+
+Even envs that began at different times would stay in separate batches for good, and queue for the
+model. So where lanes keep time, a few wait for many: up to twice the model's time.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, TypeVar
+
+from rlmesh._episode.resources import LaneCounter
+from rlmesh._runtime.future import Future
+from rlmesh._runtime.scheduler import next_turn
+from rlmesh._runtime.timers import DeadlineTimer
+
+Row = TypeVar("Row")
+MAX_BATCH = 256
+_FIRST_LINGER, _LEAST_LINGER, _MOST_LINGER = 0.05, 0.0005, 0.25
+_EVEN, _REACH = 0.2, 4
+
+
+async def _refuse(rows: list[Any]) -> list[Any]:
+    return [RuntimeError("the model is closed") for _ in rows]
+
+
+class Batcher(Generic[Row]):
+    def __init__(
+        self, call: Callable[[list[Row]], Awaitable[list[Any]]], lane_counter: LaneCounter | None
+    ) -> None:
+        """`call` gives a result for each row, which may be an exception for that row alone."""
+        self._call: Callable[[list[Row]], Awaitable[list[Any]]] = call
+        self._lane_counter = lane_counter
+        self._rows: list[tuple[Row, Future[Any]]] = []
+        self._gathering: Future[None] | None = None
+        self._in_flight: Future[None] | None = None
+        self._departures: deque[float] = deque(maxlen=16 * MAX_BATCH)
+        self._away: float | None = None
+        self._unevenness = 1.0  # how far a lane's time away is from the usual, as a share of it
+        self._linger, self._deadline = _FIRST_LINGER, 0.0
+        self._alarm = DeadlineTimer(self._release)
+        if lane_counter is not None:
+            lane_counter.watchers.append(self._look)
+
+    def close(self) -> None:
+        self._alarm.close()
+        self._call = _refuse  # which lets go of the model
+
+    def _someone_is_due(self) -> bool:
+        departures, away = self._departures, self._away
+        return away is not None and bool(departures) and departures[0] + away <= self._deadline
+
+    def _worth_waiting_until(self) -> float:
+        now, away = time.monotonic(), self._away
+        if away is None or self._unevenness > _EVEN:
+            return now + self._linger
+        due = bisect.bisect(self._departures, now + _REACH * self._linger - away)
+        return now + self._linger * max(_REACH * due / (due + len(self._rows)), 1)
+
+    def _complete(self) -> bool:
+        count, lane_counter = len(self._rows), self._lane_counter
+        if count >= MAX_BATCH or (
+            lane_counter is not None and count >= lane_counter.active - lane_counter.parked
+        ):
+            return True
+        return not (self._someone_is_due() or (lane_counter is not None and self._away is None))
+
+    def _look(self) -> None:
+        if self._gathering is not None and self._complete():
+            self._release()
+
+    def _release(self) -> None:
+        if (gathering := self._gathering) is not None:
+            gathering.finish()
+
+    def _welcome(self, left: float | None) -> None:
+        departures = self._departures
+        if left is None:  # it begins an episode, and so is likely the lane that left longest ago
+            if not departures:
+                return
+            left = departures.popleft()
+        elif (place := bisect.bisect(departures, left)) and departures[place - 1] == left:
+            del departures[place - 1]
+        away = time.monotonic() - left
+        if usual := self._away:
+            self._unevenness += 0.02 * (min(abs(away / usual - 1), 1) - self._unevenness)
+            away = 0.9 * usual + 0.1 * min(away, 4 * usual)
+        self._away = away
+
+    async def ask(self, row: Row, left: float | None) -> tuple[Any, float]:
+        """Gives the result and the time of it, which is the `left` of this episode's next row."""
+        self._welcome(left)
+        answer: Future[tuple[Any, float]] = Future()
+        self._rows.append((row, answer))
+        if len(self._rows) == 1:
+            await self._lead()
+            return answer.result()
+        self._look()
+        return await answer
+
+    async def _lead(self) -> None:
+        try:
+            await self._gather()
+        finally:
+            waiting, self._rows = self._rows, []
+        in_flight: Future[None] = Future()
+        self._in_flight = in_flight
+        try:
+            for start in range(0, len(waiting), MAX_BATCH):
+                rows, answers = zip(*waiting[start : start + MAX_BATCH], strict=True)
+                began = time.monotonic()
+                results = await self._call(list(rows))
+                ended = time.monotonic()
+                self._linger = min(max((ended - began) / 2, _LEAST_LINGER), _MOST_LINGER)
+                self._departures.extend([ended] * len(rows))
+                for answer, result in zip(answers, results, strict=True):
+                    failed = isinstance(result, BaseException)
+                    answer.finish(None if failed else (result, ended), result if failed else None)
+        finally:
+            self._in_flight = None
+            in_flight.finish()
+
+    async def _gather(self) -> None:
+        if self._in_flight is not None:
+            await self._in_flight
+        if self._lane_counter is None or self._lane_counter.active > 1:
+            await next_turn()
+        self._deadline = self._worth_waiting_until()
+        if self._complete():
+            return
+        self._gathering = Future()
+        self._alarm.set(self._deadline)
+        try:
+            await self._gathering
+        finally:
+            self._gathering = None
+            self._alarm.set(math.inf)
+        while time.monotonic() >= self._deadline and self._someone_is_due():
+            self._departures.popleft()  # it did not come, so do not wait for it again

@@ -1,0 +1,136 @@
+"""Keeps two episodes from interleaving on a model that holds one episode's state itself."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rlmesh._episode.ports import Episode
+from rlmesh._models.changes import ChangeDetector
+from rlmesh._runtime.attached import Attached
+from rlmesh._runtime.caller import Caller
+from rlmesh._runtime.future import Future
+
+
+def advice(name: str) -> str:
+    return (
+        f"episodes take turns on {name}: it has a reset or an episode-end hook, or predicting "
+        "changes it, so it holds one episode's state at a time. Keep that state in "
+        'context["state"] and set stateless=True, or pass replicas=N to play on N copies'
+    )
+
+
+@dataclass(slots=True)
+class _Claim:
+    episode: Episode
+    caller: Caller | None
+    """None on a server, where each request waits by itself."""
+    granted: Future[Episode | None]
+    offered: bool = False
+
+
+class EpisodeLock:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._claims: deque[_Claim] = deque()  # the first holds the turn
+        self._lock = threading.RLock()
+        self._warned = False
+        self.changes_itself = False
+        """Whether a prediction has been seen to change the model."""
+        self.overlapping: dict[Episode, Caller | None] = {}
+        """The open episodes that need no turn, since no prediction has changed it so far."""
+        self._unwatched: tuple[Episode, Callable[[], bool]] | None = None
+
+    def overlap(
+        self,
+        episode: Episode,
+        changes: ChangeDetector,
+        caller: Caller | None,
+        start_watching: Callable[[], bool] | None,
+    ) -> int | None:
+        """Open an episode without a turn. Returns how many others are open, or None if it cannot.
+
+        If it is the only one, its predictions may go unwatched. `start_watching` is then called
+        when another opens, and says whether they have changed the model.
+        """
+        with self._lock:
+            if self._unwatched is not None:
+                (lone, has_changed), self._unwatched = self._unwatched, None
+                if has_changed():
+                    self.changed_by(lone)
+            if self.changes_itself:
+                return None
+            changes.refresh()
+            if start_watching and not self.overlapping:
+                self._unwatched = episode, start_watching
+            self.overlapping[episode] = caller
+            return len(self.overlapping) - 1
+
+    def _stop_overlapping(self, episode: Episode) -> None:
+        self.overlapping.pop(episode, None)
+        if self._unwatched is not None and self._unwatched[0] is episode:
+            self._unwatched = None
+
+    def changed_by(self, episode: Episode) -> None:
+        """That episode's state is now in the model. It gets the turn, and the others are spoilt."""
+        with self._lock:
+            self.changes_itself = True
+            if episode in self.overlapping:
+                self._claims.append(_Claim(episode, self.overlapping[episode], Future()))
+            elif self._claims and not self.holds(episode):  # it ran at the same time as the holder
+                self.give_up(self._claims[0].episode)
+            self.overlapping.clear()
+
+    async def take(self, episode: Episode, caller: Caller | None) -> Episode | None:
+        """Wait for the turn. Returns a finished episode that the caller must now end, if any."""
+        claim = _Claim(episode, caller, Future())
+        with self._lock:
+            holder = self._claims[0] if self._claims else None
+            if holder and holder.offered:
+                self._claims[0] = claim
+                return holder.episode
+            if holder and caller and holder.caller and caller.would_block(holder.caller):
+                raise RuntimeError(f"this caller has another episode open, and {advice(self.name)}")
+            self._claims.append(claim)
+        if holder is None:
+            return None
+        try:
+            if not self._warned:
+                self._warned = True
+                warnings.warn(advice(self.name), stacklevel=2)
+            return await claim.granted
+        except BaseException:
+            self.give_up(episode)
+            raise
+
+    @property
+    def is_taken(self) -> bool:
+        return bool(self._claims)
+
+    def holds(self, episode: Episode) -> bool:
+        with self._lock:
+            return bool(self._claims) and self._claims[0].episode is episode
+
+    def offer(self, episode: Episode) -> None:
+        """It is done, but not ended. Whoever wants the turn may end it."""
+        with self._lock:
+            self._stop_overlapping(episode)
+            if self.holds(episode):
+                self._claims[0].offered = True
+                if len(self._claims) > 1:
+                    self._claims.popleft()
+                    self._claims[0].granted.finish(episode)
+
+    def give_up(self, episode: Episode) -> None:
+        with self._lock:
+            self._stop_overlapping(episode)
+            held = self.holds(episode)
+            self._claims = deque(claim for claim in self._claims if claim.episode is not episode)
+            if held and self._claims:
+                self._claims[0].granted.finish()
+
+
+episode_lock_of = Attached(EpisodeLock)

@@ -1,0 +1,1 @@
+"""The client's side of the env service and the model service."""

@@ -1,0 +1,305 @@
+"""What every client does: the handshake, numbered requests, and asking a server to stop."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from rlmesh._core.tally import Meter
+from rlmesh._data.contract import EDITIONS
+from rlmesh._episode.ports import uuid7
+from rlmesh._identity.provenance import Facts, Provenance, fingerprint_of
+from rlmesh._identity.tree import Content
+from rlmesh._remote.address import Address
+from rlmesh._remote.client.multiplexer import Reply, RequestMultiplexer
+from rlmesh._remote.options import DEFAULT_GRACE, ConnectOptions, too_large
+from rlmesh._remote.transport import same_host
+from rlmesh._remote.transport.grpc_channel import Channel, ClientStream
+from rlmesh._remote.transport.grpc_forks import refuse_if_forked
+from rlmesh._remote.transport.same_host import ClientLink
+from rlmesh._remote.transport.streams import Outgoing
+from rlmesh._remote.wire.schema import (
+    CONTENT,
+    GENERATION,
+    PROVENANCE,
+    SAME_HOST,
+    capabilities_of,
+    core_pb,
+    peer_info,
+    table,
+)
+from rlmesh._rlmesh import LostConnectionError, ProtocolException, RetryableError
+from rlmesh._runtime.future import Future, SingleFlight
+from rlmesh._runtime.timers import DeadlineTimer
+from rlmesh.results.differences import refuse_another
+
+Relocate = Callable[[Address], Awaitable[Address]]
+"""Given the address of a server that has been lost, starts another and gives its address."""
+
+
+class _Next(Future[bytes]):
+    """One message from a stream that is to go on without a reader."""
+
+    __slots__ = ("_stream",)
+
+    def __init__(self, stream: ClientStream) -> None:
+        super().__init__()
+        self._stream = stream
+
+    def pump(self) -> None:
+        data = self._stream.receive()
+        self.finish(data, self._stream.failure() if data is None else None)
+
+    def start(self) -> None:
+        threading.Thread(target=self.pump, name="rlmesh-reader", daemon=True).start()
+
+    def abandon(self) -> None:
+        self._stream.cancel()
+
+
+class Connection:
+    def __init__(
+        self, address: Address, options: ConnectOptions, service: str, messages: Any
+    ) -> None:
+        if address.path is None and not address.port:
+            raise ValueError(
+                "give the server's address, or its host and port, or its socket's path"
+            )
+        self.address, self.options, self.env_id = address, options, uuid7()
+        self.edition = ""
+        self.capabilities: frozenset[str] = frozenset()
+        self.multiplexer: RequestMultiplexer | None = None
+        self.relocate: Relocate | None = None
+        self.joining = SingleFlight()
+        self._joined_before = False
+        self._identity: Facts | None = None  # once it has been asked for, it must stay the same
+        self._service, self._messages = service, messages
+        package = service.rpartition(".")[0]
+        self._requests, self._responses = (
+            table(f"{package}.Join{x}") for x in ("Request", "Response")
+        )
+        self._channel: Channel | None = None
+        self._names_env = hasattr(messages, "AdapterContext")
+        self._numbers = itertools.count(1)
+        self._pid = os.getpid()
+        refuse_if_forked()
+
+    @property
+    def connected(self) -> bool:
+        refuse_if_forked(self._pid)
+        return self._channel is not None and self._channel.connected
+
+    async def handshake(self, offers: Iterable[str], *, wait: bool = True) -> Any:
+        """Connect afresh. Returns the server's response."""
+        self.disconnect()
+        self._channel = Channel(self.address, self.options)
+        try:
+            offers = [*offers, *[PROVENANCE] * (self._identity is not None)]
+            response = await self._greet(offers, wait=wait)
+            self.edition = self._agree(response.base)
+            if self._identity is not None:
+                refuse_another(
+                    self.address, self._identity, self._provenance_in(response.base).identity
+                )
+        except BaseException:
+            self.disconnect()
+            raise
+        self.capabilities = capabilities_of(response.base)
+        return response
+
+    async def _greet(self, offers: Iterable[str], *, wait: bool, slow: bool = False) -> Any:
+        base = core_pb.HandshakeRequest(
+            protocol_generation=GENERATION,
+            peer_info=peer_info("rlmesh-python"),
+            capabilities=dict.fromkeys(offers, "true"),
+            supported_workflow_editions=EDITIONS,
+            preferred_workflow_edition=self.options.workflow_edition,
+        )
+        return await self._call("Handshake", base, wait=wait, slow=slow)
+
+    async def provenance(self) -> Provenance:
+        """What the server says that it hosts. That takes it some time, so it must be asked."""
+        if self._channel is None:
+            raise LostConnectionError(f"the connection to {self.address} was lost")
+        found = self._provenance_in((await self._greet([PROVENANCE], wait=False)).base)
+        self._identity = found.identity
+        return found
+
+    async def content(self) -> Content | None:
+        """That of what the server hosts, as it is now. None if it does not tell."""
+        import msgspec  # only a saved run asks
+
+        if self._channel is None or self.lost:
+            raise LostConnectionError(f"the connection to {self.address} was lost")
+        told = (await self._greet([CONTENT], wait=False, slow=True)).base.peer_info.extra
+        try:
+            return msgspec.json.decode(told[CONTENT], type=Content) if CONTENT in told else None
+        except (msgspec.MsgspecError, RecursionError) as error:
+            raise ProtocolException(f"{self.address} sent a bad {CONTENT}: {error}") from None
+
+    def _provenance_in(self, handshake: Any) -> Provenance:
+        peer = handshake.peer_info
+        if PROVENANCE not in peer.extra:
+            basics = {field.name: getattr(peer, field.name) for field in peer.DESCRIPTOR.fields}
+            return Provenance({}, fingerprint_of(basics))
+        try:
+            told = json.loads(peer.extra[PROVENANCE])
+            return Provenance(dict(told["identity"]), dict(told["fingerprint"]))
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise ProtocolException(f"{self.address} sent a bad {PROVENANCE}: {error!r}") from None
+
+    def _agree(self, server: Any) -> str:
+        if not server.compatible:
+            raise ProtocolException(f"{self.address} is not compatible: {server.error_message}")
+        latest = min(
+            filter(None, [self.options.workflow_edition, server.preferred_workflow_edition])
+        )
+        theirs = list(server.supported_workflow_editions)
+        if shared := [edition for edition in EDITIONS if edition in theirs and edition <= latest]:
+            return max(shared)
+        raise ProtocolException(
+            f"no workflow edition in common with {self.address}: it has {theirs}, we {EDITIONS}"
+        )
+
+    async def _call(self, method: str, base: Any, *, wait: bool, slow: bool = False) -> Any:
+        assert self._channel is not None
+        options = self.options
+        seconds = options.request_timeout_seconds if slow else options.connect_timeout_seconds
+        stream = self._channel.open(f"/{self._service}/{method}", seconds=seconds, wait=wait)
+        parse = getattr(self._messages, f"{method}Response").FromString
+        call = RequestMultiplexer(stream, parse, self.address)
+        try:
+            request = getattr(self._messages, f"{method}Request")(base=base)
+            reply = call.expect()
+            stream.send(request.SerializeToString())
+            stream.close_sending()
+            return await reply
+        finally:
+            call.close()
+
+    async def shutdown(self, reason: str) -> bool:
+        if not self.connected:
+            self.disconnect()
+            self._channel = Channel(self.address, self.options)
+        response = await self._call("Shutdown", core_pb.ShutdownRequest(reason=reason), wait=False)
+        return bool(response.base.accepted)
+
+    @property
+    def alive(self) -> bool:
+        return self.multiplexer is not None and self.multiplexer.failure is None
+
+    @property
+    def lost(self) -> bool:
+        """Whether the server has died or hung, as against our having ended the conversation."""
+        return self.multiplexer is not None and isinstance(self.multiplexer.failure, RetryableError)
+
+    @property
+    def joined(self) -> bool:
+        return self.connected and self.alive and not self.joining.busy
+
+    async def join(self, connect: Callable[..., Awaitable[None]]) -> None:
+        """Open a Join stream, through `connect` unless the handshake has only just been made."""
+        if self.relocate is not None and self._joined_before:
+            self.disconnect()
+            self.address = await self.relocate(self.address)
+        if self.multiplexer is not None or not self.connected:
+            # A loss that no call has reported yet must not hide behind a long wait.
+            await connect(wait=not (self.alive or self.relocate))
+        self._joined_before = True
+        assert self._channel is not None
+        stream: Outgoing | None = None
+        if SAME_HOST in self.capabilities and same_host.is_enabled():
+            stream = await self._link(self._channel)
+        stream = stream or self._channel.open(f"/{self._service}/Join")
+        self.multiplexer = RequestMultiplexer(stream, self._responses.decode, self.address)
+
+    async def _link(self, channel: Channel) -> ClientLink | None:
+        """None if the server turns out to be on another host."""
+        tether, link = channel.open(same_host.METHOD), None
+        alarm = DeadlineTimer(tether.cancel)
+        alarm.set(time.monotonic() + (self.options.connect_timeout_seconds or math.inf))
+        try:
+            tether.send(b"")
+            ticket = core_pb.OfferResponse.FromString(await _Next(tether))
+            if connection := same_host.knock(ticket):
+                tether.send(b"")
+                await _Next(tether)
+                if same_host.is_proved(connection, ticket):
+                    link = ClientLink(connection, tether, self.options.max_message_bytes)
+        except (ConnectionError, ProtocolException, DecodeError):
+            pass  # gRPC may do better, or else will say what is wrong
+        finally:
+            alarm.close()
+            if link is None:
+                tether.cancel()
+                tether.drain()
+        return link
+
+    def post(self, op: str, body: dict[str, Any], seconds: float | None = None) -> Reply:
+        """Send a request on the Join stream, at once. Pass the reply's result to `checked`."""
+        refuse_if_forked(self._pid)
+        if self.multiplexer is None:
+            raise LostConnectionError(f"the connection to {self.address} was lost; call reset()")
+        request_id = f"{self.env_id}:{op}:{next(self._numbers):06d}"
+        if self._names_env:
+            body["context"] = {"env_id": self.env_id, "request_id": request_id}
+        data = self._requests.encode({op: body, "request_id": request_id})
+        if len(data) > self.options.max_message_bytes:
+            raise too_large(f"the {op} request", len(data), self.options.max_message_bytes)
+        reply = self.multiplexer.ask(
+            data, request_id, seconds or self.options.request_timeout_seconds
+        )
+        reply.sent = len(data)
+        return reply
+
+    def checked(self, op: str, reply: Reply, meter: Meter | None = None) -> Any:
+        """The response of a reply that is done. It has the arm `op`, or an error."""
+        response = reply.result()
+        if (kind := response and response.kind) != op and kind != "error":
+            raise ProtocolException(f"{self.address} answered {op} with {kind}")
+        if meter is not None:
+            meter.record(reply.sent, reply.size, response)
+        return response
+
+    async def ask(self, op: str, body: dict[str, Any]) -> Any:
+        await (reply := self.post(op, body))
+        return self.checked(op, reply)
+
+    async def leave(self, op: str, body: dict[str, Any]) -> None:
+        """Say goodbye if the server still listens, and hang up."""
+        try:
+            with contextlib.suppress(ConnectionError, TimeoutError, RuntimeError):
+                if self.alive:
+                    await self.post(op, body, seconds=DEFAULT_GRACE)
+        finally:
+            self.disconnect()
+
+    def lose(self, why: str) -> None:
+        """The server still answers, but only to say that it is going."""
+        if self.multiplexer is not None:
+            self.multiplexer.fail(
+                LostConnectionError(f"lost the connection to {self.address}: {why}")
+            )
+
+    def __del__(self) -> None:
+        if getattr(self, "_channel", None) is not None and not sys.is_finalizing():
+            self.disconnect()
+
+    def disconnect(self) -> None:
+        multiplexer, channel = self.multiplexer, self._channel
+        self.multiplexer = self._channel = None
+        if self._pid == os.getpid():  # a forked child must leave its parent's connection alone
+            if multiplexer is not None:
+                multiplexer.close()
+            if channel is not None:
+                channel.close()

@@ -1,0 +1,271 @@
+"""The connection to a served env: dialling, dialling again, and what its errors mean."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+import numpy as np
+
+from rlmesh._core.codec import ValueCodec
+from rlmesh._core.meta import read_map, read_value
+from rlmesh._data.contract import EnvContract
+from rlmesh._envs.validator import CONFORMANCE_KEY, as_sentence, validation_policy
+from rlmesh._episode.ports import SHARED_ENV, Episode
+from rlmesh._episode.resources import TaskResources
+from rlmesh._remote.address import Address
+from rlmesh._remote.client.connection import Connection
+from rlmesh._remote.client.multiplexer import Reply
+from rlmesh._remote.options import AHEAD_SECONDS, ConnectOptions, switched_off
+from rlmesh._remote.wire.schema import (
+    ALIKE_LANES,
+    EXACT_VALUES,
+    STEP_AHEAD,
+    SUBSET_STEP,
+    VIEW,
+    env_pb,
+)
+from rlmesh._remote.wire.space_codec import read_contract, view_codecs
+from rlmesh._remote.wire.value_codec import Codecs, meta_writer
+from rlmesh._rlmesh import (
+    EnvironmentException,
+    LostConnectionError,
+    LostEpisodeError,
+    ProtocolException,
+    RequestTimeoutError,
+    with_trace,
+)
+from rlmesh.adapters._projection import ObservationProjection
+
+_OFFERS = frozenset({EXACT_VALUES, STEP_AHEAD, VIEW})
+_ERRORS: dict[int, type[Exception]] = {
+    env_pb.ENV_ERROR_CODE_TIMEOUT: RequestTimeoutError,
+    env_pb.ENV_ERROR_CODE_CLOSED: LostEpisodeError,
+    env_pb.ENV_ERROR_CODE_INVALID_ACTION: ValueError,
+}
+_CUT_OFF = object()  # in place of who reset a lane, once another lane has dialled again
+
+
+class EnvClient:
+    """Requests name their lanes, or none for all. Values have a row for each, unless it is one."""
+
+    def __init__(self, address: Address, options: ConnectOptions) -> None:
+        self.connection = Connection(address, options, "rlmesh.env.v1.EnvService", env_pb)
+        self.contract: EnvContract
+        self.closed = False
+        self.codecs: Codecs
+        self.exact = self.steps_ahead = False
+        self.view_codec: ValueCodec | None = None
+        self._view: ObservationProjection | None = None
+        self._ready: dict[int, object] = {}  # for each lane that may step, who reset it
+        self._report_to(TaskResources())
+
+    @property
+    def steps_lanes_alone(self) -> bool:
+        return self.contract.num_envs == 1 or SUBSET_STEP in self.connection.capabilities
+
+    @property
+    def lanes_alike(self) -> bool:
+        return self.contract.num_envs == 1 or ALIKE_LANES in self.connection.capabilities
+
+    def _report_to(self, resources: TaskResources) -> None:
+        self._advisories = resources.advisories
+        self._meters = {op: resources.telemetry.meter(f"env.{op}") for op in ("reset", "step")}
+
+    async def begin_session(self, resources: TaskResources) -> None:
+        """Begin a session's use. It hears every advisory afresh, and keeps a server from idling."""
+        self._report_to(resources)
+        await (self._configure() if self.connection.joined and self.exact else self.join())
+
+    async def connect(self, *, wait: bool = True) -> None:
+        connection = self.connection
+        message = (await connection.handshake([EXACT_VALUES], wait=wait)).env_contract
+        alone = SUBSET_STEP in connection.capabilities
+        try:
+            contract = read_contract(
+                message, connection.options.max_message_bytes, lanes_alone=alone
+            )
+        except ValueError as error:
+            connection.disconnect()
+            kind = ValueError if "max_message_bytes" in str(error) else ProtocolException
+            raise kind(f"cannot use the env at {connection.address}: {error}") from None
+        if not hasattr(self, "codecs"):
+            self.contract, self.codecs = contract, Codecs(contract, message.spec)
+            self._all_lanes = range(contract.num_envs)
+        elif changed := self.contract.differences(contract):
+            connection.disconnect()
+            raise ProtocolException(
+                f"{connection.address} now serves another env: its {' and '.join(changed)} changed"
+            )
+
+    async def join(self) -> None:
+        """Make sure of a live session, dialling again if the last one was lost."""
+        self._check_open()
+        if not self.connection.joined:
+            await self.connection.joining.run(self._join)
+
+    async def _join(self) -> None:
+        self._ready = dict.fromkeys(self._ready, _CUT_OFF)
+        await self.connection.join(self.connect)
+        await self._configure()
+
+    async def _configure(self) -> None:
+        request = {
+            "selected_workflow_edition": self.connection.edition,
+            "validation_policy": validation_policy(),
+            "extensions": self.connection.capabilities & _OFFERS - switched_off(),
+            "view": self._view and self._view.text,
+        }
+        try:
+            agreed = (await self._ask("configure", request)).extensions
+        except BaseException:
+            self.connection.disconnect()
+            raise
+        self.exact, self.steps_ahead = EXACT_VALUES in agreed, STEP_AHEAD in agreed
+
+    async def use_projection(self, view: ObservationProjection) -> bool:
+        """Every lane asks. Requests are answered in order, so only the first need wait."""
+        if VIEW not in self.connection.capabilities - switched_off():
+            return False
+        if self._view is not view:
+            self._view, self.view_codec = view, view_codecs(view)[1]
+            await (self._configure() if self.connection.joined else self.join())
+        return True
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ConnectionError(f"the handle to {self.connection.address} is closed")
+
+    async def _ask(self, op: str, request: dict[str, Any]) -> Any:
+        await (reply := self.connection.post(op, request))
+        if (response := self.response_in(op, reply)).kind != op:
+            raise self.error_in(op, response, [])
+        return getattr(response, op)
+
+    def response_in(self, op: str, reply: Reply) -> Any:
+        response = self.connection.checked(op, reply, self._meters.get(op))
+        for advisory in response.advisories:
+            self._advisories.warn(advisory, once=advisory.partition(": element")[0])
+        return response
+
+    def error_in(self, op: str, response: Any, lanes: list[int]) -> Exception:
+        error = response.error
+        if op == "step" and error.code != env_pb.ENV_ERROR_CODE_INVALID_ACTION:
+            self._unready(lanes)
+        if not error.is_recoverable:
+            self.connection.disconnect()
+        elif error.code == env_pb.ENV_ERROR_CODE_CLOSED:
+            self.connection.lose(error.message)
+        kind = _ERRORS.get(error.code, EnvironmentException)
+        return kind(
+            with_trace(
+                f"{op} failed on {self.connection.address}: {error.message}", error.debug_info
+            )
+        )
+
+    def read(self, body: Any, codec: ValueCodec | None) -> tuple[Any, dict[str, Any]]:
+        """The observation, unless there is no codec for it, and the info."""
+        try:
+            observation = codec and codec.decode(body.observation)
+            info = read_map(body.infos)
+        except ValueError as error:
+            raise self.bad_reply(error) from None
+        if not self.exact:
+            for note in info.pop(CONFORMANCE_KEY, ()):
+                self._advisories.warn(as_sentence(note))
+        return observation, info
+
+    def _unready(self, lanes: list[int]) -> None:
+        for lane in lanes or self._all_lanes:
+            self._ready.pop(lane, None)
+
+    def bad_reply(self, fault: object) -> Exception:
+        self._ready.clear()
+        return ProtocolException(f"{self.connection.address} sent a bad reply: {fault}")
+
+    def _note_lossy(self, key: str, what: str) -> None:
+        self._advisories.warn(f"reset option {key!r} holds {what}, so it is sent as plain data")
+
+    async def reset(
+        self,
+        lanes: list[int],
+        ids: list[str],
+        seeds: list[int | None],
+        options: Any,
+        driver: object,
+        projected: Episode | None = None,
+    ) -> tuple[Any, dict[str, Any]]:
+        """`projected` is the episode, if its observations are to come through the view."""
+        await self.join()
+        writer = meta_writer(exact=self.exact, lossy=self._note_lossy)
+        request: dict[str, Any] = {
+            "env_indices": lanes,
+            "episode_ids": ids,
+            "through_view": projected and True,
+        }
+        if all(seed is not None and seed < 2**63 for seed in seeds):
+            request["seeds"] = seeds
+        elif any(seed is not None for seed in seeds):
+            if not self.exact:
+                raise ValueError(
+                    f"{self.connection.address} takes a seed below 2**63 for every lane or for "
+                    f"none, got {seeds}"
+                )
+            request["exact_seeds"] = writer.value(seeds, "seeds")
+        if options is not None:
+            request["options"] = writer.map(options)
+        self._unready(lanes)
+        codec = self.view_codec if projected else self.codecs.observations[len(ids)]
+        result = self.read(body := await self._ask("reset", request), codec)
+        if projected is not None:
+            projected.start_digest = body.start_digest or None
+        self._ready.update(dict.fromkeys(lanes or self._all_lanes, driver))
+        return result
+
+    def post_step(
+        self, request: dict[str, Any], lane: int, driver: object, steps: int = 1
+    ) -> Reply:
+        multiplexer = self.connection.multiplexer
+        if self._ready.get(lane) is not driver or multiplexer is None or multiplexer.failure:
+            raise self._not_ready(lane)
+        seconds = self.connection.options.request_timeout_seconds
+        return self.connection.post(
+            "step", request, seconds and seconds + AHEAD_SECONDS * (steps > 1)
+        )
+
+    def _not_ready(self, lane: int) -> Exception:
+        self._check_open()
+        if self._ready.get(lane) is _CUT_OFF:
+            return LostConnectionError(
+                f"the episode went with the connection to {self.connection.address}; call reset()"
+            )
+        if self.connection.alive and lane in self._ready:
+            return RuntimeError(SHARED_ENV)
+        failure = self.connection.multiplexer and self.connection.multiplexer.failure
+        if isinstance(failure, ConnectionError):
+            return LostConnectionError(f"{failure}; call reset() to dial again")
+        why = f" ({failure})" if failure else ""
+        return (LostEpisodeError if self.connection.lost else EnvironmentException)(
+            f"no episode is in progress on {self.connection.address}{why}; call reset() before "
+            "step()"
+        )
+
+    async def render(self, lane: int = 0) -> Any:
+        await self.join()
+        render = await self._ask("render", {"env_indices": [lane]})
+        if render.exact is not None:
+            return read_value(render.exact)
+        if render.frame is None or render.format > env_pb.RENDER_FORMAT_PNG:
+            return None
+        from PIL import Image
+
+        return np.atleast_3d(np.array(Image.open(io.BytesIO(render.frame), formats=["PNG"])))
+
+    async def shutdown(self, reason: str) -> bool:
+        self._check_open()
+        return await self.connection.shutdown(reason)
+
+    async def close(self) -> None:
+        """Waits for the server to let go of the env, so that the next client finds it free."""
+        self.closed = True
+        await self.connection.leave("close", {})

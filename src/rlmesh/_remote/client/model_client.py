@@ -1,0 +1,261 @@
+"""A served model: the connection, and one port on it for each lane."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Awaitable, Generator
+from typing import Any
+
+from rlmesh._data.contract import EnvContract
+from rlmesh._episode.ports import Episode
+from rlmesh._episode.resources import Capacity, TaskResources
+from rlmesh._models.episode_lock import advice
+from rlmesh._remote.address import Address
+from rlmesh._remote.client.connection import Connection
+from rlmesh._remote.client.multiplexer import Reply
+from rlmesh._remote.options import ConnectOptions, switched_off
+from rlmesh._remote.wire.schema import EXACT_VALUES, HISTORY, MODEL_SESSION, VIEW, model_pb
+from rlmesh._remote.wire.space_codec import check_size, view_codecs, write_contract
+from rlmesh._remote.wire.value_codec import Codecs, meta_writer
+from rlmesh._rlmesh import (
+    LostConnectionError,
+    LostEpisodeError,
+    PlayAgain,
+    ProtocolException,
+    with_trace,
+)
+from rlmesh.adapters import AdapterResolutionError
+from rlmesh.adapters._projection import ObservationProjection
+
+_OFFERS = frozenset({EXACT_VALUES, MODEL_SESSION, VIEW})
+
+
+def _message(error: Any, address: Address) -> str:
+    cause = error.message.removeprefix("model error: ")
+    return with_trace(f"model error: {cause} ({address})", error.debug_info)
+
+
+class ModelClient:
+    def __init__(self, address: Address, options: ConnectOptions) -> None:
+        self.connection = Connection(address, options, "rlmesh.model.v1.ModelService", model_pb)
+        self.advice = advice(f"the model at {address}")
+        self.pairing: Any = None
+        """The server's ResolveAdapterResponse."""
+        self.capacity = Capacity(advice=self.advice)
+        self.takes_turns, self._most_at_once = False, math.inf
+
+    async def connect(self, *, wait: bool = True) -> None:
+        await self.connection.handshake(_OFFERS, wait=wait)
+
+    async def pair(
+        self,
+        contract: EnvContract,
+        horizon: int | None,
+        instruction: str | None,
+        resources: TaskResources,
+    ) -> None:
+        self._contract, self._asked_horizon, self._instruction = contract, horizon, instruction
+        self.meter, self._advisories = (
+            resources.telemetry.meter("model.predict"),
+            resources.advisories,
+        )
+        await self.join()
+
+    async def join(self) -> None:
+        """Make sure of a live session, dialling again if the last one was lost."""
+        if not self.connection.joined:
+            await self.connection.joining.run(self._join)
+
+    async def _join(self) -> None:
+        await self.connection.join(self.connect)
+        try:
+            await self._resolve()
+        except BaseException:
+            self.connection.disconnect()
+            raise
+
+    async def _resolve(self) -> None:
+        connection = self.connection
+        if self._instruction is not None and MODEL_SESSION not in connection.capabilities:
+            raise ValueError(
+                f"instruction= cannot reach {connection.address}, which has no way to take it"
+            )
+        spec = write_contract(self._contract, exact=EXACT_VALUES in connection.capabilities).spec
+        check_size(spec, 1, connection.options.max_message_bytes)
+        request = {
+            "env_spec": spec.SerializeToString(),
+            "selected_workflow_edition": connection.edition,
+            "execution_horizon": self._asked_horizon
+            or int(MODEL_SESSION not in connection.capabilities),
+            "delivers_history": HISTORY in connection.capabilities,
+            "extensions": connection.capabilities & _OFFERS - switched_off(),
+            "instruction": self._instruction,
+        }
+        response = await connection.ask("resolve_adapter", request)
+        if (error := response.error) is not None:
+            # A server that is not ours does not say which of its failures are of resolution.
+            crashed = error.debug_info and MODEL_SESSION in connection.capabilities
+            kind = RuntimeError if crashed else AdapterResolutionError
+            raise kind(_message(error, connection.address))
+        pairing, before = response.resolve_adapter, self.pairing
+        if before and (before.description, before.view) != (pairing.description, pairing.view):
+            raise ProtocolException(f"{connection.address} now serves a model with another spec")
+        self.predicts_chunks = bool(pairing.predicts_chunks or pairing.native_chunk)
+        self.pairing, self.horizon = pairing, pairing.execution_horizon or self._asked_horizon or 1
+        if pairing.unproven and not before:
+            self.capacity.resize(1, provisional=True)
+        else:
+            self.take_limit(pairing.max_episodes)
+        self.exact, self.ours = (
+            EXACT_VALUES in pairing.extensions,
+            MODEL_SESSION in pairing.extensions,
+        )
+        self.codecs = Codecs(self._contract, spec)
+        self.view = ObservationProjection(self._contract, pairing.view) if pairing.view else None
+        if self.view is not None:
+            self.codecs.observations = view_codecs(self.view)
+        self.infos = meta_writer(exact=self.exact, lossy=self._note_lossy)
+        for note in pairing.advisories:
+            self._advisories.report(note.severity, note.message)
+
+    def take_limit(self, max_episodes: int) -> None:
+        self.takes_turns = max_episodes > 0
+        self.capacity.resize(min(max_episodes, self._most_at_once) or math.inf)
+
+    def limit_to_one(self) -> None:
+        """For lanes that step together: one that waited for its turn would stop the others."""
+        self._most_at_once = 1
+        if self.takes_turns:
+            self.capacity.resize(1)
+
+    def _note_lossy(self, key: str, what: str) -> None:
+        self._advisories.warn(f"info[{key!r}] holds {what}, so the model gets it as plain data")
+
+    def body_of(self, response: Any, op: str) -> Any:
+        if response.kind != op:
+            error = response.error
+            kind: type[RuntimeError] = PlayAgain if error.play_again else RuntimeError
+            if error.one_at_a_time:
+                self.takes_turns = True
+                self.limit_to_one()
+            if error.code == model_pb.MODEL_ERROR_CODE_CLOSED:
+                kind = LostEpisodeError
+                self.connection.lose(error.message)
+            raise kind(_message(error, self.connection.address))
+        return getattr(response, op)
+
+    async def close(self) -> None:
+        await self.connection.leave("release_adapter", {})
+
+
+class _Actions:
+    """The answer to one prediction, which may be awaited later than it was asked for."""
+
+    def __init__(self, client: ModelClient, answer: Reply, episode: Episode) -> None:
+        self._client, self._answer, self._episode = client, answer, episode
+        self._asked = time.perf_counter_ns()
+
+    def __await__(self) -> Generator[Any, None, list[Any]]:
+        client = self._client
+        yield self._answer
+        response = client.connection.checked("predict", self._answer, client.meter)
+        body = client.body_of(response, "predict")
+        if client.capacity.provisional or (body.max_episodes and not client.takes_turns):
+            client.take_limit(body.max_episodes)
+        if self._episode.worked is not None:
+            self._episode.add_work((response.user_ns or time.perf_counter_ns() - self._asked) / 1e9)
+        client.predicts_chunks |= len(packed := body.actions) > 1
+        try:
+            if not packed:
+                raise ValueError("it holds no action")
+            return [client.codecs.actions[1].decode(one) for one in packed[: client.horizon]]
+        except ValueError as error:
+            raise ProtocolException(
+                f"{client.connection.address} sent a bad reply: {error}"
+            ) from None
+
+
+class ServedModel:
+    adapts_actions = False
+
+    keeps_observations = False
+
+    def __init__(self, client: ModelClient) -> None:
+        self._client, self.view, self.reconnect = client, client.view, client.join
+        self.capacity, self.batches = client.capacity, client.pairing.batches or not client.ours
+        self.sees_every_step = client.pairing.history is not None
+
+    async def begin(self, episode: Episode) -> None:
+        client = self._client
+        await client.join()
+        if episode.prefetches and client.pairing.history and not client.ours:
+            raise ValueError(
+                f"{client.connection.address} stacks frames, and cannot be asked early"
+            )
+        self._episode, self._step, self._history = episode, 0, list[dict[str, Any]]()
+        self._ending: Reply | None = None
+        self._multiplexer = client.connection.multiplexer
+        self._row: dict[str, Any] = {"episode_id": episode.id, "seed": episode.seed}
+        if episode.seed is not None and episode.seed >= 2**63:
+            if not client.ours:
+                raise ValueError(f"{client.connection.address} takes seeds below 2**63 only")
+            self._row |= {"seed": episode.seed - 2**64, "unsigned_seed": True}
+
+    def _frame(self, observation: Any) -> dict[str, Any]:
+        if self._client.view is not None and not self._episode.projected:
+            observation = self._client.view(observation)
+        packed = self._client.codecs.observations[1].encode(observation, self._client.exact)
+        self._step += 1
+        return {"observation": packed, "episode_info": [self._row], "step": self._step - 1}
+
+    def _ask(self, observation: Any) -> Any:
+        client = self._client
+        if client.connection.multiplexer is not self._multiplexer:  # another lane has dialled again
+            raise LostConnectionError(
+                f"the episode went with the connection to {client.connection.address}; call reset()"
+            )
+        request = self._frame(observation)
+        if client.pairing.wants_info:
+            request["episode_info"] = [self._row | {"info": client.infos.map(self._episode.info)}]
+        if not (client.ours or client.pairing.history):
+            del request["step"]
+        request["history"], self._history = self._history, []
+        request["prefetches"] = self._episode.prefetches or None
+        return client.connection.post("predict", request)
+
+    async def infer(self, observation: Any) -> list[Any]:
+        return await _Actions(self._client, self._ask(observation), self._episode)
+
+    async def infer_ahead(self, observation: Any, *, seen: bool) -> Awaitable[list[Any]]:
+        self._step -= seen
+        (answer := self._ask(observation)).start()
+        return _Actions(self._client, answer, self._episode)
+
+    def observe(self, observation: Any) -> None:
+        if self._client.pairing.history is None:
+            self._step += 1
+            return
+        frame = self._frame(observation)
+        # Copied now, as the env may write its next observation over this one.
+        self._history.append(frame | {"observation": frame["observation"].copied()})
+
+    def ready(self, action: Any) -> Any:
+        return action
+
+    preview = ready
+
+    def rest(self) -> None:
+        if self._client.takes_turns and self._client.connection.alive:
+            self._ending = self._post_end()
+            self._ending.start()
+
+    def _post_end(self) -> Reply:
+        return self._client.connection.post("reset_adapter", {"episode_ids": [self._episode.id]})
+
+    async def end(self) -> None:
+        client = self._client
+        # Else the server has dropped the episode with the stream.
+        if client.connection.alive and client.connection.multiplexer is self._multiplexer:
+            await (reply := self._ending or self._post_end())
+            client.body_of(client.connection.checked("reset_adapter", reply), "reset_adapter")

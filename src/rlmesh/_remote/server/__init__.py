@@ -1,0 +1,1 @@
+"""The servers of envs and of models."""

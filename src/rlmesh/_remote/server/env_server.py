@@ -1,0 +1,147 @@
+"""EnvServer: an env, a vector env or a list of lanes behind a socket."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from rlmesh._data.contract import EnvContract
+from rlmesh._data.frameworks import Framework
+from rlmesh._envs.autoreset import refuse_undeclared
+from rlmesh._envs.builder import EnvBuilder, is_factory
+from rlmesh._envs.env import Env, is_env
+from rlmesh._envs.identity import builder_reader, env_reporter, objects_reader
+from rlmesh._envs.thread_affinity import has_current_context
+from rlmesh._envs.wrappers import core_of
+from rlmesh._remote.address import Address
+from rlmesh._remote.options import ServeOptions
+from rlmesh._remote.server.server import Server
+from rlmesh._runtime.owner_thread import OwnerThread
+from rlmesh.adapters import EnvTags, check_tags
+
+if TYPE_CHECKING:
+    from rlmesh._remote.server.env_host import EnvSlot
+
+
+class EnvServer(Server):
+    """Binds at once. `serve()` then blocks, and `start()` serves in the background.
+
+    Clients take turns on env objects. Given an EnvFactory, each gets an env of its own.
+    `autoreset` says how a vector env restarts its lanes, if it does not say so itself.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        address: str | int | None = None,
+        *,
+        host: str | None = None,
+        port: int | None = None,
+        path: str | os.PathLike[str] | None = None,
+        transport: str | None = None,
+        options: ServeOptions | None = None,
+        tags: EnvTags | None = None,
+        framework: str | None = None,
+        device: Any = None,
+        autoreset: str | None = None,
+        close_env_on_shutdown: bool = True,
+    ) -> None:
+        from rlmesh._remote.server.endpoint import Endpoint
+        from rlmesh._remote.server.env_host import EnvHost, EnvLease
+        from rlmesh._remote.server.env_service import EnvService
+
+        where, options = Address.of(address, host, port, path, transport), options or ServeOptions()
+        super().__init__(where, options)
+        builder = EnvBuilder.of(env, autoreset) if is_factory(env) and not is_env(env) else None
+        actions = Framework.of(framework or (builder.framework if builder else None), device)
+        make = partial(builder.build, actions, fixed=True) if builder else None
+        self._slots: list[EnvSlot] = []
+        owns_envs = close_env_on_shutdown or builder is not None
+        try:
+            if builder and make:
+                self._build(builder, make)
+            else:
+                self._take(env, actions, autoreset)
+            envs = [slot.env for slot in self._slots if slot.env]
+            self._contract = _contract_of(envs, tags)
+            hosted = EnvHost(EnvLease(self._slots), make, options.max_sessions, owns_envs=owns_envs)
+            service = EnvService(hosted, self._contract, options.max_message_bytes)
+            content = (
+                builder_reader(builder) if builder else objects_reader([x.source for x in envs])
+            )
+            self._endpoint = Endpoint(
+                service, where, options, env_reporter(envs[0], builder), content
+            )
+        except BaseException:
+            for slot in self._slots if builder else ():
+                with contextlib.suppress(Exception):
+                    _call_on(slot, slot.destroy)
+                slot.worker.stop()
+            raise
+        self._greeting = f"env on {self.address} ({self._contract.id})"
+
+    def _build(self, builder: EnvBuilder, make: Callable[[], Env]) -> None:
+        from rlmesh._remote.server.env_host import EnvSlot
+
+        # Some simulators run only on the main thread, so a lone env is built where it is served.
+        self._worker.pinned = not (builder.served_here and builder.lanes == 1)
+        for lane in range(builder.lanes):
+            self._slots.append(EnvSlot(OwnerThread("env", pinned=True) if lane else self._worker))
+            self._slots[-1].env = _call_on(self._slots[-1], make)
+
+    def _take(self, env: Any, actions: Framework | None, autoreset: str | None) -> None:
+        from rlmesh._remote.server.env_host import EnvSlot
+
+        lanes = list(env) if isinstance(env, list | tuple) else [env]
+        if not all(map(is_env, lanes)):
+            raise TypeError(
+                f"env must have reset() and step(), or be a list of such or an EnvFactory: {env!r}"
+            )
+        if len({id(core_of(lane)) for lane in lanes}) != len(lanes) or not lanes:
+            raise ValueError("a list of envs must be non-empty, and hold no env twice")
+        for lane in lanes:
+            worker = self._worker if len(lanes) == 1 else OwnerThread("env")
+            self._slots.append(EnvSlot(worker, Env(lane, actions, fixed=True, autoreset=autoreset)))
+
+    @property
+    def env_contract(self) -> EnvContract:
+        return self._contract
+
+    def _before_serving(self, *, here: bool) -> None:
+        rendering = [b for b in self._slots if b.env and b.env.renders and not b.worker.pinned]
+        if rendering and not here and has_current_context():
+            raise RuntimeError(
+                "this env renders, and this thread holds an OpenGL context: on a background thread "
+                "its frames would be black. Call serve() on this thread, or pass an EnvFactory so "
+                "that the env is built on the thread that steps it"
+            )
+        for slot in rendering if here else ():
+            slot.worker = self._worker
+        self._endpoint.on_closed = self._worker.stop
+
+
+def _call_on(slot: EnvSlot, function: Callable[[], Any]) -> Any:
+    if not slot.worker.pinned:
+        return function()
+    (call := slot.worker.submit(function)).join()
+    return call.result()
+
+
+def _contract_of(envs: list[Env], tags: EnvTags | None) -> EnvContract:
+    contract = envs[0].contract
+    for lane, env in enumerate(envs if len(envs) > 1 else ()):
+        if env.contract.num_envs > 1:
+            raise ValueError(f"lane {lane} is itself a vector env; a list takes single envs")
+        if changed := [name for name in contract.differences(env.contract) if name != "id"]:
+            raise ValueError(f"lanes must be alike, but lane {lane} has another {changed[0]}")
+    refuse_undeclared(contract.autoreset_mode)
+    metadata = contract.metadata | (tags.to_metadata() if tags else {})
+    count = len(envs) * contract.num_envs
+    contract = dataclasses.replace(contract, metadata=metadata, num_envs=count)
+    if (tags := EnvTags.from_metadata(metadata)) is not None:
+        check_tags(tags, contract.observation_space, contract.action_space)
+    return contract

@@ -1,0 +1,1 @@
+"""Plays the episodes of a run or a suite on the slots at hand, scores them, and saves them."""

@@ -1,0 +1,1 @@
+"""A small private event loop, on which each piece of logic serves sync and async callers alike."""
