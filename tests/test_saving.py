@@ -290,6 +290,7 @@ def test_the_command_line_saves_afresh_unless_told_where(cli, tmp_path):
     assert said == f"Saved in runs/{folders[1].name}\n"
 
 
+@pytest.mark.filterwarnings("ignore:reward is NaN")
 def test_format_version_1_opens_and_resumes(tmp_path):
     suite = rlmesh.SuiteResult.load(SAVED / "v1")
     run = suite["ramp"]

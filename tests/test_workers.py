@@ -22,12 +22,12 @@ from test_lanes import needs_modes
 
 import rlmesh
 import rlmesh.adapters as adapt
-from rlmesh._episode.resources import LaneCounter, TaskResources
 from rlmesh._options import RunOptions
 from rlmesh._rlmesh import LostConnectionError
-from rlmesh._runner.bound_task import BoundTask
-from rlmesh._runner.dispatcher import conduct, play_on
-from rlmesh._runner.task_run import TaskRun
+from rlmesh._runner.bound_task import TaskBinder
+from rlmesh._runner.lane_pool import LanePool
+from rlmesh._runner.resources import RunResources
+from rlmesh._runner.runner import Runner, run_result
 from rlmesh._runtime.driver import Driver
 from rlmesh._targets.envs import env_target
 from rlmesh._targets.models import model_target
@@ -346,22 +346,22 @@ def test_whatever_fails_each_episode_is_counted_once(lanes, retries, troubles):
             return super().step(action)
 
     pending, seeds, seen = [one.split() for one in troubles], range(len(troubles)), Seen()
-    driver, around = Driver(), TaskResources(crowd=LaneCounter(survives_errors=True))
-    options = RunOptions(seeds=seeds, retries=retries, on_error="record")
-    evaluation, model = TaskRun(options, [seen], driver), model_target(Stepper, 1, driver)
+    run = RunResources.create(driver := Driver(), None, survives_errors=True)
+    options = RunOptions(seeds=seeds, retries=retries, on_error="record", hooks=seen)
+    model = model_target(Stepper, 1, driver)
+    run.cleanup.push(model.close)
 
-    async def play():
+    async def connect(task):
+        resources = run.for_task(task.cleanup)
         envs = [env_target(Flaky(), options, driver) for _ in range(lanes)]
-        ports = [(await env.open(around))[0] for env in envs]
-        fitted = await model.open(ports[0].contract, lanes, options, around)
-        pair = BoundTask(ports[0].contract, fitted, options, around, envs[0], driver)
-        for sides in zip(ports, fitted.ports, strict=True):
-            pair.add_lane(*sides, driver, None)
-        await play_on(evaluation, pair, driver)
+        ports = [(await env.open(resources))[0] for env in envs]
+        binder = TaskBinder(model, options, run, task.cleanup)
+        bound = await binder.bind(envs[0], ports[0].contract, lanes, resources)
+        for index, port in enumerate(ports):
+            bound.add_lane(port, index)
+        return bound
 
-    result = driver.run(
-        conduct([evaluation], play, [model.close], lambda: evaluation.result, driver)
-    )
+    result = driver.run(Runner({None: options}, run).run(lambda _: LanePool(connect), run_result))
 
     losses = [one.count("lost") for one in troubles]
     assert sorted(seen.ended) == list(seeds)

@@ -1,4 +1,4 @@
-from . import adapters, bench, numpy, params, spaces
+from . import adapters, bench, launchers, numpy, params, spaces
 from ._api.describe import DESCRIBE_SCHEMA_VERSION, describe, describe_json
 from ._api.env_factory import EnvFactory
 from ._api.model import Model, RemoteModel
@@ -14,7 +14,6 @@ from ._data.contract import (
 )
 from ._data.metadata import sanitize_metadata
 from ._models.core import NO_ADAPTER, RANDOM_SAMPLE
-from ._options import Ray
 from ._random_streams import predict_seed
 from ._remote.options import ServeOptions
 from ._remote.server.env_server import EnvServer
@@ -26,6 +25,7 @@ from ._watch.hooks import FrameSources, RunContext, RunHooks, StepEvent
 from ._watch.recorder import Recorder
 from ._watch.view import View
 from .adapters import AdapterResolutionError, ObservationRoles, Reader
+from .launchers import Ray
 from .params import Param, ParamSpec, Variant, Vector
 from .results import (
     Comparison,
@@ -85,6 +85,7 @@ __all__ = [
     "current_workflow_edition",
     "describe",
     "describe_json",
+    "launchers",
     "numpy",
     "params",
     "partial_result",

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rlmesh import launchers
 from rlmesh._data.arguments import (
     DEFAULT_REQUEST_TIMEOUT,
     as_seed,
@@ -25,6 +26,7 @@ from rlmesh._random_streams import predict_seed
 from rlmesh._runtime.driver import CancelToken
 from rlmesh._watch.hooks import RunHooks, as_hooks
 from rlmesh._watch.view import View, as_view
+from rlmesh.launchers._protocol import Launcher
 from rlmesh.results import intervals
 
 DEFAULT_MAX_STEPS = 100_000
@@ -33,6 +35,8 @@ MOST_WORKERS = 4096
 
 @dataclass(kw_only=True)
 class SessionOptions:
+    """How an env and a model are connected. These are the keywords of `session`."""
+
     instruction: str | None = None
     """Replaces every Text input of the model's spec."""
     close_env: bool = False
@@ -68,6 +72,8 @@ class SessionOptions:
 
 @dataclass(kw_only=True)
 class PlayOptions:
+    """Which episodes to play, and how. These are the keywords of a session's `run`."""
+
     seeds: Iterable[int | None] | None = None
     """One for each episode."""
     episodes: int | None = None
@@ -176,6 +182,7 @@ class PlayOptions:
         return ", ".join(map(str, seeds[:10])) + more
 
     def refuse_if_resets_are_needed(self) -> None:
+        """For a vector env that restarts its own lanes, which some keywords cannot work with."""
         needs = ("seeds", "base_seed", "max_episode_steps", "max_episode_seconds")
         given = [name for name in needs if getattr(self, name) is not None]
         flags = ("trial_index_base", "stop_on_success", "retries")
@@ -195,6 +202,7 @@ class PlayOptions:
         return None if self._first_seed is None else (self._first_seed + index) % 2**31
 
     def rules(self, *, chunked: bool) -> EpisodeRules:
+        """What a lane needs of these. Only a model that plays chunks can prefetch."""
         return EpisodeRules(
             max_steps=min(self.max_episode_steps or DEFAULT_MAX_STEPS, EpisodeRules().max_steps),
             max_seconds=self.max_episode_seconds or math.inf,
@@ -227,25 +235,16 @@ def overridden_keywords(general: Mapping[str, Any], own: Mapping[str, Any]) -> d
     return merged
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Ray:
-    """As `launcher=`, where and how to place workers on a Ray cluster."""
-
-    address: str | None = None
-    """For `ray.init`, unless the process has called that already."""
-    env_resources: Mapping[str, Any] | None = None
-    """Ray's options for each env's actor, such as `num_cpus`, `num_gpus` and `resources`."""
-    model_resources: Mapping[str, Any] | None = None
-    """Likewise for each of the model's `replicas`. With None, the model stays in this process."""
-
-
 @dataclass(kw_only=True)
 class RunOptions(PlayOptions, SessionOptions):
+    """The keywords of `run` and `run_suite`: those of both its bases, and where to play."""
+
     replicas: int = 1
     """How many instances of the model to build, for a vector env's lanes to share."""
     workers: int | Literal["auto"] = 1
     """How many envs to play at once, each in a process of its own. One plays in this process."""
-    launcher: Literal["local", "ray"] | Ray = "local"
+    launcher: Literal["local", "ray"] | Launcher = "local"
+    """What starts the workers."""
 
     def __post_init__(self) -> None:
         SessionOptions.__post_init__(self)
@@ -253,7 +252,14 @@ class RunOptions(PlayOptions, SessionOptions):
         whole_number("replicas", self.replicas, 1)
         if self.workers != "auto" and whole_number("workers", self.workers, 1) > MOST_WORKERS:
             raise ValueError(f"workers must be at most {MOST_WORKERS}, got {self.workers}")
-        self.launcher = Ray() if self.launcher == "ray" else self.launcher
-        if not (self.launcher == "local" or isinstance(self.launcher, Ray)):
-            raise ValueError(f'launcher must be "local", "ray" or a Ray(), got {self.launcher!r}')
+        custom = isinstance(self.launcher, Launcher) and not isinstance(self.launcher, type)
+        if not (custom or self.launcher in ("local", "ray")):
+            raise ValueError(
+                f'launcher must be "local", "ray" or a Launcher, got {self.launcher!r}'
+            )
         self.uses_workers = self.workers != 1 or self.launcher != "local"
+
+    def resolve_launcher(self) -> Launcher:
+        if isinstance(self.launcher, str):
+            return launchers.Ray() if self.launcher == "ray" else launchers.Local()
+        return self.launcher

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from rlmesh._api.describe import describe
-from rlmesh._api.keywords import after_two
+from rlmesh._api.keywords import RunKeywords, SessionKeywords, shows_keywords
 from rlmesh._api.run import run, run_async, session
 from rlmesh._api.session import Session
 from rlmesh._data.frameworks import Framework, to_numpy
@@ -17,23 +17,30 @@ from rlmesh._options import RunOptions, SessionOptions
 from rlmesh._remote.client.handles import RemoteModelCore
 from rlmesh._remote.options import ServeOptions
 from rlmesh._remote.server.model_server import ModelServer
+from rlmesh._targets.envs import EnvLike
+from rlmesh._targets.models import ModelLike
 from rlmesh.results import RunResult
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class _Evaluable:
-    @after_two(RunOptions)
-    def run(self, env_or_address: Any, **options: Any) -> RunResult:
+    """Gives a model `run` and `session` as methods."""
+
+    @shows_keywords(RunOptions)
+    def run(self, env_or_address: EnvLike, **options: Unpack[RunKeywords]) -> RunResult:
         """Evaluate this model. See `rlmesh.run`."""
-        return run(self, env_or_address, **options)
+        return run(cast(ModelLike, self), env_or_address, **options)
 
-    @after_two(RunOptions)
-    async def run_async(self, env_or_address: Any, **options: Any) -> RunResult:
-        return await run_async(self, env_or_address, **options)
+    @shows_keywords(RunOptions)
+    async def run_async(self, env_or_address: EnvLike, **options: Unpack[RunKeywords]) -> RunResult:
+        return await run_async(cast(ModelLike, self), env_or_address, **options)
 
-    @after_two(SessionOptions)
-    def session(self, env_or_address: Any, **options: Any) -> Session:
+    @shows_keywords(SessionOptions)
+    def session(self, env_or_address: EnvLike, **options: Unpack[SessionKeywords]) -> Session:
         """Pair this model with an env. See `rlmesh.session`."""
-        return session(self, env_or_address, **options)
+        return session(cast(ModelLike, self), env_or_address, **options)
 
 
 class RemoteModel(RemoteModelCore, _Evaluable):

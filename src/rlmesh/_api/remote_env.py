@@ -17,7 +17,7 @@ class RemoteEnv(EnvHandle, gymnasium.Env[Any, Any]):  # type: ignore[misc]
     """One served env. It makes one call at a time, and each call has an `_async` twin."""
 
     def _adopt(self, contract: EnvContract) -> None:
-        from rlmesh._remote.client.env_ports import ServedLane
+        from rlmesh._remote.client.env_ports import ServedEnvPort
 
         if contract.num_envs != 1:
             raise ValueError(
@@ -27,7 +27,7 @@ class RemoteEnv(EnvHandle, gymnasium.Env[Any, Any]):  # type: ignore[misc]
         self.observation_space = contract.observation_space
         self.action_space = contract.action_space
         self.metadata, self.render_mode = contract.metadata, contract.render_mode
-        self._port = ServedLane(self._client)
+        self._port = ServedEnvPort(self._client)
 
     async def _reset(self, seed: Any, options: Any) -> Any:
         seed = as_seed(seed)
@@ -42,7 +42,7 @@ class RemoteVectorEnv(EnvHandle, gymnasium.vector.VectorEnv[Any, Any, Any]):
     """A served vector env, or served lanes. Those restart only by `options={"reset_mask": ...}`."""
 
     def _adopt(self, contract: EnvContract) -> None:
-        from rlmesh._remote.client.env_ports import ServedBatch
+        from rlmesh._remote.client.env_ports import ServedVectorPort
 
         if contract.num_envs == 1:
             raise ValueError(f"Endpoint {self.address} serves one environment; use RemoteEnv")
@@ -53,7 +53,7 @@ class RemoteVectorEnv(EnvHandle, gymnasium.vector.VectorEnv[Any, Any, Any]):
         self.action_space = batch_space(contract.action_space, self.num_envs)
         mode = getattr(gymnasium.vector, "AutoresetMode", str)(contract.autoreset_mode)
         self.metadata = contract.metadata | {"autoreset_mode": mode}
-        self._port = ServedBatch(self._client)
+        self._port = ServedVectorPort(self._client)
 
     @property
     def closed(self) -> bool:  # type: ignore[override]

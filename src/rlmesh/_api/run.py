@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Coroutine
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rlmesh._api.keywords import after_two
+from rlmesh._api.keywords import RunKeywords, SessionKeywords, shows_keywords
 from rlmesh._api.session import Session
 from rlmesh._options import RunOptions, SessionOptions
-from rlmesh._runner.runner import Runner
+from rlmesh._runner.runner import TaskPlan, evaluate, run_result
 from rlmesh._runtime.driver import Driver
+from rlmesh._targets.envs import EnvLike
+from rlmesh._targets.models import ModelLike
 from rlmesh.results import RunResult
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-@after_two(SessionOptions)
-def session(model: Any, env: Any, **options: Any) -> Session:
+
+@shows_keywords(SessionOptions)
+def session(model: ModelLike, env: EnvLike, **options: Unpack[SessionKeywords]) -> Session:
     """Pair a model with an env, to step by hand or run more than once. It connects on first use.
 
     `model` is a Model, a Model subclass or RANDOM_SAMPLE. `env` is an env, an EnvFactory, an
@@ -23,8 +28,8 @@ def session(model: Any, env: Any, **options: Any) -> Session:
     return Session(model, env, SessionOptions(**options))
 
 
-@after_two(RunOptions)
-def run(model: Any, env: Any, **options: Any) -> RunResult:
+@shows_keywords(RunOptions)
+def run(model: ModelLike, env: EnvLike, **options: Unpack[RunKeywords]) -> RunResult:
     """Evaluate `model` on `env`, which are as for `session`.
 
     By default nothing is retried. An exception carries the finished episodes as `partial_result`.
@@ -33,15 +38,15 @@ def run(model: Any, env: Any, **options: Any) -> RunResult:
     return driver.run(playing)
 
 
-@after_two(RunOptions)
-async def run_async(model: Any, env: Any, **options: Any) -> RunResult:
+@shows_keywords(RunOptions)
+async def run_async(model: ModelLike, env: EnvLike, **options: Unpack[RunKeywords]) -> RunResult:
     """`run`, leaving the event loop free while the env or the model works."""
     driver, playing = _prepare(model, env, RunOptions(**options))
     return await driver.run_async(playing)
 
 
 def _prepare(
-    model: Any, env: Any, options: RunOptions
+    model: ModelLike, env: EnvLike, options: RunOptions
 ) -> tuple[Driver, Coroutine[Any, Any, RunResult]]:
-    campaign = Runner(model, {None: (lambda: env, options)}, options)
-    return campaign.driver, campaign.run(lambda: campaign.evaluations[0].result)
+    driver, plan = Driver(options.cancel), TaskPlan(None, lambda: env, options)
+    return driver, evaluate(model, [plan], options, driver, run_result)

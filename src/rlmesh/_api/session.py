@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import sys
 import warnings
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from rlmesh._api.keywords import after_one
+from rlmesh._api.keywords import PlayKeywords, shows_keywords
 from rlmesh._data.arguments import as_seed, whole_number
 from rlmesh._data.contract import EnvContract
-from rlmesh._episode.lane import EpisodeRules
+from rlmesh._data.values import Action, Observation
+from rlmesh._episode.lane import EpisodeRules, Step
+from rlmesh._episode.ports import Start
 from rlmesh._options import PlayOptions, SessionOptions
-from rlmesh._runner.bound_task import BoundTask, connect
-from rlmesh._runner.dispatcher import conduct, play_on
+from rlmesh._runner.bound_task import BoundTask, TaskBinder
+from rlmesh._runner.lane_pool import LanePool
 from rlmesh._runner.resources import RunResources
-from rlmesh._runner.task_run import TaskRun
+from rlmesh._runner.runner import Runner, run_result
+from rlmesh._runtime.cleanup import CleanupStack
 from rlmesh._runtime.driver import CancelToken, Driver
-from rlmesh._targets.envs import env_target
-from rlmesh._targets.models import model_target
+from rlmesh._targets.envs import EnvLike, env_target
+from rlmesh._targets.models import ModelLike, model_target
 from rlmesh._watch.hooks import FrameSources, RunContext
 from rlmesh.adapters import ObservationRoles, Reader, ReadItem
 from rlmesh.results import RunResult
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 T = TypeVar("T")
-Step = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
 def _closed_error() -> RuntimeError:
@@ -41,50 +47,52 @@ class Session:
 
     _closed = True  # until __init__ has succeeded, there is nothing to close
 
-    def __init__(self, model: Any, env: Any, options: SessionOptions) -> None:
+    def __init__(self, model: ModelLike, env: EnvLike, options: SessionOptions) -> None:
         self._token = options.cancel or CancelToken()
         self._driver = Driver(self._token)
-        self._model = model_target(model, 1, self._driver)
+        target = model_target(model, 1, self._driver)
         self._env = env_target(env, options, self._driver)
-        self._pair: BoundTask | None = None
-        self._options, self._stage = options, RunResources(options, self._driver)
+        self._bound: BoundTask | None = None
+        self._resources = resources = RunResources.create(self._driver, options.live_view)
+        resources.cleanup.push(target.close, self._env.close)
+        self._binder = TaskBinder(target, options, resources, resources.cleanup)
         self._closed = False
 
-    def reset(self, seed: int | None = None, trial_index: int | None = None) -> tuple[Any, Any]:
+    def reset(self, seed: int | None = None, trial_index: int | None = None) -> Start:
         """End the open episode and start another. Returns its observation and info."""
-        return self._driver.run(self._by_hand(_reset, seed, trial_index))
+        return self._driver.run(self._by_hand(_reset, self._resources, seed, trial_index))
 
-    async def reset_async(
-        self, seed: int | None = None, trial_index: int | None = None
-    ) -> tuple[Any, Any]:
-        return await self._driver.run_async(self._by_hand(_reset, seed, trial_index))
+    async def reset_async(self, seed: int | None = None, trial_index: int | None = None) -> Start:
+        return await self._driver.run_async(
+            self._by_hand(_reset, self._resources, seed, trial_index)
+        )
 
-    def predict(self, observation: Any) -> Any:
+    def predict(self, observation: Observation) -> Action:
         """The next action, ready for the env. Call it once for each step."""
         return self._driver.run(self._by_hand(_predict, observation))
 
-    async def predict_async(self, observation: Any) -> Any:
+    async def predict_async(self, observation: Observation) -> Action:
         return await self._driver.run_async(self._by_hand(_predict, observation))
 
-    def step(self, action: Any) -> Step:
+    def step(self, action: Action) -> Step:
         """As Gymnasium's. After a cancelled call, `reset` must come first."""
         return self._driver.run(self._by_hand(_step, action))
 
-    async def step_async(self, action: Any) -> Step:
+    async def step_async(self, action: Action) -> Step:
         return await self._driver.run_async(self._by_hand(_step, action))
 
     @property
     def done(self) -> bool:
         """Whether this episode has terminated or been truncated."""
-        return self._pair is not None and self._pair.lanes[0].done
+        return self._bound is not None and self._bound.lanes[0].done
 
-    @after_one(PlayOptions)
-    def run(self, **options: Any) -> RunResult:
+    @shows_keywords(PlayOptions)
+    def run(self, **options: Unpack[PlayKeywords]) -> RunResult:
         """Play whole episodes, and stay open."""
         return self._driver.run(self._evaluate(PlayOptions(**options)))
 
-    @after_one(PlayOptions)
-    async def run_async(self, **options: Any) -> RunResult:
+    @shows_keywords(PlayOptions)
+    async def run_async(self, **options: Unpack[PlayKeywords]) -> RunResult:
         return await self._driver.run_async(self._evaluate(PlayOptions(**options)))
 
     @property
@@ -120,11 +128,11 @@ class Session:
     async def reader_async(self, *items: ReadItem) -> Reader:
         return (await self._connected_async()).reader(*items)
 
-    def read(self, observation: Any, item: ReadItem) -> Any:
+    def read(self, observation: Observation, item: ReadItem) -> Any:
         """One role as the env has it, or one input leaf converted as it declares."""
         return self._connected().read(observation, item)
 
-    async def read_async(self, observation: Any, item: ReadItem) -> Any:
+    async def read_async(self, observation: Observation, item: ReadItem) -> Any:
         return (await self._connected_async()).read(observation, item)
 
     def observation_roles(self) -> ObservationRoles:
@@ -190,44 +198,38 @@ class Session:
 
     def _connected(self) -> BoundTask:
         # Not through the driver once connected: hooks ask while it is busy.
-        return self._pair or self._driver.run(self._connect())
+        return self._bound or self._driver.run(self._connect())
 
     async def _connected_async(self) -> BoundTask:
-        return self._pair or await self._driver.run_async(self._connect())
+        return self._bound or await self._driver.run_async(self._connect())
 
     async def _connect(self) -> BoundTask:
         if self._closed:
             raise _closed_error()
-        if self._pair is None:
-            if self._driver.stopped:
-                self._driver.raise_stop()
-            self._pair = await connect(self._env, self._model, self._options, self._stage)
-        return self._pair
+        if self._bound is None:
+            self._driver.raise_if_stopped()
+            self._bound = await self._binder.connect(self._env)
+        return self._bound
 
-    async def _by_hand(self, call: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
-        pair = self._pair or await self._connect()
+    async def _by_hand(self, call: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> T:
+        bound = self._bound or await self._connect()
         try:
-            result = await call(pair, *arguments)
+            result = await call(bound, *arguments)
             if self._driver.stopped:
                 self._driver.raise_stop()
         except BaseException as error:
-            await pair.lanes[0].fail(error)
+            await bound.lanes[0].fail(error)
             raise
         return result
 
     async def _evaluate(self, options: PlayOptions) -> RunResult:
         if self._closed:
             raise _closed_error()
-        (hooks,) = self._stage.hooks_for([options])
-        if self._stage.viewer is not None:
-            self._stage.viewer.quitting = False
-        evaluation = TaskRun(options, hooks, self._driver, session=self)
-
-        async def play() -> None:
-            await evaluation.open()
-            await play_on(evaluation, await self._connect(), self._driver)
-
-        return await conduct([evaluation], play, (), lambda: evaluation.result, self._driver)
+        self._resources.forget_quit()
+        # The env and the model outlive the run, so it gets a cleanup stack of its own.
+        resources = dataclasses.replace(self._resources, cleanup=CleanupStack())
+        pool = LanePool(lambda task: self._connect())
+        return await Runner({None: options}, resources, self).run(lambda tasks: pool, run_result)
 
     async def _interrupt(self, *, blocking: bool) -> None:
         idle = self._driver.when_idle(blocking=blocking)
@@ -237,35 +239,39 @@ class Session:
     async def _close(self) -> None:
         if self._closed:
             return
-        pair, self._pair, self._closed = self._pair, None, True
-        steps = [self._model.close, self._env.close]
-        if error := await self._driver.clean_up(
-            [self._stage.close_viewer, *(lane.end for lane in (pair.lanes if pair else ())), *steps]
-        ):
+        bound, self._bound, self._closed = self._bound, None, True
+        resources, lanes = self._resources, bound.lanes if bound else ()
+        resources.cleanup.push(resources.close_viewer, *(lane.end for lane in lanes))
+        if error := await self._driver.clean_up(resources.cleanup.pop_all()):
             raise error
 
 
-async def _reset(pair: BoundTask, seed: int | None, trial: int | None) -> tuple[Any, Any]:
+async def _reset(
+    bound: BoundTask, resources: RunResources, seed: int | None, trial: int | None
+) -> Start:
     if trial is not None:
         trial = whole_number("trial_index", trial, 0)
-        if not pair.contract.wants_trial_index:
+        if not bound.contract.wants_trial_index:
             warnings.warn(
                 'trial_index is left out, as the env does not declare "trial_index" among its '
                 "reset_options",
                 stacklevel=5,
             )
-    if pair.viewer is not None:
-        pair.viewer.quitting = False  # the loop is the caller's, so its key ends only an episode
-    observation, info = await pair.lanes[0].reset(as_seed(seed), trial, EpisodeRules())
-    return pair.shown(observation), info
+    resources.forget_quit()  # the loop is the caller's, so the key ends only an episode
+    observation, info = await bound.lanes[0].reset(as_seed(seed), trial, EpisodeRules())
+    return bound.to_env_framework(observation), info
 
 
-async def _predict(pair: BoundTask, observation: Any) -> Any:
-    return pair.shown(await pair.lanes[0].predict(pair.taken(observation)))
+async def _predict(bound: BoundTask, observation: Observation) -> Action:
+    return bound.to_env_framework(
+        await bound.lanes[0].predict(bound.from_env_framework(observation))
+    )
 
 
-async def _step(pair: BoundTask, action: Any) -> Step:
-    observation, reward, terminated, truncated, info = await pair.lanes[0].step(pair.taken(action))
+async def _step(bound: BoundTask, action: Action) -> Step:
+    observation, reward, terminated, truncated, info = await bound.lanes[0].step(
+        bound.from_env_framework(action)
+    )
     if terminated or truncated:
-        pair.lanes[0].rest()
-    return pair.shown(observation), reward, terminated, truncated, info
+        bound.lanes[0].release_model()
+    return bound.to_env_framework(observation), reward, terminated, truncated, info

@@ -5,39 +5,35 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Coroutine, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlmesh._api.describe import variants_of
-from rlmesh._api.keywords import after_two
+from rlmesh._api.keywords import RunKeywords, TaskKeywords, shows_keywords
 from rlmesh._envs.builder import is_factory
 from rlmesh._options import RunOptions, overridden_keywords
 from rlmesh._rlmesh import add_note, unknown_name
-from rlmesh._runner.runner import Runner
+from rlmesh._runner.runner import TaskPlan, evaluate, suite_result
 from rlmesh._runtime.driver import Driver
+from rlmesh._targets.envs import EnvLike, SupportsMake
 from rlmesh._targets.lookup import named_env
+from rlmesh._targets.models import ModelLike
 from rlmesh.results import SuiteResult
 
-TASK_OPTIONS = (
-    "seeds",
-    "episodes",
-    "base_seed",
-    "trial_index_base",
-    "max_episode_steps",
-    "max_episode_seconds",
-    "success",
-    "stop_on_success",
-    "instruction",
-    "execution_horizon",
-    "prefetch_lead",
-    "until_width",
-    "hooks",
-)
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+TASK_OPTIONS = tuple(TaskKeywords.__annotations__)
 
 
 class Task:
     """An env of a suite, with `params` for its factory, and keywords of `run` for it alone."""
 
-    def __init__(self, env: Any, params: Mapping[str, Any] | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        env: EnvLike,
+        params: Mapping[str, object] | None = None,
+        **options: Unpack[TaskKeywords],
+    ) -> None:
         for name in options:
             if name not in TASK_OPTIONS:
                 raise TypeError(unknown_name("keyword of a Task", name, TASK_OPTIONS))
@@ -50,11 +46,15 @@ class Task:
         return options
 
 
-def tasks_of(tasks: Any) -> dict[str, Task]:
+Tasks = Mapping[str, Task | EnvLike] | SupportsMake
+
+
+def tasks_of(tasks: Tasks) -> dict[str, Task]:
+    """Check the `tasks` of a suite, and give each as a Task."""
     if is_factory(tasks):
         if not hasattr(tasks, "enumerate_variants"):
             raise TypeError(f"{tasks!r} has no enumerate_variants(); pass {{name: env}} instead")
-        factory = tasks() if isinstance(tasks, type) else tasks
+        factory: Any = tasks() if isinstance(tasks, type) else tasks
         tasks = {variant.id: Task(factory, variant.params) for variant in variants_of(factory)}
     if not isinstance(tasks, Mapping):
         raise TypeError(f"tasks must map names to envs, or be an EnvFactory, got {tasks!r}")
@@ -64,43 +64,34 @@ def tasks_of(tasks: Any) -> dict[str, Task]:
 
 
 def _prepare(
-    model: Any, tasks: Any, keywords: dict[str, Any]
+    model: ModelLike, tasks: Tasks, options: RunOptions
 ) -> tuple[Driver, Coroutine[Any, Any, SuiteResult]]:
-    options, planned = RunOptions(**keywords), {}
+    plans = []
     for name, task in tasks_of(tasks).items():
         try:
-            planned[name] = partial(named_env, task.env, task.params), task._options_within(options)
+            find_env = partial(named_env, task.env, task.params)
+            plans.append(TaskPlan(name, find_env, task._options_within(options)))
         except (TypeError, ValueError) as error:
             add_note(error, f"in the task {name!r}")
             raise
-    campaign = Runner(model, planned, options)
-
-    def outcome() -> SuiteResult:
-        return SuiteResult({str(one.name): one.result for one in campaign.evaluations})
-
-    async def open_folder() -> None:
-        from rlmesh.results.journal import SuiteFolder  # msgspec is imported only for a saved run
-
-        counts = {name: own.count for name, (_, own) in planned.items()}
-        folder = await campaign.driver.to_thread(SuiteFolder, options.out, counts)
-        campaign.at_the_end(lambda: campaign.driver.to_thread(folder.close))
-        for name, (_, own) in planned.items():
-            own.out = folder.tasks[name]
-
-    return campaign.driver, campaign.run(outcome, None if options.out is None else open_folder)
+    driver = Driver(options.cancel)
+    return driver, evaluate(model, plans, options, driver, suite_result)
 
 
-@after_two(RunOptions)
-def run_suite(model: Any, tasks: Any, **options: Any) -> SuiteResult:
+@shows_keywords(RunOptions)
+def run_suite(model: ModelLike, tasks: Tasks, **options: Unpack[RunKeywords]) -> SuiteResult:
     """Evaluate `model` on each task. The keywords are `run`'s, and counts are for each task.
 
     `tasks` maps names to envs or to `Task`s, or is an EnvFactory, whose variants are the tasks.
     """
-    driver, playing = _prepare(model, tasks, options)
+    driver, playing = _prepare(model, tasks, RunOptions(**options))
     return driver.run(playing)
 
 
-@after_two(RunOptions)
-async def run_suite_async(model: Any, tasks: Any, **options: Any) -> SuiteResult:
-    driver, playing = _prepare(model, tasks, options)
+@shows_keywords(RunOptions)
+async def run_suite_async(
+    model: ModelLike, tasks: Tasks, **options: Unpack[RunKeywords]
+) -> SuiteResult:
+    """`run_suite`, leaving the event loop free while the envs or the model work."""
+    driver, playing = _prepare(model, tasks, RunOptions(**options))
     return await driver.run_async(playing)

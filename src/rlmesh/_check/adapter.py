@@ -13,8 +13,8 @@ from rlmesh._check.model_probes import ServedPairing, probe_model
 from rlmesh._check.peer import Peer
 from rlmesh._cli.targets import load_model
 from rlmesh._data.contract import EnvContract
-from rlmesh._models.core import ModelCore
-from rlmesh._models.replicas import adapter_for
+from rlmesh._models.adapting import BoundSpec
+from rlmesh._models.core import ModelCore, state_of
 from rlmesh.adapters import Advisory, EnvTags, check_tags
 
 _MISFIT = "check --model, and make the env's tags and the model's spec agree"
@@ -58,7 +58,8 @@ def check_local_model(
         if not isinstance(model := load_model(word, keywords), ModelCore):
             return _adapter("", [])
         with contextlib.closing(model):
-            adapter = adapter_for(model, contract, None, None)
+            trust = state_of(model).trust_entrypoints
+            adapter = BoundSpec(model.spec, contract, None, trust).adapter
         if adapter is None:
             return _adapter("", [])
         return _adapter(adapter.describe(), _pairs(adapter.advisories()))

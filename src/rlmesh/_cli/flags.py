@@ -10,7 +10,8 @@ import click
 
 from rlmesh._cli.seeds import parse_seeds
 from rlmesh._cli.targets import json_object
-from rlmesh._options import Ray, RunOptions, overridden_keywords
+from rlmesh._options import RunOptions, overridden_keywords
+from rlmesh.launchers._ray import Ray
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -21,6 +21,7 @@ from rlmesh._cli.stdout import stdout_aside
 from rlmesh._cli.targets import load_model
 from rlmesh._runtime.forks import restorers
 from rlmesh._secrets import redact
+from rlmesh.launchers import Launcher
 from rlmesh.results import RunResult, SuiteResult
 from rlmesh.results.files import file_name
 from rlmesh.results.text import printable, strict_json
@@ -103,7 +104,9 @@ def play_and_show(
     quiet = stdout_aside if as_json else contextlib.nullcontext
     with quiet():
         target, keywords = load_target()
-        placed = getattr(keywords.get("launcher"), "model_resources", None) is not None
+        placed = (
+            isinstance(launcher := keywords.get("launcher"), Launcher) and launcher.places_models
+        )
         model = load_model(
             words["model"], words["model_kwargs"], lazily=placed or keywords.get("replicas", 1) > 1
         )

@@ -8,7 +8,7 @@ from collections import UserDict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import xxhash
@@ -16,6 +16,14 @@ import xxhash
 from rlmesh import spaces
 
 MAX_NESTING = 32
+# These take whatever form the user's spaces and spec give them, so no checker can know more.
+Observation: TypeAlias = Any
+"""As an env gives it."""
+Payload: TypeAlias = Any
+"""An observation as a model takes it."""
+Action: TypeAlias = Any
+Info: TypeAlias = dict[str, Any]
+
 Path = tuple[Any, ...]
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
 

@@ -16,7 +16,7 @@ from rlmesh._envs.env import Env
 from rlmesh._envs.leaf_rules import checker_for
 from rlmesh._envs.validator import ValueValidator, validation_policy
 from rlmesh._envs.wrappers import core_of
-from rlmesh._episode.ports import SHARED_ENV, Episode, Transition
+from rlmesh._episode.ports import SHARED_ENV, EnvPort, Episode, Transition, VectorEnvPort
 from rlmesh._runtime.attached import Attached
 from rlmesh._runtime.driver import Driver
 from rlmesh._runtime.future import AwaitInTask
@@ -45,12 +45,14 @@ def _checked(env: Env, advisories: Advisories) -> CheckedEnv:
     )
 
 
-class LocalEnv:
+class LocalEnvPort(EnvPort, VectorEnvPort):
+    """An env in this process. Its values are checked, and it is called on its own thread."""
+
     def __init__(self, env: Env, worker: OwnerThread, driver: Driver) -> None:
         self.contract = env.contract
         self._env, self._worker, self._driver = env, worker, driver
         # It may hold an OpenGL context on the caller's thread. Anywhere else its frames are black.
-        self.stays = env.renders and not worker.pinned
+        self.is_thread_bound = env.renders and not worker.pinned
         self._occupant = _occupant_of(core_of(env.source))
         self._key, self._thread = object(), 0
 
@@ -60,12 +62,12 @@ class LocalEnv:
 
     async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call `function` on the thread where this env lives."""
-        if not self.stays:
+        if not self.is_thread_bound:
             return await self._driver.call(self._worker, function, *arguments)
         return function(*arguments)
 
     async def _breathe(self) -> None:
-        if self.stays and not self._driver.blocking:
+        if self.is_thread_bound and not self._driver.blocking:
             await AwaitInTask(_one_turn())
             if self._driver.stopped:
                 self._driver.raise_stop()
@@ -98,7 +100,7 @@ class LocalEnv:
         # Hooks render from inside a run, on a driver of their own, so ours has no say here.
         if self._worker.pinned and not self._worker.is_current:
             return await self._worker.submit(self._env.render, lane)
-        if self.stays and self._thread not in (0, threading.get_ident()):
+        if self.is_thread_bound and self._thread not in (0, threading.get_ident()):
             raise RuntimeError(
                 "this env renders only on the thread that steps it; under a sync run, call "
                 "render() from a plain hook, not an async one"

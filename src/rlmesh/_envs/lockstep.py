@@ -20,7 +20,7 @@ from rlmesh._envs.vector import (
     split_ending,
     was_restarted,
 )
-from rlmesh._episode.ports import Episode, Served, Start, Transition, VectorEnvPort
+from rlmesh._episode.ports import EnvPort, Episode, Start, Transition, VectorEnvPort
 from rlmesh._episode.resources import LaneCounter
 from rlmesh._runtime.future import Future
 from rlmesh._runtime.scheduler import next_turn
@@ -47,10 +47,10 @@ class Lockstep:
         self._spoilt: dict[int, Exception] = {}  # lanes whose episodes went with a failed call
         self._busy: list[Future[None]] = []
         lane_counter.in_lockstep = True
-        lane_counter.watchers.append(self._look)
+        lane_counter.listeners.append(self._look)
 
-    def lanes(self) -> list[LockstepLane]:
-        return [LockstepLane(self, lane) for lane in range(self._count)]
+    def lanes(self) -> list[LockstepPort]:
+        return [LockstepPort(self, lane) for lane in range(self._count)]
 
     def _start_of(self, batch: Any, infos: Any, lane: int) -> Start:
         space = self.contract.observation_space
@@ -185,7 +185,9 @@ class Lockstep:
         return own
 
 
-class LockstepLane:
+class LockstepPort(EnvPort):
+    """One lane of a vector env."""
+
     def __init__(self, lockstep: Lockstep, lane: int) -> None:
         self.contract = lockstep.contract
         self._lockstep, self._lane = lockstep, lane
@@ -200,8 +202,7 @@ class LockstepLane:
         return transition
 
     async def reconnect(self) -> None:
-        if isinstance(self._lockstep.env, Served):
-            await self._lockstep.env.reconnect()
+        await self._lockstep.env.reconnect()
 
     async def render(self) -> Any:
         return await self._lockstep.env.render(self._lane)

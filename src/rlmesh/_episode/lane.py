@@ -1,10 +1,11 @@
 """The episode: reset, predict, step. Every way of running an evaluation goes through here.
 
 Invariants:
-- `episode` is set from the model's `begin` to its `end`, which is called exactly once.
+- `episode` is set from the model's `begin_episode` to its `end_episode`, which is called once.
 - `step` needs a `reset` that finished and no interruption since: a cancelled step may still have
   advanced the env.
 - The model hears of every step exactly once: by `infer`, `infer_ahead` or `observe`.
+- Before each step, `episode.needs_observation` says whether anyone will read what it returns.
 """
 
 from __future__ import annotations
@@ -16,16 +17,21 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rlmesh._core.tally import Tally
 from rlmesh._data.contract import TRIAL_INDEX
-from rlmesh._episode.ports import DistantEnv, EnvPort, Episode, ModelPort, Served
+from rlmesh._data.values import Action, Info, Observation
+from rlmesh._episode.ports import EnvPort, Episode, ModelPort, Start
 from rlmesh._rlmesh import Cancelled
 from rlmesh._runtime.driver import Driver
 from rlmesh.results.telemetry import Telemetry
 
 T = TypeVar("T")
+Step = tuple[Observation, float, bool, bool, Info]
+"""The observation, the reward, `terminated`, `truncated` and the info."""
+StepObserver = Callable[[Observation, bool], Awaitable[bool]]
+"""Given each observation and whether it is the last, it says whether to end the episode."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,53 +43,55 @@ class EpisodeRules:
     stop_on_success: bool = False
     prefetch_lead: int = 0
     unwatched: bool = False
-    """Nobody but the model sees the observations, and nobody can step in between steps."""
+    """Nobody but the model reads the observations, so those that it skips need not be made."""
     among_others: bool = False
     """It waits for other lanes, so only the work done for it counts towards `max_seconds`."""
 
 
 class Lane:
+    """One env's port and one model's, on which episodes are played one after another.
+
+    It holds the rules of an episode: caps, success, and playing the actions of a chunk.
+    """
+
     def __init__(
         self, env: EnvPort, model: ModelPort, driver: Driver, telemetry: Telemetry
     ) -> None:
         self.env = env
         self.episode: Episode | None = None
         self.done = self.cut_short = False
-        self.step_observer: Callable[[Any, bool], Awaitable[bool]] | None = None
-        """Given each observation and whether it is the last, says whether to end the episode."""
+        self.step_observer: StepObserver | None = None
         self._model, self._driver = model, driver
         self.capacity, self.batches = model.capacity, model.batches
         self._reset_series = telemetry.series("env.reset")
         self._series = [
             telemetry.series(op) for op in ("model.predict", "env.step", "runner.round")
         ]
-        self._queue: deque[Any] = deque()
-        self._ahead: Awaitable[list[Any]] | None = None
+        self._queue: deque[Action] = deque()
+        self._ahead: Awaitable[list[Action]] | None = None
         self._steppable = False
-        self._distant = env if isinstance(env, DistantEnv) else None
-        self.may_continue_inline = env.contract.num_envs == 1 and not getattr(env, "stays", False)
+        self.may_continue_inline = env.contract.num_envs == 1 and not env.is_thread_bound
         self._start_tally(EpisodeRules())
 
     def _start_tally(self, rules: EpisodeRules) -> None:
         predict, step, whole = self._series
         self._lead, self._stop_on_success = rules.prefetch_lead, rules.stop_on_success
         # A time cap is checked between steps, so it too needs them one by one.
-        self._plans = self._distant and rules.unwatched and rules.max_seconds == math.inf
+        self._plans = self.env.can_step_ahead and rules.unwatched and rules.max_seconds == math.inf
+        self._reads_every_step = self._model.sees_every_step or not rules.unwatched
         self._max_seconds = rules.max_seconds
         seconds = math.inf if rules.among_others else rules.max_seconds
         self.tally = Tally(predict, step, whole, rules.max_steps, seconds, rules.stop_on_success)
 
-    async def reset(
-        self, seed: int | None, trial: int | None, rules: EpisodeRules
-    ) -> tuple[Any, dict[str, Any]]:
+    async def reset(self, seed: int | None, trial: int | None, rules: EpisodeRules) -> Start:
+        """End the open episode, if there is one, and begin another."""
         await self.end()
-        if self._driver.stopped:
-            self._driver.raise_stop()
+        self._driver.raise_if_stopped()
         self._driver.clear_cleanup_deadline()
         episode = Episode(seed, prefetches=rules.prefetch_lead > 0)
         if rules.among_others and rules.max_seconds < math.inf:
             episode.worked = 0.0
-        episode.projected = rules.unwatched and await self._agree_on_view()
+        episode.projected = rules.unwatched and await self._agree_on_projection()
         episode.keeps_observations = self._model.keeps_observations
         wanted = trial is not None and self.env.contract.wants_trial_index
         began = time.perf_counter_ns()
@@ -94,38 +102,41 @@ class Lane:
         await self._begin(episode, rules)
         self._steppable, self.cut_short = True, False
         if self.step_observer is not None:
-            await self.unclocked(self.step_observer(observation, False))
+            await self.off_the_clock(self.step_observer(observation, False))
         return observation, episode.info
 
-    async def _agree_on_view(self) -> bool:
-        # For each episode, as another session on the same handle may have set a view of its own.
-        if self._distant is None or (view := self._model.view) is None:
+    async def _agree_on_projection(self) -> bool:
+        # For each episode, as another session on the same handle may have set its own.
+        if not self.env.can_project or (projection := self._model.projection) is None:
             return False
-        return await self._distant.use_projection(view)
+        return await self.env.use_projection(projection)
 
     async def _begin(self, episode: Episode, rules: EpisodeRules) -> None:
-        await self._model.begin(episode)
+        await self._model.begin_episode(episode)
         self.episode, self.done = episode, False
         self._start_tally(rules)
 
-    async def predict(self, observation: Any) -> Any:
+    async def predict(self, observation: Observation) -> Action:
+        """The next action, in the env's form: from the present chunk, or else from the model."""
         if self._driver.stopped:
             self._driver.raise_stop()
-        if self.episode is None:  # the caller steps an env of its own
-            await self._begin(Episode(), EpisodeRules())
+        if (episode := self.episode) is None:  # the caller steps an env of its own
+            await self._begin(episode := Episode(), EpisodeRules())
         queue, model = self._queue, self._model
         self.tally.start()
         if self._lead:
-            return await self._predict_and_prefetch(observation)
+            return await self._predict_and_prefetch(episode, observation)
         if queue:
             model.observe(observation)
             raw, replayed = queue.popleft(), True
+            episode.needs_observation = self._reads_every_step or not queue
         else:
             actions, replayed = await model.infer(observation), False
             raw = actions[0]
             if len(actions) > 1:
                 queue.extend(actions[1:])
-        action = model.ready(raw) if model.adapts_actions else raw
+                episode.needs_observation = self._reads_every_step
+        action = model.adapt_action(raw) if model.adapts_actions else raw
         if queue and self._plans:
             self._plan()
         self.tally.predicted(replayed)
@@ -133,17 +144,16 @@ class Lane:
 
     def _plan(self) -> None:
         """Let the env play the rest of the chunk in the next step's round trip."""
-        assert self._distant is not None
-        if not self._distant.steps_ahead:
+        if not self.env.wants_plan:
             return
         actions, room = [], self.tally.max_steps - self.tally.steps - 1
         with contextlib.suppress(Exception):  # it will be raised when its step comes
             for raw in itertools.islice(self._queue, room):
-                actions.append(self._model.preview(raw))
-        every, stop = self._model.sees_every_step, self._stop_on_success
-        self._distant.plan(actions, every_observation=every, stop_on_success=stop)
+                actions.append(self._model.preview_action(raw))
+        every, stop = self._reads_every_step, self._stop_on_success
+        self.env.plan(actions, every_observation=every, stop_on_success=stop)
 
-    async def _predict_and_prefetch(self, observation: Any) -> Any:
+    async def _predict_and_prefetch(self, episode: Episode, observation: Observation) -> Action:
         queue, model = self._queue, self._model
         replayed, seen = bool(queue), False
         if not queue and self._ahead is not None:
@@ -157,11 +167,16 @@ class Lane:
             self._ahead = await model.infer_ahead(observation, seen=seen)
         elif not seen:
             model.observe(observation)
-        action = model.ready(raw)
+        # The next step asks the model if it leaves no more actions than the lead.
+        left = len(queue) - 1
+        asks_next = left < 0 or (self._ahead is None and left <= self._lead)
+        episode.needs_observation = self._reads_every_step or asks_next
+        action = model.adapt_action(raw)
         self.tally.predicted(replayed)
         return action
 
-    async def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    async def step(self, action: Action) -> Step:
+        """Step the env, count the step, and apply the caps."""
         if self._driver.stopped:
             self._driver.raise_stop()
         episode, tally = self.episode, self.tally
@@ -180,7 +195,7 @@ class Lane:
         if self.step_observer is not None:
             ended = bool(terminated or truncated or at_limit)
             self.cut_short = (
-                await self.unclocked(self.step_observer(observation, ended)) and not ended
+                await self.off_the_clock(self.step_observer(observation, ended)) and not ended
             )
             at_limit |= self.cut_short
         if not (terminated or truncated or at_limit):
@@ -195,7 +210,7 @@ class Lane:
             info,
         )
 
-    async def finish(self, observation: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    async def finish(self, observation: Observation) -> Step:
         """Play the episode out. Returns its last step."""
         while True:
             action = await self.predict(observation)
@@ -206,9 +221,9 @@ class Lane:
             observation = last[0]
             del last
 
-    def rest(self) -> None:
-        """The episode is done, but its caller may take any time to end it."""
-        self._model.rest()
+    def release_model(self) -> None:
+        """The episode is done, but whoever steps it by hand may take any time to end it."""
+        self._model.episode_done()
 
     async def end(self) -> None:
         """End the open episode for the model, if there is one."""
@@ -221,28 +236,22 @@ class Lane:
             with contextlib.suppress(Exception):
                 await self._ahead
         self.episode = self._ahead = None
-        await self._model.end()
+        await self._model.end_episode()
 
-    async def unclocked(self, watching: Awaitable[T]) -> T:
+    async def off_the_clock(self, watching: Awaitable[T]) -> T:
         """Being watched or filmed must not use up an episode's time."""
         self.tally.start()
         result = await watching
         self.tally.excuse()
         return result
 
-    def twin(self) -> Lane:
-        """On the same ports, for work that is to leave no trace in the telemetry."""
+    def unobserved_copy(self) -> Lane:
+        """A lane on the same ports, whose episodes reach neither the telemetry nor the viewer."""
         return Lane(self.env, self._model, self._driver, Telemetry())
 
-    async def explain(self, error: Exception) -> None:
-        """Add what the env's port knows of the cause, such as how a worker died."""
-        if explain := getattr(self.env, "explain", None):
-            await explain(error)
-
     async def reconnect(self) -> None:
-        for port in (self.env, self._model):
-            if isinstance(port, Served):
-                await port.reconnect()
+        await self.env.reconnect()
+        await self._model.reconnect()
 
     async def fail(self, error: BaseException) -> None:
         """Called when a reset, predict or step made by hand has raised."""

@@ -1,23 +1,32 @@
-"""The two seams of a lane. Local and served envs and models all sit behind them."""
+"""The interfaces through which a lane reaches an env and a model, whether local or served.
+
+A port declares what it can do. Each optional ability has a default here that does nothing.
+"""
 
 from __future__ import annotations
 
 import os
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from rlmesh._data.contract import EnvContract
+from rlmesh._data.values import Action, Info, Observation
 from rlmesh._episode.resources import Capacity
 from rlmesh.adapters._projection import ObservationProjection
+
+Start = tuple[Observation, Info]
+"""What Gymnasium's `reset` returns."""
+Transition = tuple[Observation, Any, Any, Any, Info]
+"""What Gymnasium's `step` returns. A vector env's reward and flags are arrays."""
+ResetOptions = dict[str, Any] | None
 
 SHARED_ENV = (
     "another session has reset this env in the middle of the episode; give each its own env, or "
     "pass a factory"
 )
-Transition = tuple[Any, Any, Any, Any, dict[str, Any]]
-Start = tuple[Any, dict[str, Any]]
 
 
 def uuid7() -> str:
@@ -30,19 +39,22 @@ def uuid7() -> str:
 
 @dataclass(slots=True, eq=False)
 class Episode:
-    """What the env and the model may know about the episode in progress."""
+    """The episode in progress. Its lane shares this with both ports, and keeps it up to date."""
 
     seed: int | None = None
     id: str = field(default_factory=uuid7)
-    info: dict[str, Any] = field(default_factory=dict)
+    info: Info = field(default_factory=dict)
+    """That of the latest reset or step."""
     projected: bool = False
-    """Whether its observations come through the model's view, and not as the env gave them."""
+    """Whether a server sends only what the model reads of each observation."""
     start_digest: str | None = None
-    """If it is viewed, the server's digest of the first observation as the env gave it."""
+    """If it is projected, the server's digest of the first observation as the env gave it."""
     prefetches: bool = False
     """Whether `infer_ahead` may follow an `infer` of the same step."""
     keeps_observations: bool = True
     """Whether the model may hold on to an observation after the env's next step."""
+    needs_observation: bool = True
+    """Whether anyone will read the observation of the coming step. If not, it may be None."""
     worked: float | None = None
     """If not None, the ports add the seconds that they spend on it, as against on other lanes."""
 
@@ -51,92 +63,114 @@ class Episode:
             self.worked += seconds
 
 
-class EnvPort(Protocol):
-    """One lane of an env."""
-
-    @property
-    def contract(self) -> EnvContract: ...
-
-    async def reset(
-        self, episode: Episode, options: dict[str, Any] | None
-    ) -> tuple[Any, dict[str, Any]]: ...
-
-    async def step(self, action: Any) -> Transition: ...
-
-    async def render(self) -> Any: ...
-
-
-@runtime_checkable
-class DistantEnv(Protocol):
-    """A lane that can save on what crosses to it, in a run where nobody else sees its steps."""
-
-    async def use_projection(self, view: ObservationProjection) -> bool:
-        """Returns whether episodes that are `projected` can be had."""
-
-    @property
-    def steps_ahead(self) -> bool:
-        """Whether the next `step` needs a round trip, which could play more actions."""
-
-    def plan(self, actions: list[Any], *, every_observation: bool, stop_on_success: bool) -> None:
-        """These will follow the next step's. Unless asked for, their observations may be None."""
-
-
-@runtime_checkable
-class Served(Protocol):
-    """A port, of either kind, whose connection can be lost."""
+class Port:
+    """What the ports of envs and of models have in common."""
 
     async def reconnect(self) -> None:
-        """Dial again if need be."""
+        """Connect again if this port had a connection, and has lost it."""
 
 
-class ModelPort(Protocol):
-    """One lane's use of a model. Its actions are raw until they have been through `ready`."""
+class EnvPort(Port, ABC):
+    """One env, or one lane of a vector env, as a lane steps it."""
 
-    sees_every_step: bool
-    """Whether `observe` looks at its observation."""
-    adapts_actions: bool
-    """Whether `ready` does anything."""
+    contract: EnvContract
+    is_thread_bound = False
+    """Whether every call must be made on the caller's own thread."""
+    can_project = False
+    """Whether it is worth calling `use_projection`."""
+    can_step_ahead = False
+    """Whether it is worth calling `plan`."""
+
+    @abstractmethod
+    async def reset(self, episode: Episode, options: ResetOptions) -> Start: ...
+
+    @abstractmethod
+    async def step(self, action: Action) -> Transition: ...
+
+    @abstractmethod
+    async def render(self) -> object: ...
+
+    async def use_projection(self, projection: ObservationProjection) -> bool:
+        """Offer to take observations cut down in this way. Returns whether the env agrees."""
+        return False
+
+    @property
+    def wants_plan(self) -> bool:
+        """Whether the next `step` needs a round trip, in which more actions could be played."""
+        return False
+
+    def plan(
+        self, actions: list[Action], *, every_observation: bool, stop_on_success: bool
+    ) -> None:
+        """Say which actions will follow the next step's, so that a server can play them at once.
+
+        Without `every_observation`, the observations between them may be None.
+        """
+
+    async def explain(self, error: Exception) -> None:
+        """Add to an episode's error what is known of its cause, such as how a worker died."""
+
+
+class VectorEnvPort(Port, ABC):
+    """All the lanes of a vector env at once, with Gymnasium's vector calls."""
+
+    contract: EnvContract
+
+    @abstractmethod
+    async def reset_batch(
+        self, seed: int | list[int | None] | None, options: ResetOptions
+    ) -> Start: ...
+
+    @abstractmethod
+    async def step(self, action: Action) -> Transition: ...
+
+    @abstractmethod
+    async def render(self, lane: int = 0) -> object: ...
+
+
+class ModelPort(Port, ABC):
+    """One lane's use of a model. It has one episode at a time."""
+
     capacity: Capacity
     """Shared by the lanes that use the same instance of the model."""
-    batches: bool
+    sees_every_step = False
+    """Whether `observe` looks at its observation, as it does to stack frames."""
+    adapts_actions = False
+    """Whether `adapt_action` does anything."""
+    batches = False
     """Whether its predictions may be computed with other lanes', and so be rounded otherwise."""
-    keeps_observations: bool
+    keeps_observations = False
     """Whether the user's code gets the env's own arrays, and not something made from them."""
 
     @property
-    def view(self) -> ObservationProjection | None:
+    def projection(self) -> ObservationProjection | None:
         """What it reads of an observation, if that is much less than the whole."""
+        return None
 
-    async def begin(self, episode: Episode) -> None: ...
+    @abstractmethod
+    async def begin_episode(self, episode: Episode) -> None: ...
 
-    async def infer(self, observation: Any) -> list[Any]:
-        """The actions to play from this step on: at least one, and at most the horizon."""
+    @abstractmethod
+    async def infer(self, observation: Observation) -> list[Action]:
+        """The actions to play from this step on, before they are adapted. There is at least one."""
 
-    async def infer_ahead(self, observation: Any, *, seen: bool) -> Awaitable[list[Any]]:
-        """Start `infer` in the background. `seen`: it has had this very step already."""
+    @abstractmethod
+    async def infer_ahead(self, observation: Observation, *, seen: bool) -> Awaitable[list[Action]]:
+        """Start `infer` in the background. `seen` says that it has had this very step already."""
 
-    def observe(self, observation: Any) -> None:
-        """Note a step that is played without inferring."""
+    def observe(self, observation: Observation) -> None:
+        """Note a step that is played from an earlier chunk, without inferring."""
 
-    def ready(self, action: Any) -> Any: ...
+    def adapt_action(self, action: Action) -> Action:
+        """Turn the action that is about to be played into the env's form."""
+        return action
 
-    def preview(self, action: Any) -> Any:
-        """As `ready`, for an action that is not being played yet."""
+    def preview_action(self, action: Action) -> Action:
+        """As `adapt_action`, for an action that is not being played yet."""
+        return action
 
-    def rest(self) -> None:
-        """The episode is done, so another may have the model, if they take turns."""
+    def episode_done(self) -> None:
+        """The last step has been played, so another episode may have the model at once."""
 
-    async def end(self) -> None: ...
-
-
-class VectorEnvPort(Protocol):
-    """Gymnasium's vector calls."""
-
-    @property
-    def contract(self) -> EnvContract: ...
-
-    async def reset_batch(self, seed: Any, options: dict[str, Any] | None) -> Start: ...
-
-    async def step(self, action: Any) -> Transition: ...
-
-    async def render(self, lane: int = 0) -> Any: ...
+    async def end_episode(self) -> None:
+        """Called once for each episode that was begun, however it ended."""

@@ -49,7 +49,7 @@ class Batcher(Generic[Row]):
         self._linger, self._deadline = _FIRST_LINGER, 0.0
         self._alarm = DeadlineTimer(self._release)
         if lane_counter is not None:
-            lane_counter.watchers.append(self._look)
+            lane_counter.listeners.append(self._look)
 
     def close(self) -> None:
         self._alarm.close()

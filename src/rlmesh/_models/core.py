@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeGuard, TypeVar
 
 from rlmesh._data.arguments import check_horizon, whole_number
 from rlmesh._data.contract import choose_edition
@@ -47,6 +47,10 @@ NO_ADAPTER = Marker.NO_ADAPTER
 
 RANDOM_SAMPLE = Marker.RANDOM_SAMPLE
 """As a model: sample the action space, from each episode's seed."""
+
+
+Spec = ModelSpec | Marker | None
+"""What a model's `spec` may be."""
 
 
 def inherited(method: Any) -> Any:
@@ -92,7 +96,7 @@ def state_of(model: ModelCore) -> ModelState:
 
 
 class ModelCore:
-    spec: ModelSpec | Marker | None = None
+    spec: Spec = None
     params: ClassVar[ParamSpec | None] = None
     workflow_edition: str | None = None
     device: Any = None
@@ -126,7 +130,7 @@ class ModelCore:
         self,
         source: Any = None,
         *,
-        spec: ModelSpec | Marker | None = None,
+        spec: Spec = None,
         on_episode_end: Callable[..., object] | None = None,
         on_close: Callable[[], object] | None = None,
         trust_entrypoints: bool = False,
@@ -217,7 +221,11 @@ class ModelBuilder:
         return self.build()
 
 
-def is_local_model(model: Any) -> bool:
+LocalModel = ModelCore | type[ModelCore] | ModelBuilder
+"""A model that runs in this process, or what builds one."""
+
+
+def is_local_model(model: object) -> TypeGuard[LocalModel]:
     return issubclass(model if isinstance(model, type) else type(model), ModelCore | ModelBuilder)
 
 
@@ -288,9 +296,14 @@ def load_once(model: ModelCore) -> None:
         check_attributes(model)
 
 
+def check_spec(spec: object) -> None:
+    if not (spec is None or spec is NO_ADAPTER or isinstance(spec, ModelSpec)):
+        raise TypeError(f"spec must be a ModelSpec, NO_ADAPTER or None, got {spec!r}")
+
+
 def check_attributes(model: ModelCore) -> None:
-    if not (model.spec is None or model.spec is NO_ADAPTER or isinstance(model.spec, ModelSpec)):
-        raise TypeError(f"spec must be a ModelSpec, NO_ADAPTER or None, got {model.spec!r}")
+    """Check the settings that a subclass or its `load` may have given any value."""
+    check_spec(model.spec)
     Framework.of(model._rlmesh_framework, model.device)
     if model.native_chunk is not None:
         whole_number("native_chunk", model.native_chunk, 1)

@@ -15,7 +15,7 @@ from rlmesh._runtime.caller import Caller
 from rlmesh._runtime.future import Future
 
 
-def advice(name: str) -> str:
+def turn_taking_advice(name: str) -> str:
     return (
         f"episodes take turns on {name}: it has a reset or an episode-end hook, or predicting "
         "changes it, so it holds one episode's state at a time. Keep that state in "
@@ -81,10 +81,10 @@ class EpisodeLock:
             if episode in self.overlapping:
                 self._claims.append(_Claim(episode, self.overlapping[episode], Future()))
             elif self._claims and not self.holds(episode):  # it ran at the same time as the holder
-                self.give_up(self._claims[0].episode)
+                self.release(self._claims[0].episode)
             self.overlapping.clear()
 
-    async def take(self, episode: Episode, caller: Caller | None) -> Episode | None:
+    async def acquire(self, episode: Episode, caller: Caller | None) -> Episode | None:
         """Wait for the turn. Returns a finished episode that the caller must now end, if any."""
         claim = _Claim(episode, caller, Future())
         with self._lock:
@@ -93,21 +93,23 @@ class EpisodeLock:
                 self._claims[0] = claim
                 return holder.episode
             if holder and caller and holder.caller and caller.would_block(holder.caller):
-                raise RuntimeError(f"this caller has another episode open, and {advice(self.name)}")
+                raise RuntimeError(
+                    f"this caller has another episode open, and {turn_taking_advice(self.name)}"
+                )
             self._claims.append(claim)
         if holder is None:
             return None
         try:
             if not self._warned:
                 self._warned = True
-                warnings.warn(advice(self.name), stacklevel=2)
+                warnings.warn(turn_taking_advice(self.name), stacklevel=2)
             return await claim.granted
         except BaseException:
-            self.give_up(episode)
+            self.release(episode)
             raise
 
     @property
-    def is_taken(self) -> bool:
+    def locked(self) -> bool:
         return bool(self._claims)
 
     def holds(self, episode: Episode) -> bool:
@@ -124,7 +126,7 @@ class EpisodeLock:
                     self._claims.popleft()
                     self._claims[0].granted.finish(episode)
 
-    def give_up(self, episode: Episode) -> None:
+    def release(self, episode: Episode) -> None:
         with self._lock:
             self._stop_overlapping(episode)
             held = self.holds(episode)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 NAMES = ("predict", "predict_batch", "predict_chunk", "predict_chunk_batch")
+Context = dict[str, Any]
+"""What a predict method gets as `context`, for one episode."""
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 

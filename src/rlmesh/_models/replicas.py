@@ -1,246 +1,151 @@
-"""The instances of a model that a run or a server uses: building, pairing and closing them."""
+"""Builds, binds and closes the instances of a model that a run or a server uses."""
 
 from __future__ import annotations
 
-import inspect
 import warnings
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from rlmesh._data.arguments import MAX_HORIZON
 from rlmesh._data.contract import EnvContract
-from rlmesh._data.frameworks import Framework
-from rlmesh._data.values import value_leaves
 from rlmesh._episode.resources import LaneCounter
 from rlmesh._identity.provenance import Reporter, reporter
 from rlmesh._identity.reader import ContentReader
 from rlmesh._identity.tree import Content
-from rlmesh._models.changes import ChangeDetector
+from rlmesh._models.adapting import BoundSpec
+from rlmesh._models.binding import ModelBinding
 from rlmesh._models.copies import copy_of
 from rlmesh._models.core import (
     NO_ADAPTER,
+    LocalModel,
     ModelCore,
-    check_attributes,
     content_reader,
     identity_of,
     load_once,
     methods_of,
-    overridden,
     state_of,
 )
-from rlmesh._models.engine import Engine
-from rlmesh._models.episode_lock import episode_lock_of
-from rlmesh._models.local_model import Fitting
-from rlmesh._models.methods import choose, parameters_of
-from rlmesh._models.pairing import ModelBinding
-from rlmesh._models.predictor import ModelParts
+from rlmesh._models.instance import ModelInstance, state_owner
+from rlmesh._models.methods import choose
 from rlmesh._origin import source_file
 from rlmesh._random_streams import RandomStreams
-from rlmesh._runtime.driver import Cleanup, Driver
+from rlmesh._runtime.cleanup import Cleanup
+from rlmesh._runtime.driver import Driver
 from rlmesh._runtime.future import SingleFlight
 from rlmesh._runtime.owner_thread import OwnerThread, owner_thread_of
-from rlmesh.adapters import (
-    ENV_METADATA_KEY,
-    Adapter,
-    AdapterResolutionError,
-    ModelSpec,
-    Text,
-    resolve_from_contract,
-)
-
-
-def _owner(model: ModelCore) -> object:
-    """Several Models may wrap one policy object, whose thread and state they then share."""
-    return model if (policy := state_of(model).policy) is None else policy
-
-
-def _taking_an_id(hook: Callable[..., object], *, ours: bool) -> Callable[[str], object]:
-    """`ours`: it was written for rlmesh, so even an optional argument is for the episode's id."""
-    first = next(iter(parameters_of(hook) or ()), None)
-    if first is not None and first.kind is first.KEYWORD_ONLY and first.name == "episode_id":
-        return lambda episode_id: hook(episode_id=episode_id)
-    if first is not None and first.kind not in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
-        required = first.default is first.empty and first.kind is not first.VAR_POSITIONAL
-        # The optional argument of a policy's reset(seed=None) is not for an episode's id.
-        if ours or required or first.name == "episode_id":
-            return hook
-    return lambda episode_id: hook()
-
-
-def _end_hooks(model: ModelCore) -> list[Callable[[str], object]]:
-    """Each is called, as any of them may be the one that clears the policy's state."""
-    state = state_of(model)
-    own = [state.on_episode_end, overridden(model, "on_episode_end")]
-    policys = overridden(state.policy, "on_episode_end")
-    hooks = [_taking_an_id(hook, ours=True) for hook in own if hook is not None]
-    return hooks + ([] if policys in (None, *own) else [_taking_an_id(policys, ours=False)])
-
-
-def _change_detector(model: ModelCore) -> ChangeDetector | None:
-    state = state_of(model)
-    if state.policy is None and state.function is not None:
-        return None
-    wrapped = getattr(state.policy, "_rlmesh_wraps", None)
-    return ChangeDetector([model, state.policy, None if inspect.isroutine(wrapped) else wrapped])
-
-
-def adapter_for(
-    model: ModelCore, contract: EnvContract, instruction: str | None, trust: bool | None
-) -> Adapter | None:
-    if isinstance(model.spec, ModelSpec):
-        trust = state_of(model).trust_entrypoints if trust is None else trust
-        return resolve_from_contract(
-            contract, model.spec, trust_entrypoints=trust, instruction=instruction
-        )
-    if model.spec is not NO_ADAPTER and ENV_METADATA_KEY in contract.metadata:
-        raise AdapterResolutionError(
-            "the env is tagged, but the model has spec=None; give it a ModelSpec, or "
-            "spec=rlmesh.NO_ADAPTER to take the env's observations as they are"
-        )
-    return None
-
-
-class _Replica:
-    def __init__(self, source: Any, worker: OwnerThread) -> None:
-        """`source` is a model, or builds one."""
-        self.worker, self.source = worker, source
-        self.model: ModelCore | None = source if isinstance(source, ModelCore) else None
-        self.owned = self.model is None
-
-    def build(self) -> None:
-        # Kept here, not returned, so that it is closed even if its caller was cancelled.
-        if self.model is None:
-            # Building a network draws random numbers, which must not be the caller's to lose.
-            self.model = RandomStreams([self.source]).new(None).call(self.source)
-        load_once(self.model)
-
-    def parts(self) -> ModelParts:
-        model = self.model
-        assert model is not None
-        check_attributes(model)
-        methods, reset = methods_of(model), overridden(state_of(model).policy, "reset")
-        return ModelParts(
-            methods=methods,
-            reset=reset and _taking_an_id(reset, ours=False),
-            end_hooks=_end_hooks(model),
-            stateless=model.stateless,
-            changes=_change_detector(model),
-            streams=RandomStreams([model, *(method.function for method in methods.values())]),
-            native_chunk=model.native_chunk,
-            chunk_start=model.chunk_start,
-            ensemble=model.ensemble_decay,
-            framework=Framework.of(model._rlmesh_framework, model.device),
-            inputs=getattr(model.spec, "input", None),
-            worker=self.worker,
-            turns=episode_lock_of(_owner(model)),
-        )
-
-    def close(self) -> object:
-        return None if self.model is None else self.model.close()
 
 
 class Replicas:
+    """One or more instances of a model, each with a thread of its own.
+
+    Given a class, it builds them all. Given an instance, it uses that and copies of it.
+    """
+
     def __init__(
-        self, model: Any, count: int, driver: Driver, worker: OwnerThread | None = None
+        self, model: LocalModel, count: int, driver: Driver, thread: OwnerThread | None = None
     ) -> None:
-        """`model` is an instance, or builds one. `worker` is for the first, in place of its own."""
-        is_class = not isinstance(model, ModelCore)
-        another = model if is_class else partial(copy_of, model)
-        worker = worker or (OwnerThread("model") if is_class else owner_thread_of(_owner(model)))
-        self._driver, self._engines, self._opening = driver, list[Engine](), SingleFlight()
+        """`thread` is for the first instance, in place of its own."""
+        self._models = [model] if isinstance(model, ModelCore) else []
+        self._owns_first = not self._models
+        self._make = partial(copy_of, model) if isinstance(model, ModelCore) else model
+        if thread is None:
+            borrowed = isinstance(model, ModelCore) and owner_thread_of(state_owner(model))
+            thread = borrowed or OwnerThread("model")
+        self._threads = [thread, *(OwnerThread("model", pinned=True) for _ in range(count - 1))]
+        self._driver, self._opening = driver, SingleFlight()
+        self._instances: list[ModelInstance] = []
         self._content_reader: ContentReader | None = None
-        self._all = [_Replica(model, worker)]
-        self._all += [
-            _Replica(another, OwnerThread("model", pinned=True)) for _ in range(count - 1)
-        ]
-
-    async def open(self, lane_counter: LaneCounter | None) -> None:
-        if not self._engines:
-            await self._opening.run(partial(self._open, lane_counter))
-
-    def reporter(self) -> Reporter:
-        model = self._all[0].model
-        assert model is not None
-        home = source_file(next(iter(methods_of(model).values())).function)
-        return reporter(identity_of(model), home)
 
     @property
-    def class_name(self) -> str:
-        return type(self._all[0].model).__name__
+    def model(self) -> ModelCore:
+        """The first instance, which stands for them all once they are open."""
+        return self._models[0]
 
-    def read_content(self) -> Content:
-        model = self._all[0].model
-        assert model is not None
-        self._content_reader = self._content_reader or content_reader(model)
-        return self._content_reader()
+    async def open(self, lanes: LaneCounter | None) -> None:
+        """Build and load the instances, unless that has been done. A server has no `lanes`."""
+        if not self._instances:
+            await self._opening.run(partial(self._open, lanes))
 
-    async def _open(self, lane_counter: LaneCounter | None) -> None:
-        for replica in self._all:
-            if replica.model is None and (len(self._all) > 1 or not self._driver.blocking):
-                replica.worker.pinned = True
-            if replica.model is None or not state_of(replica.model).loaded:
-                await self._driver.call(replica.worker, replica.build)
-        self._engines = [
-            Engine(replica.parts(), self._driver, lane_counter) for replica in self._all
+    async def _open(self, lanes: LaneCounter | None) -> None:
+        for index, thread in enumerate(self._threads):
+            unbuilt = index >= len(self._models)
+            if unbuilt and (len(self._threads) > 1 or not self._driver.blocking):
+                thread.pinned = True
+            if unbuilt or not state_of(self._models[index]).loaded:
+                await self._driver.call(thread, self._build, index)
+        self._instances = [
+            ModelInstance(model, thread, self._driver, lanes)
+            for model, thread in zip(self._models, self._threads, strict=True)
         ]
 
-    def pair(
+    def _build(self, index: int) -> None:
+        # Kept here, not returned, so that it is closed even if its caller was cancelled.
+        if index >= len(self._models):
+            # Building a network draws random numbers, which must not be the caller's to lose.
+            self._models.append(RandomStreams([self._make]).new(None).call(self._make))
+        load_once(self._models[index])
+
+    def reporter(self) -> Reporter:
+        """A function that gives the model's identity and fingerprint."""
+        home = source_file(next(iter(methods_of(self.model).values())).function)
+        return reporter(identity_of(self.model), home)
+
+    def read_content(self) -> Content:
+        self._content_reader = self._content_reader or content_reader(self.model)
+        return self._content_reader()
+
+    def bind(
         self,
         contract: EnvContract,
         horizon: int | None,
         instruction: str | None,
-        trust: bool | None = None,
+        trust_entrypoints: bool | None = None,
         *,
-        batch: bool = True,
+        many_lanes: bool = True,
     ) -> ModelBinding:
-        model = self._all[0].model
-        assert model is not None
-        adapter = adapter_for(model, contract, instruction, trust)
-        horizon = horizon or model.execution_horizon or 1
-        pairing = ModelBinding(
-            self._engines, Fitting(contract, model.spec, adapter), horizon, batch=batch
-        )
-        inputs = value_leaves(model.spec.input) if isinstance(model.spec, ModelSpec) else ()
-        if instruction is not None and not any(isinstance(leaf, Text) for _, leaf in inputs):
-            pairing.warn("instruction= has no effect, as the model's spec has no Text input")
-        return pairing
+        """Set the model up for one env. For an argument of None, its own setting holds."""
+        if trust_entrypoints is None:
+            trust_entrypoints = state_of(self.model).trust_entrypoints
+        spec = BoundSpec(self.model.spec, contract, instruction, trust_entrypoints)
+        horizon = horizon or self.model.execution_horizon or 1
+        return ModelBinding(self._instances, spec, horizon, many_lanes=many_lanes)
 
-    def pair_for_openpi(self) -> ModelBinding:
-        """Its clients send what the model takes, and get whole chunks."""
-        parts, horizon = self._engines[0].parts, 1
-        method = choose(parts.methods, chunk=True, batch=True)
-        if method.chunked and parts.ensemble is None:
-            if method.takes("execution_horizon") and not parts.native_chunk:
+    def bind_for_openpi(self) -> ModelBinding:
+        """Set the model up for openpi's clients, which adapt values and take whole chunks."""
+        model, first, horizon = self.model, self._instances[0], 1
+        method = choose(first.methods, chunk=True, batch=True)
+        if method.chunked and model.ensemble_decay is None:
+            if method.takes("execution_horizon") and not model.native_chunk:
                 raise ValueError(
                     "openpi's clients name no horizon, so set the model's native_chunk"
                 )
-            horizon = (parts.native_chunk or MAX_HORIZON) - parts.chunk_start
-        pairing = ModelBinding(
-            self._engines, Fitting(EnvContract(), None, None), horizon, batch=True
-        )
-        if parts.reset or parts.end_hooks or parts.ensemble is not None:
+            horizon = (model.native_chunk or MAX_HORIZON) - model.chunk_start
+        spec = BoundSpec(NO_ADAPTER, EnvContract(), None, False)
+        binding = ModelBinding(self._instances, spec, horizon, many_lanes=True)
+        if first.reset_hook or first.end_hooks or model.ensemble_decay is not None:
             warnings.warn(
                 "openpi's protocol has no reset, so this model takes each connection for one "
                 "episode; clients must connect again for each, as rlmesh's does",
                 stacklevel=4,
             )
-        return pairing
+        return binding
+
+    def _close_model(self, index: int) -> object:
+        return self._models[index].close() if index < len(self._models) else None
 
     async def close(self, *, served: bool = False) -> None:
-        """Closes what was built here. A server also closes the model that it was given."""
-        call, first = self._driver.call, self._all[0]
+        """Close what was built here. A server also closes the model that it was given."""
+        call, threads = self._driver.call, self._threads
         steps: list[Cleanup] = []
-        if first.model is not None and (state := state_of(first.model)).on_close and not served:
-            steps.append(partial(call, first.worker, state.announce_close))
+        if self._models and (state := state_of(self.model)).on_close and not served:
+            steps.append(partial(call, threads[0], state.announce_close))
         # A copy may share what its original would release, such as its weights or a client.
-        built = [one for one in self._all if one.owned and first.owned]
-        steps += [partial(call, one.worker, one.close) for one in built or [first] * served]
+        for index in range(len(threads) if self._owns_first else served):
+            steps.append(partial(call, threads[index], self._close_model, index))
         error = await self._driver.clean_up(steps)
-        for engine in self._engines:
-            engine.batcher.close()
-        for replica in self._all:
-            if replica.owned and not replica.worker.is_current:
-                replica.worker.stop()
+        for instance in self._instances:
+            instance.batch_caller.batcher.close()
+        for thread in threads if self._owns_first else threads[1:]:
+            if not thread.is_current:
+                thread.stop()
         if error:
             raise error

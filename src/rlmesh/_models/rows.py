@@ -52,3 +52,10 @@ def split_rows(value: Any, what: str, *, tuple_is_tree: bool) -> list[Any]:
         raise ValueError(f"{what} returned leaves of unequal length: {lengths}")
     count = next(iter(lengths.values()), 0)
     return [map_leaves(lambda leaf: leaf[i], value) for i in range(count)]  # noqa: B023
+
+
+def split_chunk(chunk: object, what: str, *, tuple_is_tree: bool) -> list[Any]:
+    """The actions of a chunk, of which there must be at least one."""
+    if not (actions := split_rows(chunk, what, tuple_is_tree=tuple_is_tree)):
+        raise ValueError(f"{what} returned an empty chunk")
+    return actions

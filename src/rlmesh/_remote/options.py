@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
 from rlmesh._data.arguments import DEFAULT_REQUEST_TIMEOUT, check_seconds, whole_number
 from rlmesh._data.contract import choose_edition
+from rlmesh._remote.address import Address
 from rlmesh._secrets import remember
 
 DEFAULT_MESSAGE_BYTES = 1 << 30
@@ -106,3 +108,17 @@ class ConnectOptions:
         """A session's timeout overrides a handle's, unless it is merely the default."""
         own = seconds == DEFAULT_REQUEST_TIMEOUT
         return self if own else replace(self, request_timeout_seconds=seconds)
+
+
+Relocate = Callable[[Address], Awaitable[Address]]
+"""Given the address of a server that has been lost, starts another and gives its address."""
+
+
+@dataclass(frozen=True, slots=True)
+class ServerLocation:
+    """Where a server is, and how to connect to it."""
+
+    address: Address
+    options: ConnectOptions
+    relocate: Relocate | None = None
+    """Only a worker's server can be replaced."""

@@ -1,9 +1,9 @@
-"""Lanes at work on one queue of episodes, of one task or of many.
+"""Hands episodes to slots, until none is left.
 
 Invariants:
-- A station counts in the crowd only while it has an episode, or is about to take one.
+- A slot counts as an active lane only while it has an episode, or is about to take one.
 - Nothing is played until every task with saved episodes has been checked.
-- A station takes an episode only once its env is ready, so one that never starts holds nothing up.
+- A slot takes an episode only once its env is ready, so one that never starts holds nothing up.
 """
 
 from __future__ import annotations
@@ -11,241 +11,212 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from rlmesh._episode.lane import Lane
-from rlmesh._episode.resources import Capacity, LaneCounter
+from rlmesh._episode.resources import Capacity
 from rlmesh._rlmesh import NoRoomError, RetryableError
-from rlmesh._runner.connected import Connected
+from rlmesh._runner.resources import RunResources
 from rlmesh._runner.task_run import TaskRun
 from rlmesh._runtime.caller import polled_by
-from rlmesh._runtime.driver import Cleanup, Driver
 from rlmesh._runtime.future import Future
 from rlmesh._runtime.poller import Poller
 from rlmesh._runtime.scheduler import Job, Scheduler
 
-R = TypeVar("R")
-
 
 class Slot:
-    """Where one episode at a time is played. This one keeps its lane, and a worker changes it."""
+    """A place where one episode at a time is played.
 
-    def __init__(
-        self, evaluation: TaskRun | None = None, lane: Lane | None = None, share: int = 0
-    ) -> None:
-        """`share` says which of its task's episodes it may play, if they are shared out."""
-        self.evaluation, self.lane, self.share = evaluation, lane, share
+    This one keeps the task and the lane that it is given. A worker's slot can change them.
+    """
+
+    def __init__(self, task: TaskRun | None = None, lane: Lane | None = None, share: int = 0):
+        self.task, self.lane = task, lane
+        self.share = share
+        """Which of its task's episodes it may play, if they are shared out."""
         self.ready = lane is not None
-        self.active = self.dismissed = False
+        """Whether its lane is connected to its task's env."""
+        self.active = False
+        self.dismissed = False
+        """It is to leave once its present episode is over."""
 
-    async def prepare(self, evaluation: TaskRun) -> bool:
-        """Get ready for that task. Returns False if this station has no part in the run."""
+    async def prepare(self, task: TaskRun) -> bool:
+        """Get ready for that task. Returns False if this slot can have no part in the run."""
         assert self.lane is not None
         await self.lane.reconnect()
         return True
 
     async def leave(self) -> None:
-        """The run goes on without it."""
+        """Called when the run goes on without this slot."""
+
+
+class SlotPool(ABC):
+    """Where a run's slots come from: envs that it has at hand, or workers that it starts."""
+
+    mixes_tasks = False
+    """Whether its slots play all the tasks at once. If not, they play one task after another."""
+
+    @abstractmethod
+    async def open_slots(self, tasks: Sequence[TaskRun]) -> Sequence[Slot]:
+        """The slots on which to play these tasks. Unless it mixes tasks, it is given one."""
+
+    async def check(self, task: TaskRun) -> None:  # noqa: B027
+        """Start a task ahead of its turn, which checks its saved episodes."""
+
+    def manager(self, dispatcher: EpisodeDispatcher) -> Job | None:
+        """A coroutine that runs beside the slots, and may add or dismiss some."""
+        return None
 
 
 class _AllPlayed(Exception):
-    """Ends a shift, interrupting the stations that are still waiting."""
+    """Ends the dispatcher's run, and so interrupts the slots that are still waiting."""
 
 
 class EpisodeDispatcher:
-    def __init__(
-        self, evaluations: Sequence[TaskRun], lane_counter: LaneCounter, driver: Driver
-    ) -> None:
-        self.stations: list[Slot] = []
-        self._open, self._lane_counter, self._driver = list(evaluations), lane_counter, driver
-        self._unchecked = [one for one in evaluations if one.unchecked]
-        self._idle: list[Future[None]] = []
-        self._alone, self._wrapping = False, 0
+    """Runs a loop for each slot: choose a task, prepare for it, and play one of its episodes."""
 
-    async def run(self, stations: Sequence[Slot], manager: Job | None = None) -> None:
-        """`manager` runs beside the stations, and may `add` more."""
-        self._alone = len(stations) == 1 and manager is None
-        jobs = [*map(self._enrol, stations), *filter(None, [manager])]
+    def __init__(self, tasks: Sequence[TaskRun], run: RunResources) -> None:
+        self.slots: list[Slot] = []
+        self._unfinished, self._run, self._lanes = list(tasks), run, run.lane_counter
+        self._unchecked = [task for task in tasks if task.unchecked]
+        self._idle: list[Future[None]] = []
+        self._alone, self._finishing = False, 0
+
+    async def run(self, slots: Sequence[Slot], manager: Job | None = None) -> None:
+        """Play every episode. Each task but the last to end is also finished here."""
+        self._alone = len(slots) == 1 and manager is None
+        jobs = [*map(self._enrol, slots), *filter(None, [manager])]
         try:
             with contextlib.suppress(_AllPlayed):
-                await (jobs[0] if self._alone else self._run_together(jobs))
+                await (jobs[0] if self._alone else self._run_concurrently(jobs))
                 raise RuntimeError("every worker has been lost, with episodes left to play")
         finally:
-            self._lane_counter.active = self._lane_counter.parked = 0
+            self._lanes.active = self._lanes.parked = 0
 
-    async def _run_together(self, jobs: Sequence[Job]) -> None:
-        poller = Poller() if self._driver.blocking and sys.platform == "linux" else None
+    async def _run_concurrently(self, jobs: Sequence[Job]) -> None:
+        poller = Poller() if self._run.driver.blocking and sys.platform == "linux" else None
         self._scheduler = Scheduler(poller)
         for job in jobs:
             self._scheduler.spawn(job)
         with contextlib.nullcontext() if poller is None else polled_by(poller):
             await self._scheduler.run()
 
-    def add(self, station: Slot) -> None:
-        self._scheduler.spawn(self._enrol(station))
+    def add(self, slot: Slot) -> None:
+        """Put another slot to work. Only a manager may call this."""
+        self._scheduler.spawn(self._enrol(slot))
 
-    def _enrol(self, station: Slot) -> Job:
-        self.stations.append(station)
-        self._set_active(station, station.ready)
-        return self._work(station)
+    def _enrol(self, slot: Slot) -> Job:
+        self.slots.append(slot)
+        self._set_active(slot, slot.ready)
+        return self._work(slot)
 
-    def _set_active(self, station: Slot, active: bool) -> None:
-        if station.active != active:
-            station.active = active
-            self._lane_counter.change(active=1 if active else -1)
-
-    def _wake_the_idle(self) -> None:
-        while self._idle:
-            self._idle.pop().finish()
-
-    def _choose(self, station: Slot) -> TaskRun | None:
-        """A station stays with its task while it can, as building an env takes time."""
-        held, share = station.evaluation, station.share
-        if held is not None and (not held.met or (held.has_work(share) and not self._unchecked)):
-            return held
-        staff = Counter(other.evaluation for other in self.stations if other is not station)
-        unvisited = [one for one in self._unchecked or self._open if not (one.met or staff[one])]
-        if unvisited:
-            return unvisited[0]
-        if held is not None and held.has_work(share):
-            return held
-        wanting = [one for one in self._open if one.has_work(share)]
-        return max(wanting, key=lambda one: one.unplayed / (staff[one] + 1), default=None)
-
-    async def _work(self, station: Slot) -> None:
-        while not (station.dismissed and len(self.stations) > 1):
-            evaluation = self._choose(station)
-            if evaluation and not (station.ready and evaluation is station.evaluation):
-                # A lockstep env's lanes all lose it together, and must come back together.
-                self._set_active(station, station.active and self._lane_counter.in_lockstep)
-                if not await self._prepare(station, evaluation):
+    async def _work(self, slot: Slot) -> None:
+        while not (slot.dismissed and len(self.slots) > 1):
+            task = self._choose_task(slot)
+            if task and not (slot.ready and task is slot.task):
+                # A vector env's lanes all lose it together, and must come back together.
+                self._set_active(slot, slot.active and self._lanes.in_lockstep)
+                if not await self._prepare(slot, task):
                     break
-            elif evaluation is None or self._unchecked:
-                self._set_active(station, False)
-                self._idle.append(news := Future[None]())
-                await news
+            elif task is None or self._unchecked:
+                self._set_active(slot, False)
+                self._idle.append(change := Future[None]())
+                await change
                 continue
             else:
-                await self._play(station, evaluation)
-            if evaluation.finished and evaluation in self._open:
-                self._set_active(station, False)
-                await self._wrap_up(evaluation)
-        self._set_active(station, False)
-        self.stations.remove(station)
-        self._wake_the_idle()
-        await station.leave()
+                await self._play_episode(slot, task)
+            if task.finished and task in self._unfinished:
+                self._set_active(slot, False)
+                await self._finish(task)
+        self._set_active(slot, False)
+        self.slots.remove(slot)
+        self._wake_idle_slots()
+        await slot.leave()
 
-    async def _play(self, station: Slot, evaluation: TaskRun) -> None:
-        """One episode, once the model has room for it."""
-        assert station.lane is not None
-        capacity = station.lane.capacity
-        if not capacity.try_acquire():
-            await self._wait_for_room(station, capacity)
-            if (
-                capacity.most < math.inf
-                and not capacity.provisional
-                and evaluation.pair is not None
-            ):
-                evaluation.pair.resources.advisories.warn(capacity.advice)
-        try:
-            if evaluation.has_work(station.share):
-                self._set_active(station, True)
-                index, attempt = evaluation.take(station.share)
-                station.ready = await evaluation.play(
-                    station.lane, index, attempt, alone=self._alone
-                )
-        finally:
-            capacity.release()
-        if not station.ready:
-            self._wake_the_idle()
+    def _choose_task(self, slot: Slot) -> TaskRun | None:
+        """A slot stays with its task while it can, as building an env takes time."""
+        held, share = slot.task, slot.share
+        if held is not None and (
+            not held.started or (held.has_work(share) and not self._unchecked)
+        ):
+            return held
+        others_on = Counter(other.task for other in self.slots if other is not slot)
+        for task in self._unchecked or self._unfinished:
+            if not (task.started or others_on[task]):
+                return task
+        if held is not None and held.has_work(share):
+            return held
+        wanting = [task for task in self._unfinished if task.has_work(share)]
+        return max(wanting, key=lambda task: task.unplayed / (others_on[task] + 1), default=None)
 
-    async def _wait_for_room(self, station: Slot, capacity: Capacity) -> None:
-        def admit() -> None:
-            self._set_active(station, True)  # at once, or a vector env would step without it
-            admitted.finish()
-
-        admitted = Future[None]()
-        self._set_active(station, False)
-        capacity.acquire_later(admit)
-        await admitted
-
-    async def _prepare(self, station: Slot, evaluation: TaskRun) -> bool:
-        station.evaluation, station.ready = evaluation, False
-        tries = max(evaluation.options.retries + (station.lane is None), 1)
-        while not station.ready:
+    async def _prepare(self, slot: Slot, task: TaskRun) -> bool:
+        """Get a slot ready, trying again as the options allow. Returns False if it drops out."""
+        slot.task, slot.ready = task, False
+        tries = max(task.options.retries + (slot.lane is None), 1)
+        while not slot.ready:
             try:
-                if not await station.prepare(evaluation):
+                if not await slot.prepare(task):
                     return False
-                station.ready = True
+                slot.ready = True
             except Exception as error:
-                crowded = isinstance(error, NoRoomError)
-                bearable = isinstance(error, RetryableError) and evaluation.options.survives_errors
-                if bearable and not crowded and (tries := tries - 1):
+                no_room = isinstance(error, NoRoomError)
+                survivable = isinstance(error, RetryableError) and task.options.survives_errors
+                if survivable and not no_room and (tries := tries - 1):
                     continue
-                needed = self.stations == [station] or evaluation.queue.shares > 1
-                if needed or not (bearable or crowded):
-                    evaluation.name_task_in(error)
+                needed = self.slots == [slot] or task.queue.shares > 1
+                if needed or not (survivable or no_room):
+                    task.name_task_in(error)
                     raise
-                evaluation.card.advisories.warn(f"the run goes on with a lane less: {error}")
+                task.results.advisories.warn(f"the run goes on with a lane less: {error}")
                 return False
         if self._unchecked:
             self._unchecked = [one for one in self._unchecked if one.unchecked]
-            self._wake_the_idle()
+            self._wake_idle_slots()
         return True
 
-    async def _wrap_up(self, evaluation: TaskRun) -> None:
-        self._open.remove(evaluation)
-        if self._open:  # the last is left to the run's own ending
-            self._wrapping += 1
-            await evaluation.wrap_up()
-            self._wrapping -= 1
-        quitting = evaluation.quitting and not any(one.playing for one in self._open)
-        if not self._wrapping and (quitting or not self._open):
+    async def _play_episode(self, slot: Slot, task: TaskRun) -> None:
+        assert slot.lane is not None
+        capacity = slot.lane.capacity
+        if not capacity.try_acquire():
+            await self._wait_for_model(slot, capacity)
+            if capacity.limit < math.inf and not capacity.provisional and task.bound is not None:
+                task.bound.resources.advisories.warn(capacity.advice)
+        try:
+            if task.has_work(slot.share):
+                self._set_active(slot, True)
+                slot.ready = await task.play(slot.lane, slot.share, alone=self._alone)
+        finally:
+            capacity.release()
+        if not slot.ready:
+            self._wake_idle_slots()
+
+    async def _wait_for_model(self, slot: Slot, capacity: Capacity) -> None:
+        def admit() -> None:
+            self._set_active(slot, True)  # at once, or a vector env would step without it
+            admitted.finish()
+
+        admitted = Future[None]()
+        self._set_active(slot, False)
+        capacity.acquire_later(admit)
+        await admitted
+
+    async def _finish(self, task: TaskRun) -> None:
+        self._unfinished.remove(task)
+        if self._unfinished:  # the last is left to the Runner
+            self._finishing += 1
+            await task.finish()
+            self._finishing -= 1
+        quitting = self._run.quitting and not any(one.playing for one in self._unfinished)
+        if not self._finishing and (quitting or not self._unfinished):
             raise _AllPlayed
 
+    def _set_active(self, slot: Slot, active: bool) -> None:
+        if slot.active != active:
+            slot.active = active
+            self._lanes.change(active=1 if active else -1)
 
-async def play_on(evaluation: TaskRun, pair: Connected, driver: Driver) -> None:
-    """One task, on the lanes that it came with."""
-    await evaluation.meet(pair, pair.lanes[0])
-    lanes = pair.lanes
-    if evaluation.queue.shares > 1:
-        stations = [Slot(evaluation, lane, share) for share, lane in enumerate(lanes)]
-        stations = [station for station in stations if evaluation.has_work(station.share)]
-    else:
-        spares = evaluation.options.retries and evaluation.unplayed and len(lanes)
-        stations = [Slot(evaluation, lane) for lane in lanes[: spares or evaluation.unplayed]]
-    if stations:
-        await EpisodeDispatcher([evaluation], pair.resources.lane_counter, driver).run(stations)
-
-
-async def conduct(
-    evaluations: Sequence[TaskRun],
-    play: Cleanup,
-    releases: Sequence[Cleanup],
-    outcome: Callable[[], R],
-    driver: Driver,
-) -> R:
-    """A whole run. However `play` ends, all is tidied, and an error carries what was finished."""
-    error: BaseException | None = None
-    try:
-        await play()
-        if driver.stopped:
-            driver.raise_stop()
-        for evaluation in evaluations:
-            evaluation.card.conclude()
-    except GeneratorExit:
-        raise
-    except BaseException as raised:
-        error = raised
-        if isinstance(error, SystemExit) and not error.code:  # or the script would exit with 0
-            error.code = "rlmesh: sys.exit() was called before the run had finished"
-    steps = [step for evaluation in evaluations for step in evaluation.endings()]
-    if error := await driver.clean_up([*steps, *releases], error):
-        vars(error)["partial_result"] = outcome()
-        try:
-            raise error
-        finally:
-            error = None  # else it would hold this frame, and this frame it
-    return outcome()
+    def _wake_idle_slots(self) -> None:
+        while self._idle:
+            self._idle.pop().finish()

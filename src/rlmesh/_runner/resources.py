@@ -1,47 +1,52 @@
-"""What all the tasks and lanes of one run or session share, and the hooks that it adds."""
+"""What all the tasks of one run, or all the runs of one session, share."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from rlmesh._episode.resources import LaneCounter
-from rlmesh._options import PlayOptions, SessionOptions
+from rlmesh._episode.resources import LaneCounter, TaskResources
+from rlmesh._runtime.cleanup import CleanupStack
 from rlmesh._runtime.driver import Driver
-from rlmesh._watch.progress import progress_hooks
+from rlmesh._watch.view import View
 
 if TYPE_CHECKING:
     from rlmesh._watch.viewer import Viewer
 
 
+@dataclass(frozen=True, slots=True)
 class RunResources:
-    def __init__(self, options: SessionOptions, driver: Driver) -> None:
-        self.driver = driver
-        self.lane_counter = LaneCounter(
-            survives_errors=getattr(options, "on_error", None) == "record"
-        )
-        self.viewer: Viewer | None = None
-        if options.live_view is not None:
-            from rlmesh._watch.viewer import Viewer
+    """The driver, the count of busy lanes, the live viewer, and the run's cleanup stack."""
 
-            self.viewer = Viewer(options.live_view)
+    driver: Driver
+    lane_counter: LaneCounter
+    viewer: Viewer | None
+    cleanup: CleanupStack = field(default_factory=CleanupStack)
 
-    def hooks_for(self, tasks: Sequence[PlayOptions]) -> list[list[Any]]:
-        """Each task's own, with those that its keywords ask for."""
-        has_terminal = self.viewer is None or self.viewer.view.backend == "http"
-        progress = progress_hooks(has_terminal and tasks[0].progress, [one.count for one in tasks])
-        return [[*_videos(one), *one.all_hooks, *progress] for one in tasks]
+    @classmethod
+    def create(
+        cls, driver: Driver, view: View | None, *, survives_errors: bool = False
+    ) -> RunResources:
+        counter = LaneCounter(survives_errors=survives_errors)
+        if view is None:
+            return cls(driver, counter, None)
+        from rlmesh._watch.viewer import Viewer
+
+        return cls(driver, counter, Viewer(view))
+
+    def for_task(self, cleanup: CleanupStack) -> TaskResources:
+        return TaskResources(lane_counter=self.lane_counter, cleanup=cleanup)
+
+    @property
+    def quitting(self) -> bool:
+        """Whether somebody has asked, from the viewer, for the run to end."""
+        return self.viewer is not None and self.viewer.quitting
+
+    def forget_quit(self) -> None:
+        """A session goes on after the viewer's key has ended one of its runs or episodes."""
+        if self.viewer is not None:
+            self.viewer.quitting = False
 
     async def close_viewer(self) -> None:
         if self.viewer is not None:
             self.viewer.close()
-
-
-def _videos(options: PlayOptions) -> list[Any]:
-    if options.video is None:
-        return []
-    if options.out is None:
-        raise ValueError("video= keeps videos in the run's folder, so pass out=, or use a Recorder")
-    from rlmesh._watch.filming import RunVideos
-
-    return [RunVideos(lambda: options.out, options.video)]

@@ -6,7 +6,8 @@ import contextlib
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,7 @@ from rlmesh._envs.success import (
     bad_flag_error,
     check_success_rule,
 )
-from rlmesh._episode.lane import Lane
-from rlmesh._episode.ports import Transition
+from rlmesh._episode.lane import Step
 from rlmesh._identity.provenance import Provenance, function_digest
 from rlmesh._options import PlayOptions
 from rlmesh._rlmesh import without_trace
@@ -68,7 +68,21 @@ def _disagreement(account: Any, result: EpisodeResult) -> str | None:
     )
 
 
+@dataclass(slots=True)
+class Attempt:
+    """One try at playing an episode, and how far it has got."""
+
+    index: int
+    number: int = 1
+    start_digest: str | None = None
+    """That of its first observation."""
+    tally: Tally | None = None
+    """Its steps, reward and success so far. None until the env has been reset."""
+
+
 class ResultBuilder:
+    """Scores each episode of one task by its success rule, and gathers them into a result."""
+
     def __init__(self, options: PlayOptions) -> None:
         self.advisories, self.provenance = Advisories(), Provenance({}, {})
         self._options, self._gives_seeds, self._gives_trials = options, True, False
@@ -78,7 +92,8 @@ class ResultBuilder:
         # For each seed that the run repeats, how its first episode began.
         self._starts: dict[int | None, str | None] = {}
 
-    def meet(self, contract: EnvContract) -> None:
+    def start(self, contract: EnvContract) -> None:
+        """Take what the env declares: its success rule, and whether seeds and trials reach it."""
         self._gives_seeds = contract.resets_lanes and contract.seedable
         self._gives_trials = contract.resets_lanes and contract.wants_trial_index
         seeds = map(self._options.seed, range(self._options.count))
@@ -102,6 +117,7 @@ class ResultBuilder:
         return rule if isinstance(rule, str) else getattr(rule, "__name__", "custom")
 
     def rule_identity(self) -> dict[str, Any]:
+        """The success rule, as a part of the run's identity."""
         code = function_digest(self._rule) if callable(self._rule) else None
         return {"success_rule": self.rule_name, "success_rule_digest": code}
 
@@ -110,11 +126,8 @@ class ResultBuilder:
         """After how many episodes the rate was known well enough, if it has been."""
         return None if self._stop is None else self._stop.stopped_at
 
-    def resume(self, saved: Sequence[EpisodeResult]) -> None:
-        for episode in saved:
-            self.add(episode)
-
-    def started(self, seed: int | None, start: str | None) -> None:
+    def note_start(self, seed: int | None, start: str | None) -> None:
+        """Warn if two episodes with the same seed begin with different observations."""
         if seed in self._starts:
             if self._starts[seed] not in (None, start):
                 self.advisories.warn(
@@ -132,14 +145,15 @@ class ResultBuilder:
 
     @staticmethod
     def error_text(error: Exception) -> str:
+        """An error as it is saved: with its notes, without secrets, and not too long."""
         cause = without_trace(error)
         notes = "".join(f"; {note}" for note in getattr(error, "__notes__", ()))
         text = redact(f"{type(error).__name__}: {cause}{notes}")[:_LONGEST_ERROR]
         return text.encode(errors="backslashreplace").decode()
 
-    def failed(
-        self, index: int, attempt: int, start: str | None, tally: Tally | None, error: Exception
-    ) -> EpisodeResult:
+    def failed(self, attempt: Attempt, error: Exception) -> EpisodeResult:
+        """The result of an episode that ended in an error."""
+        index, tally = attempt.index, attempt.tally
         return EpisodeResult(
             index=index,
             seed=self._seed(index),
@@ -149,16 +163,16 @@ class ResultBuilder:
             truncated=False,
             duration_s=tally.seconds if tally else 0.0,
             trial=self._trial(index),
-            start_digest=start,
-            attempts=attempt,
+            start_digest=attempt.start_digest,
+            attempts=attempt.number,
             error=self.error_text(error),
         )
 
-    def finished(
-        self, index: int, attempt: int, start: str | None, lane: Lane, last: Transition
-    ) -> EpisodeResult:
-        tally, (_, _, terminated, truncated, info) = lane.tally, last
-        if lane.cut_short:
+    def finished(self, attempt: Attempt, last: Step, *, cut_short: bool) -> EpisodeResult:
+        """The result of an episode that was played to its `last` step."""
+        index, tally, (_, _, terminated, truncated, info) = attempt.index, attempt.tally, last
+        assert tally is not None
+        if cut_short:
             self.advisories.add(CUT_SHORT)
         predict_ms, step_ms = tally.mean_ms
         result = EpisodeResult(
@@ -176,9 +190,9 @@ class ResultBuilder:
             success_final=tally.success_final,
             success_any=tally.success_any,
             first_success_step=tally.first_success_step,
-            start_digest=start,
-            attempts=attempt,
-            cut_short=lane.cut_short,
+            start_digest=attempt.start_digest,
+            attempts=attempt.number,
+            cut_short=cut_short,
             extras=redact(sanitize_metadata(info[EXTRAS_KEY]))
             if info and EXTRAS_KEY in info
             else None,
@@ -191,7 +205,7 @@ class ResultBuilder:
         except NoVerdictError as error:
             if self._options.on_error != "record":
                 raise
-            return self.failed(index, attempt, start, tally, error)
+            return self.failed(attempt, error)
         if info and (disagreement := _disagreement(info.get("episode"), result)):
             self.advisories.warn(disagreement, once="episode")
         if math.isnan(tally.reward):
@@ -204,6 +218,7 @@ class ResultBuilder:
         self._episodes.append(episode)
 
     def conclude(self) -> None:
+        """Give the warnings that depend on all the episodes."""
         result = self.result()
         if result.success_is_ambiguous:
             ever = sum(bool(episode.success_any) for episode in result.scored)

@@ -1,4 +1,4 @@
-"""Keeps one evaluation in its folder, and makes sure that a resumed one is the same."""
+"""Saves one task's run in its folder, and makes sure that a resumed run is the same run."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from rlmesh._identity.provenance import Facts, Provenance
 from rlmesh._identity.tree import Content, ContentTracker, pruned
 from rlmesh._options import PlayOptions
 from rlmesh._rlmesh import ProtocolException, RetryableError
-from rlmesh._runner.connected import Connected
+from rlmesh._runner.bound_task import BoundTask
 from rlmesh._runner.replay import Finding, Replay, Trace
-from rlmesh._runner.result_builder import CUT_SHORT
+from rlmesh._runner.result_builder import CUT_SHORT, Attempt
 from rlmesh._runner.sameness import comparable, content_differences, identity_differences
 from rlmesh._secrets import redact
 from rlmesh.results import EpisodeResult, RunResult
@@ -37,6 +37,8 @@ def _as_saved(facts: Facts) -> Facts:
 
 
 class RunWriter:
+    """Appends each episode to the folder as it ends. Saved episodes count only after `begin`."""
+
     def __init__(
         self,
         out: str | os.PathLike[str],
@@ -78,20 +80,20 @@ class RunWriter:
         self._forced = True
 
     async def _read_contents(self) -> dict[str, Content]:
-        for side, content in (await self._pair.contents(self._options.success)).items():
+        for side, content in (await self._bound.contents(self._options.success)).items():
             self._trackers[side].update(content)
         found = {side: tracker.content() for side, tracker in self._trackers.items()}
         return {side: content for side, content in found.items() if content is not None}
 
     async def begin(
-        self, provenance: Provenance, rule_declared: bool, pair: Connected, lanes: Sequence[Lane]
+        self, provenance: Provenance, rule_declared: bool, bound: BoundTask, lanes: Sequence[Lane]
     ) -> None:
         """Episode i can be played on `lanes[i mod N]`. Nothing is written until checks pass."""
-        journal, identity, self._pair = self._journal, _as_saved(provenance.identity), pair
+        journal, identity, self._bound = self._journal, _as_saved(provenance.identity), bound
         contents, saved = await self._read_contents(), journal.header
         if saved is not None:
             self._upgrades = _new_software(saved.fingerprint, provenance.fingerprint)
-            contents = await self._recognise(saved, identity, contents, lanes)
+            contents = await self._check_same_run(saved, identity, contents, lanes)
             if upgrades := "; ".join(self._upgrades):
                 self._advisories.warn(f"the run was resumed on other software: {upgrades}")
         header = saved or Header(
@@ -110,7 +112,7 @@ class RunWriter:
             content=_to_save(header.content, contents),
             overruled=self.overruled,
             shares=len(lanes),
-            execution_horizon=pair.horizon or header.execution_horizon,
+            execution_horizon=bound.horizon or header.execution_horizon,
             planned=self._options.count,
             until_width=self._options.until_width,
             stopped_at=None,
@@ -120,7 +122,7 @@ class RunWriter:
         self.wants_trace = kept is None or kept.episode not in self.saved
         self._begun, self._has_played = True, False
 
-    async def _recognise(
+    async def _check_same_run(
         self, saved: Header, identity: Facts, contents: dict[str, Content], lanes: Sequence[Lane]
     ) -> dict[str, Content]:
         """Refuses to resume unless it is the same run. Gives the contents as known by then."""
@@ -162,8 +164,10 @@ class RunWriter:
     ) -> Finding:
         if kept is None or (episode := self.saved.get(kept.episode)) is None:
             return Finding(doubt="no episode was kept to be played again")
-        options, lane = self._options, lanes[kept.episode % len(lanes)].twin()
-        rules = dataclasses.replace(options.rules(chunked=self._pair.chunked), max_seconds=math.inf)
+        options, lane = self._options, lanes[kept.episode % len(lanes)].unobserved_copy()
+        rules = dataclasses.replace(
+            options.rules(chunked=self._bound.model.chunked), max_seconds=math.inf
+        )
         if options.max_episode_seconds and episode.truncated:  # the clock may have ended it
             rules = dataclasses.replace(rules, max_steps=episode.steps)
         replay = Replay(lane, rules, options.trial_index_base + kept.episode, episode, kept)
@@ -172,10 +176,10 @@ class RunWriter:
             seed if kept.seeded else episode.seed, once_is_enough=once_is_enough
         )
 
-    def trace(self, episode: int, start: str | None, *, batched: bool) -> Trace:
-        """For an episode to fill in. That of the first to finish is kept."""
-        self._traces[episode] = Trace(start), batched
-        return self._traces[episode][0]
+    def trace(self, attempt: Attempt, *, batched: bool) -> Trace:
+        """For an episode to fill in. That of the first to finish is kept, to check a resume by."""
+        self._traces[attempt.index] = (trace := Trace(attempt.start_digest)), batched
+        return trace
 
     async def add(self, episode: EpisodeResult) -> None:
         counts = episode.error is None and not episode.cut_short

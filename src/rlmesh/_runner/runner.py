@@ -1,166 +1,198 @@
-"""A whole `run` or `run_suite`: it builds what it needs, plays every task, and closes it all."""
+"""The one path of every evaluation: a session's run, `run` and `run_suite` all end up here."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
 from rlmesh._identity.tree import ContentTracker
-from rlmesh._models.core import is_local_model
-from rlmesh._options import Ray, RunOptions
-from rlmesh._runner.bound_task import connect
-from rlmesh._runner.dispatcher import conduct, play_on
+from rlmesh._options import PlayOptions, RunOptions
+from rlmesh._runner.bound_task import TaskBinder
+from rlmesh._runner.dispatcher import EpisodeDispatcher, SlotPool
+from rlmesh._runner.lane_pool import LanePool
 from rlmesh._runner.resources import RunResources
 from rlmesh._runner.task_run import TaskRun
-from rlmesh._runtime.driver import Cleanup, Driver
-from rlmesh._runtime.machine import cores
-from rlmesh._targets.envs import EnvTarget, builder_for_workers, env_target, is_built_here
-from rlmesh._targets.lookup import is_address
-from rlmesh._targets.models import ModelTarget, model_target
-
-if TYPE_CHECKING:
-    from rlmesh.launchers._protocol import Launcher
+from rlmesh._runtime.driver import Driver
+from rlmesh._targets.envs import EnvLike, EnvTarget, builder_for_workers, env_target
+from rlmesh._targets.models import ModelLike, model_target
+from rlmesh._watch.hooks import RunContext, RunHooks
+from rlmesh._watch.progress import progress_hooks
+from rlmesh.results import RunResult, SuiteResult
 
 R = TypeVar("R")
+T = TypeVar("T")
 
 
 class Runner:
+    """Plays a run's tasks on the slots of a pool, and cleans up however that ends."""
+
     def __init__(
         self,
-        model: Any,
-        tasks: Mapping[Any, tuple[Callable[[], Any], RunOptions]],
-        options: RunOptions,
+        tasks: Mapping[str | None, PlayOptions],
+        resources: RunResources,
+        session: RunContext | None = None,
     ) -> None:
-        """Each task has a function that finds its env, and its own options.
-
-        The task of a plain run is named None.
-        """
-        self.driver = driver = Driver(options.cancel)
-        self._stage = stage = RunResources(options, driver)
-        self._releases: list[Cleanup] = []
-        hooks, content = stage.hooks_for([own for _, own in tasks.values()]), ContentTracker()
-        self.evaluations = [
-            TaskRun(own, heard, driver, name=name, model_content=content)
-            for (name, (_, own)), heard in zip(tasks.items(), hooks, strict=True)
+        """The only task of a plain run is named None. A `session` keeps its viewer open."""
+        self._resources, self._driver, self._session = resources, resources.driver, session
+        plans, viewer = list(tasks.values()), resources.viewer
+        has_terminal = viewer is None or viewer.view.backend == "http"
+        progress = progress_hooks(has_terminal and plans[0].progress, [one.count for one in plans])
+        model_content = ContentTracker()
+        self._tasks = [
+            TaskRun(name, own, [*_own_hooks(own), *progress], resources, model_content, session)
+            for name, own in tasks.items()
         ]
-        envs = dict(zip(self.evaluations, tasks.values(), strict=True))
-        self._set_up = partial(self._find_targets, model, envs, options)
 
-    def _find_targets(
+    async def run(
         self,
-        model: Any,
-        tasks: Mapping[TaskRun, tuple[Callable[[], Any], RunOptions]],
-        options: RunOptions,
-    ) -> Cleanup:
-        """Returns what plays the run. This is a part of the run, so hooks hear if it fails."""
-        self._model: ModelTarget
-        self._given, self._envs, self._recipes = {}, {}, {}
-        for evaluation, (find_env, own) in tasks.items():
-            try:
-                self._given[evaluation] = env = find_env()
-                if options.uses_workers:
-                    self._recipes[evaluation] = builder_for_workers(env)
-                else:
-                    self._envs[evaluation] = env_target(env, own, self.driver)
-            except Exception as error:
-                evaluation.name_task_in(error)
-                raise
-            own.use_default_seeds(options.uses_workers or is_built_here(self._envs[evaluation]))
-        if options.uses_workers:
-            self._use_workers(model, options)
-            return self._play_on_workers
-        self._model = model_target(model, options.replicas, self.driver)
-        self._releases += [self._model.close, *(env.close for env in self._envs.values())]
-        return self._play_here
+        create_pool: Callable[[Sequence[TaskRun]], SlotPool],
+        outcome: Callable[[Sequence[TaskRun]], R],
+    ) -> R:
+        """Any exception carries the `outcome` of what was finished, as its `partial_result`.
 
-    def _use_workers(self, model: Any, options: RunOptions) -> None:
-        from rlmesh._runner.worker_models import PlacedModels
-        from rlmesh._runner.worker_slots import Pool  # a local run never imports grpc
-
-        self._launcher = launcher = _launcher_for(options)
-        if isinstance(options.launcher, Ray) and options.launcher.model_resources is not None:
-            if not is_local_model(model):
-                raise TypeError(f"model_resources is for a Model or a subclass, not {model!r}")
-            self._model = PlacedModels(model, launcher, options, self.driver)
-        else:
-            self._model = model_target(model, options.replicas, self.driver)
-        self._pool = Pool(launcher, self._model, options, self._stage)
-        self._releases += [self._model.close, self._pool.close, self._close_launcher]
-
-    async def _close_launcher(self) -> None:
-        await self.driver.to_thread(self._launcher.close)
-
-    async def _play_on_workers(self) -> None:
-        await self.driver.to_thread(self._launcher.open)
-        if place := getattr(self._model, "place", None):
-            await place()
-        await self._pool.play(self._recipes)
-
-    async def _play_here(self) -> None:
-        """One task after another. A suite first looks at each saved task, as workers would."""
-        unchecked = [one for one in self.evaluations if one.unchecked]
-        for evaluation in unchecked if len(self.evaluations) > 1 else ():
-            await self._visit(evaluation, plays=False)
-        for evaluation in self.evaluations:
-            viewer = self._stage.viewer
-            if not (evaluation.finished or (viewer and viewer.quitting)):
-                await self._visit(evaluation, plays=True)
-
-    async def _visit(self, evaluation: TaskRun, *, plays: bool) -> None:
-        env: EnvTarget = self._envs[evaluation]
-        options = evaluation.options
-        assert isinstance(options, RunOptions)
+        Creating the pool is a part of the run, so that hooks are told if it fails.
+        """
+        error: BaseException | None = None
         try:
-            if (pair := evaluation.pair) is None:
-                pair = await connect(env, self._model, options, self._stage, evaluation.name)
-                evaluation.releases += pair.fitted.releases
-            await evaluation.meet(pair, pair.lanes[0])
-        except Exception as error:
-            evaluation.name_task_in(error)
-            raise
-        if plays:
-            await play_on(evaluation, pair, self.driver)
-        if evaluation.finished and not (plays and evaluation is self.evaluations[-1]):
-            await evaluation.wrap_up()
-            self._releases.remove(env.close)
-            await env.close()
-        elif not (plays or options.close_env) and is_address(address := self._given[evaluation]):
-            await env.close()  # the next task may be on the same server, which takes one client
-            self._envs[evaluation], evaluation.pair = (
-                env_target(address, options, self.driver),
-                None,
-            )
-            self._releases[self._releases.index(env.close)] = self._envs[evaluation].close
-
-    async def run(self, outcome: Callable[[], R], opening: Cleanup | None = None) -> R:
-        async def play() -> None:
-            if self.driver.stopped:
-                self.driver.raise_stop()
-            play_all = self._set_up()
-            if opening is not None:
-                await opening()
-            for evaluation in self.evaluations:
-                await evaluation.open()
+            self._driver.raise_if_stopped()
+            pool = create_pool(self._tasks)
+            await self._open_folders()
             try:
-                await play_all()
+                await self._play(pool)
             finally:
-                await self._stage.close_viewer()  # first, so that hooks can print their summaries
+                if self._session is None:  # first, so that warnings and hooks can print
+                    await self._resources.close_viewer()
+            self._driver.raise_if_stopped()
+            for task in self._tasks:
+                task.results.conclude()
+        except GeneratorExit:
+            raise
+        except BaseException as raised:
+            error = raised
+            if isinstance(error, SystemExit) and not error.code:  # or the script would exit with 0
+                error.code = "rlmesh: sys.exit() was called before the run had finished"
+        closing = [step for task in self._tasks for step in task.closing_steps()]
+        steps = itertools.chain(closing, self._resources.cleanup.pop_all())
+        if error := await self._driver.clean_up(steps, error):
+            vars(error)["partial_result"] = outcome(self._tasks)
+            try:
+                raise error
+            finally:
+                error = None  # else it would hold this frame, and this frame it
+        return outcome(self._tasks)
 
+    async def _open_folders(self) -> None:
+        tasks, to_thread = self._tasks, self._driver.to_thread
+        if tasks[0].name is not None and (out := tasks[0].options.out) is not None:
+            from rlmesh.results.journal import SuiteFolder  # msgspec is only for a saved run
+
+            counts = {str(task.name): task.options.count for task in tasks}
+            folder = await to_thread(SuiteFolder, out, counts)
+            self._resources.cleanup.push(partial(to_thread, folder.close))
+            for task in tasks:
+                task.options.out = folder.tasks[str(task.name)]
+        for task in tasks:
+            await task.open_folder()
+
+    async def _play(self, pool: SlotPool) -> None:
+        rounds = [self._tasks] if pool.mixes_tasks else [[task] for task in self._tasks]
+        if len(rounds) > 1:  # no task is played until every saved one is known to be resumable
+            for task in [task for task in self._tasks if task.unchecked]:
+                await pool.check(task)
+                if task.finished:
+                    await task.finish()
+        for tasks in rounds:
+            if self._resources.quitting or tasks[0].finished:
+                continue
+            if slots := await pool.open_slots(tasks):
+                dispatcher = EpisodeDispatcher(tasks, self._resources)
+                await dispatcher.run(slots, pool.manager(dispatcher))
+            if tasks is not rounds[-1] and tasks[0].finished:
+                await tasks[0].finish()
+
+
+def _own_hooks(options: PlayOptions) -> Sequence[RunHooks]:
+    """The user's hooks, after the one that films if `video=` asks for that."""
+    if options.video is None:
+        return options.all_hooks
+    if options.out is None:
+        raise ValueError("video= keeps videos in the run's folder, so pass out=, or use a Recorder")
+    from rlmesh._watch.filming import RunVideos
+
+    return [RunVideos(lambda: options.out, options.video), *options.all_hooks]
+
+
+def run_result(tasks: Sequence[TaskRun]) -> RunResult:
+    return tasks[0].result
+
+
+def suite_result(tasks: Sequence[TaskRun]) -> SuiteResult:
+    return SuiteResult({str(task.name): task.result for task in tasks})
+
+
+@dataclass(frozen=True, slots=True)
+class TaskPlan:
+    """One task as `run` or `run_suite` was given it."""
+
+    name: str | None
+    find_env: Callable[[], EnvLike]
+    """It may import a file, so it is called only once the run has begun."""
+    options: RunOptions
+
+
+async def evaluate(
+    model: ModelLike,
+    plans: Sequence[TaskPlan],
+    options: RunOptions,
+    driver: Driver,
+    outcome: Callable[[Sequence[TaskRun]], R],
+) -> R:
+    """A run that builds what it needs, and closes it all again."""
+    survives_errors = options.on_error == "record"
+    run = RunResources.create(driver, options.live_view, survives_errors=survives_errors)
+    create_pool = _worker_pool if options.uses_workers else _lane_pool
+    runner = Runner({plan.name: plan.options for plan in plans}, run)
+    return await runner.run(
+        lambda tasks: create_pool(model, dict(zip(tasks, plans, strict=True)), options, run),
+        outcome,
+    )
+
+
+def _find_envs(
+    plans: Mapping[TaskRun, TaskPlan], convert: Callable[[EnvLike, RunOptions], T]
+) -> dict[TaskRun, T]:
+    found = {}
+    for task, plan in plans.items():
         try:
-            return await conduct(self.evaluations, play, self._releases, outcome, self.driver)
-        finally:  # or a model that was built here would keep its memory until the next collection
-            del self._set_up, self._releases
+            found[task] = convert(plan.find_env(), plan.options)
+        except Exception as error:
+            task.name_task_in(error)
+            raise
+    return found
 
-    def at_the_end(self, step: Cleanup) -> None:
-        self._releases.append(step)
+
+def _lane_pool(
+    model: ModelLike, plans: Mapping[TaskRun, TaskPlan], options: RunOptions, run: RunResources
+) -> SlotPool:
+    envs: dict[TaskRun, EnvTarget] = _find_envs(plans, partial(env_target, driver=run.driver))
+    target, binders = model_target(model, options.replicas, run.driver), {}
+    for task, plan in plans.items():
+        task.options.use_default_seeds(envs[task].is_built_here)
+        task.cleanup.push(envs[task].close)
+        binders[task] = TaskBinder(target, plan.options, run, task.cleanup, task.name)
+    run.cleanup.push(target.close, *(task.cleanup for task in plans))
+    return LanePool(lambda task: binders[task].connect(envs[task]))
 
 
-def _launcher_for(options: RunOptions) -> Launcher:
-    if isinstance(options.launcher, Ray):
-        from rlmesh.launchers._ray import RayLauncher
+def _worker_pool(
+    model: ModelLike, plans: Mapping[TaskRun, TaskPlan], options: RunOptions, run: RunResources
+) -> SlotPool:
+    from rlmesh._runner.worker_pool import WorkerPool  # a local run never imports grpc
 
-        return RayLauncher(options.launcher)
-    from rlmesh.launchers._local import LocalLauncher
-
-    return LocalLauncher(cores() if options.workers == "auto" else int(options.workers))
+    envs = _find_envs(plans, lambda env, own: (builder_for_workers(env), own))
+    for task in plans:
+        task.options.use_default_seeds(True)
+    return WorkerPool(model, envs, options, run)

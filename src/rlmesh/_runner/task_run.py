@@ -1,28 +1,29 @@
-"""One task's part of a run: which episodes are left, its hooks, and what becomes of each."""
+"""One task's part of a run: which episodes are left, how one is played, and what becomes of it."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import logging
 import os
-from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections import Counter, deque
+from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from rlmesh._data.values import digest, snapshot
-from rlmesh._episode.lane import Lane
+from rlmesh._data.values import Action, Observation, digest, snapshot
+from rlmesh._episode.lane import Lane, Step
 from rlmesh._identity.provenance import Provenance
 from rlmesh._identity.tree import ContentTracker
 from rlmesh._options import PlayOptions
 from rlmesh._rlmesh import Cancelled, PlayAgain, RetryableError, add_note
-from rlmesh._runner.connected import Connected
-from rlmesh._runner.episode_queue import EpisodeQueue
-from rlmesh._runner.result_builder import ResultBuilder
-from rlmesh._runtime.driver import Cleanup, Driver
+from rlmesh._runner.bound_task import BoundTask
+from rlmesh._runner.resources import RunResources
+from rlmesh._runner.result_builder import Attempt, ResultBuilder
+from rlmesh._runtime.cleanup import Cleanup, CleanupStack
 from rlmesh._runtime.future import SingleFlight
 from rlmesh._runtime.inline import continue_inline
-from rlmesh._watch.hooks import HookCaller, Render, RunContext, StepEvent
+from rlmesh._watch.hooks import HookCaller, Render, RunContext, RunHooks, StepEvent
 from rlmesh.results import EpisodeResult, RunResult
 
 if TYPE_CHECKING:
@@ -32,182 +33,261 @@ _log = logging.getLogger("rlmesh")
 _MOST_TRACEBACKS = 3
 
 
+class EpisodeQueue:
+    """The episodes of one task that are waiting for a lane.
+
+    With N `shares`, episode i belongs to share i mod N, and only that share's lane plays it. That
+    is for lanes that may differ: one with short episodes would otherwise weigh more in the result.
+    """
+
+    def __init__(self, count: int, saved: Collection[int] = (), shares: int = 1) -> None:
+        self.shares = shares
+        played = Counter(index % shares for index in saved if index < count)
+        indices = [range(share, count, shares) for share in range(shares)]
+        self._fresh = [itertools.filterfalse(saved.__contains__, one) for one in indices]
+        self._again = [deque[Attempt]() for _ in indices]
+        self._left = [len(one) - played[share] for share, one in enumerate(indices)]
+        self._total = sum(self._left)
+
+    def __len__(self) -> int:
+        return self._total
+
+    def left(self, share: int) -> int:
+        return self._left[share]
+
+    def take(self, share: int) -> Attempt:
+        self._left[share] -= 1
+        self._total -= 1
+        again = self._again[share]
+        return again.popleft() if again else Attempt(next(self._fresh[share]))
+
+    def put_back(self, index: int, number: int) -> None:
+        """Queue that attempt at an episode, ahead of the episodes that have had none."""
+        self._again[index % self.shares].append(Attempt(index, number))
+        self._left[index % self.shares] += 1
+        self._total += 1
+
+
 class TaskRun:
+    """One task of a run, from opening its folder to its result.
+
+    Its life is `open_folder`, `start`, one `play` for each episode, and then `closing_steps`.
+    """
+
     def __init__(
         self,
+        name: str | None,
         options: PlayOptions,
-        hooks: Sequence[Any],
-        driver: Driver,
-        *,
-        name: str | None = None,
-        session: RunContext | None = None,
-        model_content: ContentTracker | None = None,
+        hooks: Sequence[RunHooks],
+        run: RunResources,
+        model_content: ContentTracker,
+        context: RunContext | None = None,
     ) -> None:
-        """`name` is a suite's for its task. A `session` outlives the run, and is hooks' context.
-
-        The tasks of a suite share one `model_content`, as they share the model.
-        """
-        self.options, self.name, self.card = options, name, ResultBuilder(options)
-        self.pair: Connected | None = None
-        self.met = False
-        self.playing = 0
-        self.releases: list[Cleanup] = []
-        """For what only this task uses."""
-        self._driver, self._session = driver, session
-        self._listeners, self._meeting = HookCaller(hooks, driver), SingleFlight()
-        self._keeper: RunWriter | None = None
-        self._model_content = model_content or ContentTracker()
+        """A suite's tasks have names, and share `model_content`. A session is hooks' `context`."""
+        self.name, self.options, self.results = name, options, ResultBuilder(options)
         self.queue = EpisodeQueue(options.count)
-        self._endings: deque[Cleanup] | None = None
+        self.cleanup = CleanupStack()
+        """For what only this task uses. It is emptied when the task is finished, or the run."""
+        self.bound: BoundTask | None = None
+        self.started = False
+        self.playing = 0
+        """How many of its episodes are in progress."""
+        self._run, self._driver, self._context = run, run.driver, context
+        self._hooks, self._starting = HookCaller(hooks, run.driver), SingleFlight()
+        self._writer: RunWriter | None = None
+        self._model_content = model_content
+        self._closing: deque[Cleanup] | None = None
         self._tracebacks = 0
 
     @property
     def unplayed(self) -> int:
         """How many episodes are waiting for a lane."""
-        stopped = self.card.stopped_at or self.quitting
-        return 0 if stopped else len(self.queue)
+        return 0 if self.results.stopped_at or self._run.quitting else len(self.queue)
 
     def has_work(self, share: int) -> bool:
         return bool(self.unplayed and self.queue.left(share))
 
     @property
-    def quitting(self) -> bool:
-        return self.pair is not None and self.pair.quitting
-
-    @property
     def unchecked(self) -> bool:
         """Whether it has saved episodes, and does not know yet that they are of this model."""
-        return not self.met and self._keeper is not None and bool(self._keeper.saved)
+        return not self.started and self._writer is not None and bool(self._writer.saved)
 
     @property
     def finished(self) -> bool:
-        return self.met and not (self.unplayed or self.playing)
+        return self.started and not (self.unplayed or self.playing)
 
-    def take(self, share: int) -> tuple[int, int]:
-        """The index of the next episode, and which attempt at it this is."""
-        self.playing += 1
-        return self.queue.take(share)
-
-    async def open(self) -> None:
-        """Before anything is built, so that a folder which cannot be used is refused at once."""
+    async def open_folder(self) -> None:
+        """Called before anything is built, so that a folder which cannot be used fails at once."""
         if self.options.out is not None:
             self.options.use_default_seeds(True)
-            await self._driver.to_thread(self._open_folder, self.options.out)
+            await self._driver.to_thread(self._open_writer, self.options.out)
 
-    def _open_folder(self, out: str | os.PathLike[str]) -> None:
+    def _open_writer(self, out: str | os.PathLike[str]) -> None:
         from rlmesh._runner.run_writer import RunWriter  # msgspec is imported only for a saved run
 
         in_suite = self.name is not None  # whose own lock covers it
-        options, advisories = self.options, self.card.advisories
-        self._keeper = RunWriter(out, options, advisories, self._model_content, lock=not in_suite)
-        self.queue = EpisodeQueue(options.count, self._keeper.saved)
+        options, advisories = self.options, self.results.advisories
+        self._writer = RunWriter(out, options, advisories, self._model_content, lock=not in_suite)
+        self.queue = EpisodeQueue(options.count, self._writer.saved)
 
-    async def meet(self, pair: Connected, lane: Lane) -> None:
-        """The task's env and the model are connected. Only the first lane to say so matters."""
-        self.pair = pair
-        if not self.met:
-            await self._meeting.run(functools.partial(self._meet, pair, lane))
+    async def start(self, bound: BoundTask, lane: Lane) -> None:
+        """Check any saved episodes on `lane`, and tell the hooks. Only the first call does so."""
+        self.bound = bound
+        if not self.started:
+            await self._starting.run(functools.partial(self._start, bound, lane))
 
-    async def _meet(self, pair: Connected, lane: Lane) -> None:
-        options, card, keeper = self.options, self.card, self._keeper
-        self._by_step = bool(self._listeners.methods["on_step"])
-        self._renders = self._by_step and pair.contract.renders_rgb
-        unwatched = not self._by_step and lane.step_observer is None
-        rules = dataclasses.replace(options.rules(chunked=pair.chunked), unwatched=unwatched)
+    async def _start(self, bound: BoundTask, lane: Lane) -> None:
+        options, results, writer, hooks = self.options, self.results, self._writer, self._hooks
+        unwatched = not hooks.read_observations and lane.step_observer is None
+        rules = dataclasses.replace(options.rules(chunked=bound.model.chunked), unwatched=unwatched)
         self._rules = {True: rules, False: dataclasses.replace(rules, among_others=True)}
-        if not pair.contract.resets_lanes:
+        if not bound.contract.resets_lanes:
             options.refuse_if_resets_are_needed()
             options.use_default_seeds(False)
-        if not pair.lanes_alike:
-            self.queue = EpisodeQueue(
-                options.count, keeper.saved if keeper else (), len(pair.lanes)
-            )
-        card.meet(pair.contract)
-        if keeper or options.fingerprint or options.survives_errors:
-            found = await pair.provenance()
-            own = options.identity() | card.rule_identity()
-            card.provenance = Provenance(found.identity | own, found.fingerprint)
-        if keeper:
-            lanes = [lane] if pair.lanes_alike else pair.lanes
-            await keeper.begin(card.provenance, card.rule_declared, pair, lanes)
-            card.resume([keeper.saved[i] for i in sorted(keeper.saved) if i < options.count])
-            await self._listeners.fire("_on_resume", keeper.saved.values())
-        await self._listeners.fire("on_run_start", self._session or pair)
-        self.met = True
+        if not bound.env.lanes_alike:
+            saved = writer.saved if writer else ()
+            self.queue = EpisodeQueue(options.count, saved, shares=len(bound.lanes))
+        results.start(bound.contract)
+        if writer or options.fingerprint or options.survives_errors:
+            found = await bound.provenance()
+            own = options.identity() | results.rule_identity()
+            results.provenance = Provenance(found.identity | own, found.fingerprint)
+        if writer:
+            lanes = [lane] if bound.env.lanes_alike else bound.lanes
+            await writer.begin(results.provenance, results.rule_declared, bound, lanes)
+            for index in sorted(index for index in writer.saved if index < options.count):
+                results.add(writer.saved[index])
+            await hooks.fire("_on_resume", writer.saved.values())
+        await hooks.fire("on_run_start", self._context or bound)
+        self.started = True
 
-    async def play(self, lane: Lane, index: int, attempt: int, *, alone: bool) -> bool:
-        """Returns False if a connection was lost, so that the lane must be revived."""
-        options, fire, seed = self.options, self._listeners.fire, self.options.seed(index)
-        tally = start = None
+    async def play(self, lane: Lane, share: int, *, alone: bool) -> bool:
+        """Play the next episode of that share. Returns False if the lane must reconnect.
+
+        `alone` says that the run has no other lane.
+        """
+        attempt = self.queue.take(share)
+        self.playing += 1
         try:
             try:
-                observation, _ = await lane.reset(
-                    seed, options.trial_index_base + index, self._rules[alone]
-                )
-                assert lane.episode is not None
-                start = lane.episode.start_digest if lane.episode.projected else digest(observation)
-                tally = lane.tally
-                self.card.started(seed, start)
-                await fire("on_episode_start", episode=index, seed=seed)
-                if not (self._by_step or (self._keeper and self._keeper.wants_trace)):
-                    rest = lane.finish(observation)
-                else:
-                    rest = self._finish_slowly(lane, index, start, observation, alone=alone)
-                    alone = False
-                del observation  # or it would be held for the whole episode
-                # Lanes share a batcher and the like, which count on being used from one thread.
-                roams = alone and lane.may_continue_inline and not self._driver.blocking
-                last = await (continue_inline(rest, self._driver.is_cancelled) if roams else rest)
+                last = await self._play_to_end(lane, attempt, alone=alone)
             except Exception as error:
-                if isinstance(error, PlayAgain) and not self._is_fatal(error, True):
-                    self.queue.put_back(index, attempt)
-                    return await self._end(lane)
-                lost = isinstance(error, RetryableError)
-                await lane.explain(error)
-                if self._is_fatal(error, retry := lost and attempt <= options.retries):
+                if not await self._recover(lane, attempt, error):
                     raise
-                self._log(error, index, retry=retry)
-                if retry:
-                    self.queue.put_back(index, attempt + 1)
-                else:
-                    await self._record(self.card.failed(index, attempt, start, tally, error))
-                return await self._end(lane) and not lost
-            await self._record(self.card.finished(index, attempt, start, lane, last))
-            return await self._end(lane)
+                return await self._end_episode(lane) and not isinstance(error, RetryableError)
+            await self._record(self.results.finished(attempt, last, cut_short=lane.cut_short))
+            return await self._end_episode(lane)
         except BaseException as error:
-            moment = "at its reset" if tally is None else f"at step {tally.steps}"
-            add_note(error, f"in {self._episode_name(index)} (seed {seed}), {moment}")
+            moment = "at its reset" if attempt.tally is None else f"at step {attempt.tally.steps}"
+            seed = self.options.seed(attempt.index)
+            add_note(error, f"in {self._episode_name(attempt)} (seed {seed}), {moment}")
             raise
         finally:
             self.playing -= 1
 
-    def _episode_name(self, index: int) -> str:
-        return f"episode {index}" + ("" if self.name is None else f" of {self.name!r}")
+    async def _play_to_end(self, lane: Lane, attempt: Attempt, *, alone: bool) -> Step:
+        index, seed = attempt.index, self.options.seed(attempt.index)
+        trial = self.options.trial_index_base + index
+        observation, _ = await lane.reset(seed, trial, self._rules[alone])
+        episode = lane.episode
+        assert episode is not None
+        attempt.start_digest = episode.start_digest if episode.projected else digest(observation)
+        attempt.tally = lane.tally
+        self.results.note_start(seed, attempt.start_digest)
+        await self._hooks.fire("on_episode_start", episode=index, seed=seed)
+        if self._hooks.want_steps or (self._writer and self._writer.wants_trace):
+            rest, inline = self._finish_step_by_step(lane, attempt, observation, alone=alone), False
+        else:
+            # Lanes share a batcher and the like, which count on being used from one thread.
+            inline = alone and lane.may_continue_inline and not self._driver.blocking
+            rest = lane.finish(observation)
+        del observation  # or it would be held for the whole episode
+        return await (continue_inline(rest, self._driver.is_cancelled) if inline else rest)
 
-    def _is_fatal(self, error: Exception, retry: bool) -> bool:
-        stopped = self._driver.stopped or isinstance(error, Cancelled)
-        survivable = retry or self.options.on_error == "record"
-        return stopped or error is self._listeners.failure or not survivable
+    async def _finish_step_by_step(
+        self, lane: Lane, attempt: Attempt, observation: Observation, *, alone: bool
+    ) -> Step:
+        """As `lane.finish`, while hooks want each step or the writer a trace of the actions."""
+        hooks, writer, trace = self._hooks, self._writer, None
+        if writer is not None and writer.wants_trace:
+            trace = writer.trace(attempt, batched=lane.batches and not alone)
+        while True:
+            # Copied first: a policy may change its observation, and an env its action.
+            seen = snapshot(observation) if hooks.read_observations else None
+            action = await lane.predict(observation)
+            if trace is not None:
+                trace.add(action)
+            sent = snapshot(action) if hooks.want_steps else None
+            last = await lane.step(action)
+            if hooks.want_steps:
+                firing = hooks.fire("on_step", self._event(lane, attempt.index, seen, sent, last))
+                await (lane.off_the_clock(firing) if hooks.films else firing)
+            if lane.done:
+                return last
+            observation = last[0]
 
-    def _log(self, error: Exception, index: int, *, retry: bool) -> None:
+    def _event(
+        self, lane: Lane, index: int, seen: Observation, sent: Action, last: Step
+    ) -> StepEvent:
+        bound, (_, reward, terminated, truncated, info) = self.bound, last
+        assert bound is not None
+        reads = self._hooks.read_observations
+        return StepEvent(
+            index,
+            self.options.seed(index),
+            lane.tally.steps - 1,
+            bound.to_env_framework(seen),
+            bound.to_env_framework(sent),
+            reward,
+            terminated,
+            truncated,
+            snapshot(info),
+            *lane.tally.last_ms,
+            functools.partial(bound.read, seen) if reads else _refuse_to_read,
+            Render(lane.env) if reads and bound.contract.renders_rgb else None,
+        )
+
+    async def _recover(self, lane: Lane, attempt: Attempt, error: Exception) -> bool:
+        """Queue a failed episode again, or record its error. Returns False if the run must end."""
+        if isinstance(error, PlayAgain) and not self._is_fatal(error, retry=True):
+            self.queue.put_back(attempt.index, attempt.number)
+            return True
+        retry = isinstance(error, RetryableError) and attempt.number <= self.options.retries
+        await lane.env.explain(error)
+        if self._is_fatal(error, retry=retry):
+            return False
         self._tracebacks += not retry
         shown = None if retry or self._tracebacks > _MOST_TRACEBACKS else error
         fate = "is to be played again" if retry else "is recorded as an error"
-        name, cause = self._episode_name(index), self.card.error_text(error)
+        name, cause = self._episode_name(attempt), self.results.error_text(error)
         _log.warning("%s %s: %r", name, fate, cause, exc_info=shown)
+        if retry:
+            self.queue.put_back(attempt.index, attempt.number + 1)
+        else:
+            await self._record(self.results.failed(attempt, error))
+        return True
+
+    def _is_fatal(self, error: Exception, *, retry: bool) -> bool:
+        stopped = self._driver.stopped or isinstance(error, Cancelled)
+        survivable = retry or self.options.on_error == "record"
+        return stopped or error is self._hooks.failure or not survivable
+
+    def _episode_name(self, attempt: Attempt) -> str:
+        return f"episode {attempt.index}" + ("" if self.name is None else f" of {self.name!r}")
 
     async def _record(self, result: EpisodeResult) -> None:
-        self.card.add(result)
-        if self._keeper is not None:
+        self.results.add(result)
+        if self._writer is not None:
             self._gather_advisories()
-            await self._keeper.add(result)
-        await self._listeners.fire("on_episode_end", result)
+            await self._writer.add(result)
+        await self._hooks.fire("on_episode_end", result)
 
     def _gather_advisories(self) -> None:
-        for advisory in self.pair.resources.advisories if self.pair else ():
-            self.card.advisories.add(advisory, severity=advisory.severity)
+        for advisory in self.bound.resources.advisories if self.bound else ():
+            self.results.advisories.add(advisory, severity=advisory.severity)
 
-    async def _end(self, lane: Lane) -> bool:
+    async def _end_episode(self, lane: Lane) -> bool:
+        """Returns False if the model's connection turns out to be lost."""
         try:
             await lane.end()
         except RetryableError:
@@ -216,79 +296,46 @@ class TaskRun:
             return False
         return True
 
-    async def _finish_slowly(
-        self, lane: Lane, index: int, start: str | None, observation: Any, *, alone: bool
-    ) -> Any:
-        """As `lane.finish`, while hooks want each step or the keeper a trace of the actions."""
-        watched, keeper, trace = self._by_step, self._keeper, None
-        if keeper is not None and keeper.wants_trace:
-            trace = keeper.trace(index, start, batched=lane.batches and not alone)
-        while True:
-            # Copied first: a policy may change its observation, and an env its action.
-            seen = snapshot(observation) if watched else None
-            action = await lane.predict(observation)
-            if trace is not None:
-                trace.add(action)
-            sent = snapshot(action) if watched else None
-            last = await lane.step(action)
-            if watched:
-                hearing = self._listeners.fire(
-                    "on_step", self._event(lane, index, seen, sent, last)
-                )
-                await (lane.unclocked(hearing) if self._listeners.films else hearing)
-            if lane.done:
-                return last
-            observation = last[0]
-
-    def _event(self, lane: Lane, index: int, seen: Any, sent: Any, last: Any) -> StepEvent:
-        pair, (_, reward, terminated, truncated, info) = self.pair, last
-        assert pair is not None
-        return StepEvent(
-            index,
-            self.options.seed(index),
-            lane.tally.steps - 1,
-            pair.shown(seen),
-            pair.shown(sent),
-            reward,
-            terminated,
-            truncated,
-            snapshot(info),
-            *lane.tally.last_ms,
-            functools.partial(pair.read, seen),
-            Render(lane.env) if self._renders else None,
-        )
-
     def name_task_in(self, error: Exception) -> None:
         if self.name is not None:
             add_note(error, f"in the task {self.name!r}")
 
-    async def wrap_up(self) -> None:
-        """End this task while the run goes on with others."""
-        self.card.conclude()
-        for step in self.endings():
-            await step()
+    @functools.cached_property
+    def result(self) -> RunResult:
+        """What has been played. Ask only once no more will be."""
+        bound = self.bound
+        # A session's telemetry covers more than this run.
+        rows = bound.resources.telemetry.rows() if bound and self._context is None else ()
+        self._gather_advisories()
+        return dataclasses.replace(
+            self.results.result(rows),
+            execution_horizon=bound.horizon if bound else None,
+            shares=self.queue.shares,
+            overruled=tuple(self._writer.overruled if self._writer else ()),
+        )
 
-    def endings(self) -> Iterator[Cleanup]:
-        """What remains to be done once no more will be played. Each step is given only once."""
-        if self._endings is None:
-            pair, call = self.pair, self._listeners.call
-            rows = pair.resources.telemetry.rows() if pair and self._session is None else ()
-            self._gather_advisories()
-            self.result: RunResult = dataclasses.replace(
-                self.card.result(rows),
-                execution_horizon=pair.horizon if pair else None,
-                shares=self.queue.shares,
-                overruled=tuple(self._keeper.overruled if self._keeper else ()),
-            )
-            self._endings = deque(lane.end for lane in (pair.lanes if pair else ()))
-            self._endings += [self._keeper.note_what_changes] if self._keeper else []
-            self._endings.append(self._close_folder)
-            hooks = self._listeners.methods["on_run_end"]
-            self._endings += [functools.partial(call, method, self.result) for method in hooks]
-            self._endings += self.releases
-        while self._endings:
-            yield self._endings.popleft()
+    def closing_steps(self) -> Iterator[Cleanup]:
+        """End open episodes, save the result and tell the hooks. Each step is given only once."""
+        if self._closing is None:
+            result, call = self.result, self._hooks.call
+            self._closing = deque(lane.end for lane in (self.bound.lanes if self.bound else ()))
+            self._closing += [self._writer.note_what_changes] if self._writer else []
+            self._closing.append(self._close_folder)
+            hooks = self._hooks.methods["on_run_end"]
+            self._closing += [functools.partial(call, method, result) for method in hooks]
+        while self._closing:
+            yield self._closing.popleft()
 
     async def _close_folder(self) -> None:
-        if self._keeper is not None:
-            await self._driver.to_thread(self._keeper.close, self.result, self.card.stopped_at)
+        if self._writer is not None:
+            await self._driver.to_thread(self._writer.close, self.result, self.results.stopped_at)
+
+    async def finish(self) -> None:
+        """Close this task while the run goes on. After a failure, the run's end does the rest."""
+        self.results.conclude()
+        for step in itertools.chain(self.closing_steps(), self.cleanup.pop_all()):
+            await step()
+
+
+def _refuse_to_read(item: object) -> None:
+    raise ValueError(f"cannot read {item!r}, as the hooks have said that they read nothing")

@@ -14,7 +14,7 @@ import contextlib
 import itertools
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from queue import Empty, SimpleQueue
 from threading import get_ident
@@ -24,6 +24,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from rlmesh._rlmesh import Cancelled
 from rlmesh._runtime import caller, thread_modes
 from rlmesh._runtime.caller import Caller
+from rlmesh._runtime.cleanup import Cleanup
 from rlmesh._runtime.future import AwaitInTask, Future
 from rlmesh._runtime.owner_thread import OwnerThread, ThreadCall
 from rlmesh._runtime.thread_modes import CallWrapper
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
     from rlmesh._runtime.asyncio_bridge import LoopWaker
 
 T = TypeVar("T")
-Cleanup = Callable[[], Awaitable[object]]
 _CLEANUP_SECONDS = 0.25
 _GLANCE_SECONDS = 0.02
 
@@ -104,6 +104,10 @@ class Driver:
     def is_cancelled(self) -> bool:
         """Whether the awaiting task has been cancelled, though its loop may not have got to it."""
         return self._async_bell is not None and self._async_bell.cancelled
+
+    def raise_if_stopped(self) -> None:
+        if self.stopped:
+            self.raise_stop()
 
     def raise_stop(self) -> NoReturn:
         self.start_cleanup_deadline()

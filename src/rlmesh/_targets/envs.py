@@ -1,12 +1,13 @@
-"""What `env=` may be, and how each kind is opened, released and stopped."""
+"""What `env=` may be. Each kind is an EnvTarget, which knows how to open and release it."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import json
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Protocol
 
 from rlmesh._data.contract import choose_edition
 from rlmesh._data.frameworks import Framework
@@ -14,8 +15,8 @@ from rlmesh._envs.autoreset import DISABLED, UNDECLARED, agreed_mode, refuse_und
 from rlmesh._envs.builder import EnvBuilder, is_factory
 from rlmesh._envs.env import Env, is_env
 from rlmesh._envs.identity import builder_reader, env_reporter, objects_reader
-from rlmesh._envs.local import LocalEnv
-from rlmesh._envs.lockstep import Lockstep, LockstepLane
+from rlmesh._envs.local import LocalEnvPort
+from rlmesh._envs.lockstep import Lockstep, LockstepPort
 from rlmesh._envs.thread_affinity import has_current_context
 from rlmesh._envs.wrappers import core_of
 from rlmesh._episode.ports import EnvPort
@@ -37,64 +38,113 @@ if TYPE_CHECKING:
     from rlmesh._remote.client.env_client import EnvClient
 
 
-class EnvFacts(Protocol):
+class SupportsStep(Protocol):
+    """An env in any of the styles that rlmesh knows."""
+
+    @property
+    def reset(self) -> Callable[..., object]: ...
+
+    @property
+    def step(self) -> Callable[..., object]: ...
+
+
+class SupportsMake(Protocol):
+    """An EnvFactory, or anything else that can make an env."""
+
+    @property
+    def make(self) -> Callable[..., object]: ...
+
+
+class HasAddress(Protocol):
+    """A server, or a handle on one."""
+
+    @property
+    def address(self) -> str: ...
+
+
+EnvLike = (
+    str
+    | SupportsStep
+    | SupportsMake
+    | Callable[..., object]
+    | HasAddress
+    | Sequence[str | HasAddress]
+)
+"""A name or an address, an env, a factory or its class, a function, or one or more servers."""
+
+
+class EnvInfo(ABC):
     """What a run asks about an env that is open."""
 
     @property
     def lanes_alike(self) -> bool:
         """Whether an episode is known to come out the same on any of its lanes."""
+        return True
 
     def framework(self) -> Framework | None:
         """That of the values which the env's user sees."""
+        return None
 
+    @abstractmethod
     async def provenance(self) -> Provenance: ...
 
+    @abstractmethod
     async def content(self) -> Content | None:
-        """None for a server that does not tell."""
+        """Its code and data as digests, or None for a server that does not tell."""
+
+    async def disconnect(self) -> bool:
+        """Free a server for other clients. Returns True if the env must then be opened again."""
+        return False
 
 
-class EnvTarget(EnvFacts, Protocol):
+class EnvTarget(EnvInfo):
+    """The env of a task or a session. Nothing is built or connected until it is opened."""
+
+    is_built_here = False
+    """Whether it is made afresh, so that the run may choose its seeds."""
+
     @property
     def edition(self) -> str | None:
-        """None for a local env."""
+        """The workflow edition that was agreed with its server, if it has one."""
+        return None
 
+    @abstractmethod
     async def open(self, resources: TaskResources) -> Sequence[EnvPort]:
-        """A port for each lane. May be called again after it has failed or been cancelled."""
+        """A port for each lane. This may be called again after it has failed or been cancelled."""
 
+    @abstractmethod
     async def close(self) -> None:
-        """Release what the session made, and with `close_env`, stop what it borrowed."""
+        """Release what was made here, and with `close_env`, stop what was borrowed."""
 
 
-def is_built_here(target: EnvTarget) -> bool:
-    return isinstance(target, _Made)
-
-
-def env_target(env: Any, options: SessionOptions, driver: Driver) -> EnvTarget:
+def env_target(env: EnvLike, options: SessionOptions, driver: Driver) -> EnvTarget:
+    """Check the user's `env`, and give the target of its kind."""
     if isinstance(env, str) and is_address(env := named_env(env, {})):
-        return _Dialled(env, options, driver)
+        return _EnvAtAddress(str(env), options, driver)
     if isinstance(env, list | tuple) and env and all(map(_is_served, env)):
-        return _Several([env_target(one, options, driver) for one in env], driver)
+        return _ServerList([env_target(one, options, driver) for one in env], driver)
     if isinstance(env, EnvHandle):
-        return _Handle(env, options)
+        return _EnvBehindHandle(env, options)
     if is_env(env):
-        return _Borrowed(env, options, driver)
+        return _BorrowedEnv(env, options, driver)
     if is_factory(env):
         builder = EnvBuilder.of(env, options.autoreset)
         choose_edition(options.workflow_edition, getattr(builder.factory, "workflow_edition", None))
-        return _Made(builder, options, driver)
-    if isinstance(getattr(env, "address", None), str):
-        return _Dialled(env.address, options, driver, env)
+        return _BuiltEnv(builder, options, driver)
+    if isinstance(address := getattr(env, "address", None), str):
+        return _EnvAtAddress(address, options, driver, env)
     raise TypeError(
         "env must be an address or a list of them, an env with reset() and step(), an EnvFactory "
         f"or an EnvServer, got {env!r}" + ("; call it to get an env" if callable(env) else "")
     )
 
 
-def _is_served(env: Any) -> bool:
+def _is_served(env: object) -> bool:
     return is_address(getattr(env, "address", env))
 
 
-def builder_for_workers(env: Any) -> EnvBuilder:
+def builder_for_workers(env: EnvLike) -> EnvBuilder:
+    """Check that each worker could build the user's `env` for itself."""
     env = named_env(env, {})
     if isinstance(env, list | tuple) or _is_served(env):
         raise ValueError(
@@ -110,7 +160,7 @@ def builder_for_workers(env: Any) -> EnvBuilder:
     return EnvBuilder.of(env)
 
 
-def _local_lanes(port: LocalEnv, resources: TaskResources) -> Sequence[EnvPort]:
+def _local_lanes(port: LocalEnvPort, resources: TaskResources) -> Sequence[EnvPort]:
     refuse_undeclared(port.contract.autoreset_mode)
     port.check_values(resources.advisories)
     return [port] if port.contract.num_envs == 1 else Lockstep(port, resources.lane_counter).lanes()
@@ -119,12 +169,12 @@ def _local_lanes(port: LocalEnv, resources: TaskResources) -> Sequence[EnvPort]:
 async def _served_lanes(
     client: EnvClient, resources: TaskResources, autoreset: str | None
 ) -> Sequence[EnvPort]:
-    from rlmesh._remote.client.env_ports import ServedBatch, ServedLane
+    from rlmesh._remote.client.env_ports import ServedEnvPort, ServedVectorPort
 
     await client.begin_session(resources)
     if client.steps_lanes_alone:
-        return [ServedLane(client, lane) for lane in range(client.contract.num_envs)]
-    batch, contract = ServedBatch(client), client.contract
+        return [ServedEnvPort(client, lane) for lane in range(client.contract.num_envs)]
+    batch, contract = ServedVectorPort(client), client.contract
     # Another implementation may have guessed the mode that it declares, so its user's word wins.
     unusable = contract.autoreset_mode == DISABLED and not contract.resets_lanes
     doubtful = unusable or (autoreset is not None and not client.exact)
@@ -138,15 +188,18 @@ async def _served_lanes(
     return Lockstep(batch, resources.lane_counter).lanes()
 
 
-class _Borrowed:
-    edition = None
+class _BorrowedEnv(EnvTarget):
+    """An env object that the user has built."""
 
-    def __init__(self, env: Any, options: SessionOptions, driver: Driver) -> None:
+    def __init__(self, env: object, options: SessionOptions, driver: Driver) -> None:
         self._env = Env(env, autoreset=options.autoreset)
-        self._port = LocalEnv(self._env, owner_thread_of(core_of(env)), driver)
+        self._port = LocalEnvPort(self._env, owner_thread_of(core_of(env)), driver)
         self._stops, self._driver = options.close_env, driver
         self._read_content = objects_reader([env])
-        self.lanes_alike = self._env.contract.num_envs == 1
+
+    @property
+    def lanes_alike(self) -> bool:
+        return self._env.contract.num_envs == 1
 
     async def content(self) -> Content:
         return await self._driver.to_thread(self._read_content)
@@ -165,19 +218,22 @@ class _Borrowed:
             await self._port.call(getattr(self._env.source, "shutdown", self._env.close))
 
 
-class _Made:
-    edition = None
+class _BuiltEnv(EnvTarget):
+    """An env that is built here from a factory, and destroyed afterwards."""
+
+    is_built_here = True
 
     def __init__(self, builder: EnvBuilder, options: SessionOptions, driver: Driver) -> None:
         self._builder, self._driver = builder, driver
         self._run = options if isinstance(options, RunOptions) else None
-        self._worker = OwnerThread("env")
+        self._thread = OwnerThread("env")
         self._env: Env | None = None
+        self._port: LocalEnvPort | None = None
         self._content_before: Content | None = None
 
     @property
     def lanes_alike(self) -> bool:
-        return self._port.contract.num_envs == 1
+        return self._port is not None and self._port.contract.num_envs == 1
 
     async def content(self) -> Content:
         """At first as it was before the env was built, which is how a run on workers sees it."""
@@ -207,27 +263,33 @@ class _Made:
             self._content_before = await self.content()
         # On a thread that has an OpenGL context, a new env would displace it and blind its owner.
         if self._env is None and (not self._driver.blocking or has_current_context()):
-            self._worker.pinned = True
-        env = await self._driver.call(self._worker, self._build)
-        self._port = LocalEnv(env, self._worker, self._driver)
+            self._thread.pinned = True
+        env = await self._driver.call(self._thread, self._build)
+        self._port = LocalEnvPort(env, self._thread, self._driver)
         return _local_lanes(self._port, resources)
 
     async def close(self) -> None:
         try:
-            if hasattr(self, "_port"):
+            if self._port is not None:
                 await self._port.call(self._destroy)
-            elif self._worker.pinned:
-                await self._driver.call(self._worker, self._destroy)
+            elif self._thread.pinned:
+                await self._driver.call(self._thread, self._destroy)
         finally:
-            self._worker.stop()
+            self._thread.stop()
 
 
-class _Served:
+class _ServedEnv(EnvTarget):
+    """An env on a server."""
+
     _client: EnvClient
 
     @property
     def lanes_alike(self) -> bool:
         return self._client.lanes_alike
+
+    @property
+    def edition(self) -> str:
+        return self._client.connection.edition
 
     async def provenance(self) -> Provenance:
         return await self._client.connection.provenance()
@@ -236,28 +298,32 @@ class _Served:
         return await self._client.connection.content()
 
 
-class _Dialled(_Served):
-    def __init__(
-        self, address: str, options: SessionOptions, driver: Driver, server: Any = None
-    ) -> None:
-        from rlmesh._remote.client.env_client import EnvClient  # a local run never imports grpc
+class _EnvAtAddress(_ServedEnv):
+    """A server to which the run makes a connection of its own."""
 
-        connect_options = ConnectOptions(
+    def __init__(
+        self, address: str, options: SessionOptions, driver: Driver, server: object = None
+    ) -> None:
+        self._connect_options = ConnectOptions(
             request_timeout_seconds=options.request_timeout_seconds,
             workflow_edition=options.workflow_edition,
             token=server._token if isinstance(server, Server) else None,
             skip_proxy=isinstance(server, Server),
         )
-        self._client = EnvClient(Address.parse(address), connect_options)
+        self._address = Address.parse(address)
+        self._client = self._new_client()
         self._stops, self._server, self._driver = options.close_env, server, driver
         self._autoreset = options.autoreset
 
-    @property
-    def edition(self) -> str:
-        return self._client.connection.edition
+    def _new_client(self) -> EnvClient:
+        from rlmesh._remote.client.env_client import EnvClient  # a local run never imports grpc
 
-    def framework(self) -> None:
-        return None
+        return EnvClient(self._address, self._connect_options)
+
+    async def disconnect(self) -> bool:
+        await self._client.close()
+        self._client = self._new_client()
+        return True
 
     async def open(self, resources: TaskResources) -> Sequence[EnvPort]:
         try:
@@ -279,11 +345,12 @@ class _Dialled(_Served):
             await self._driver.to_thread(stop_server)
 
 
-class _Handle(_Served):
+class _EnvBehindHandle(_ServedEnv):
+    """A RemoteEnv or a RemoteVectorEnv, whose connection the run borrows."""
+
     def __init__(self, handle: EnvHandle, options: SessionOptions) -> None:
         self._handle, self._client, self._options = handle, handle._client, options
         self._own_settings = self._client.connection.options
-        self.edition = handle.selected_workflow_edition
 
     def framework(self) -> Framework | None:
         return self._handle._framework
@@ -300,18 +367,18 @@ class _Handle(_Served):
             await _ask_to_stop(self._client)
 
 
-class _Several:
+class _ServerList(EnvTarget):
     """Running servers of one env, whose lanes all take from one queue."""
-
-    edition = None
 
     def __init__(self, targets: Sequence[EnvTarget], driver: Driver) -> None:
         self._targets, self._driver = targets, driver
-        self.framework = targets[0].framework
+
+    def framework(self) -> Framework | None:
+        return self._targets[0].framework()
 
     async def open(self, resources: TaskResources) -> Sequence[EnvPort]:
         served = await gather(target.open(resources) for target in self._targets)
-        if len(served) > 1 and any(isinstance(lanes[0], LockstepLane) for lanes in served):
+        if len(served) > 1 and any(isinstance(lanes[0], LockstepPort) for lanes in served):
             raise ValueError("a server in a list must have one env or lanes, not a vector env")
         self._found = await gather(target.provenance() for target in self._targets)
         for place, (lanes, found) in enumerate(zip(served, self._found, strict=True)):
@@ -334,7 +401,7 @@ class _Several:
         return same and all(target.lanes_alike for target in self._targets)
 
     async def content(self) -> Content | None:
-        """Their number may change from one sitting to the next, so the first stands for all."""
+        """Their number may change when a run is resumed, so the first stands for all."""
         return await self._targets[0].content()
 
     async def provenance(self) -> Provenance:

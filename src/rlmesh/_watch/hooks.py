@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -90,6 +90,13 @@ def native(coroutine: Callable[..., Coroutine[Any, Any, None]]) -> Any:
 class RunHooks:
     """Override any of these, with `def` or `async def`. An exception in one ends the run."""
 
+    needed_roles: Collection[str] | None = None
+    """What `on_step` reads of an observation, as roles and "render". None means everything.
+
+    If every hook needs nothing, observations are neither copied nor sent for hooks' sake: an
+    event's `observation` and `render` are then None.
+    """
+
     def on_run_start(self, context: RunContext) -> Any:
         """The env and the model are connected."""
 
@@ -133,12 +140,19 @@ class HookCaller:
         self.failure: Exception | None = None
         """What a hook raised. It ends the run, whatever `on_error` says."""
         self.methods: dict[str, list[Callable[..., Any]]] = {event: [] for event in _EVENTS}
+        self.read_observations = False
+        """Whether some `on_step` needs the observation, or to render."""
         for hook in hooks:
             for event, methods in self.methods.items():
                 method = getattr(hook, event, None)
                 if method and getattr(method, "__func__", None) is not getattr(RunHooks, event):
                     own = getattr(getattr(method, "__func__", None), "native", None)
                     methods.append(method if own is None else _Native(own, hook))
+                    needed = getattr(hook, "needed_roles", None)  # it need not be a RunHooks
+                    self.read_observations |= event == "on_step" and (
+                        needed is None or bool(needed)
+                    )
+        self.want_steps = bool(self.methods["on_step"])
         self.films = any(type(method) is _Native for method in self.methods["on_step"])
 
     async def fire(self, event: str, *arguments: Any, **keywords: Any) -> None:

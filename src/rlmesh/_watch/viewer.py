@@ -8,19 +8,27 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from rlmesh._data.values import snapshot
 from rlmesh._episode.lane import Lane
 from rlmesh._rlmesh import RetryableError, warn_softly
-from rlmesh._runner.connected import Connected
 from rlmesh._runtime.timers import Sleep
+from rlmesh._watch.hooks import RunContext
 from rlmesh._watch.pictures import NO_FRAMES, Picture
 from rlmesh._watch.scene import Scene, Studio
 from rlmesh._watch.view import View
+from rlmesh.adapters import Image
 
 _UNWATCHED_SECONDS = 1.0
+
+
+class ViewedTask(RunContext, Protocol):
+    """What the viewer asks about the env and the model that it shows."""
+
+    def model_images(self) -> Mapping[str, Image]:
+        """The model's image inputs, by name."""
 
 
 class Display(Protocol):
@@ -43,7 +51,7 @@ class Viewer:
         self._followed: Lane | None = None
         self._skipping, self._due = False, 0.0
 
-    def step_observer(self, pair: Connected, lane: Lane, task: str | None) -> Callable[..., Any]:
+    def step_observer(self, pair: ViewedTask, lane: Lane, task: str | None) -> Callable[..., Any]:
         """For that lane to call with each observation. It returns whether to end the episode."""
         studio: list[Studio] = []
 
@@ -75,7 +83,7 @@ class Viewer:
             self.close()
 
     async def _take(
-        self, pair: Connected, lane: Lane, task: str | None, studio: list[Studio], observation: Any
+        self, pair: ViewedTask, lane: Lane, task: str | None, studio: list[Studio], observation: Any
     ) -> None:
         if not studio:
             sources = pair.frame_sources()

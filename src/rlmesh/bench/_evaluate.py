@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
-from rlmesh._api.keywords import like
 from rlmesh._api.model import Model
 from rlmesh._api.run import run, run_async
 from rlmesh._data.arguments import whole_number
@@ -26,6 +26,20 @@ from rlmesh.results.repeats import distinct
 from rlmesh.results.text import VERDICTS, percent_range, printable
 
 _FIXED = ("seeds", "base_seed", "trial_index_base", "until_width", "close_env")
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def like(original: Callable[P, object]) -> Callable[[Callable[..., R]], Callable[P, R]]:
+    """For a function that passes all its arguments on to `original`."""
+
+    def decorate(function: Any) -> Any:
+        returns = inspect.signature(function).return_annotation
+        function.__signature__ = inspect.signature(original).replace(return_annotation=returns)
+        return function
+
+    return decorate
 
 
 class _Callable:

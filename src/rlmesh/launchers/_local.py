@@ -13,7 +13,13 @@ from multiprocessing.connection import Connection
 
 from rlmesh._rlmesh import LostConnectionError, RequestTimeoutError
 from rlmesh._runtime.machine import cores
-from rlmesh.launchers._protocol import LaunchRequest, LaunchResult
+from rlmesh.launchers._protocol import (
+    Launcher,
+    LaunchRequest,
+    LaunchResult,
+    WorkerHandle,
+    WorkerInfo,
+)
 
 # Not multiprocessing's spawn, which runs the user's script again and so needs a main guard.
 _PROGRAM = (
@@ -28,35 +34,36 @@ _THREAD_VARIABLES = (
 
 
 def thread_limits(share: int) -> dict[str, str]:
-    """One, so that sums do not depend on the number of workers; or the user's, if that fits."""
+    """Variables that limit numerical libraries, for a worker with that `share` of the cores.
+
+    The limit is one thread, so that sums do not depend on the number of workers, or else what the
+    user has set, if that fits.
+    """
     asked = {name: os.environ.get(name, "") for name in _THREAD_VARIABLES}
     return {
         name: str(max(1, min(int(n), share)) if n.isdecimal() else 1) for name, n in asked.items()
     }
 
 
-class LocalLauncher:
+class Local(Launcher):
+    """Starts each worker as a process of this interpreter, on this machine. It is the default."""
+
     shares_files = True
 
-    def __init__(self, workers: int) -> None:
-        self.variables = os.environ | thread_limits(cores() // workers)
+    def __init__(self) -> None:
         # Imports are all CPU. A few at a time, the first workers are soon at work, and a short
         # run never starts the rest.
-        self.booting = threading.Semaphore(cores())
+        self._starting = threading.Semaphore(cores())
 
-    def open(self) -> None:
-        pass
-
-    def host(self, kind: str) -> Process:
-        return Process(self)
-
-    def close(self) -> None:
-        pass
+    def create_worker(self, info: WorkerInfo) -> WorkerHandle:
+        return _Process(os.environ | thread_limits(cores() // info.count), self._starting)
 
 
-class Process:
-    def __init__(self, launcher: LocalLauncher) -> None:
-        self._launcher, self._lock = launcher, threading.Lock()
+class _Process(WorkerHandle):
+    """A child process that runs `_worker.main`. It dies with this process, however that ends."""
+
+    def __init__(self, variables: dict[str, str], starting: threading.Semaphore) -> None:
+        self._variables, self._starting, self._lock = variables, starting, threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
         self._ended = False
 
@@ -70,21 +77,21 @@ class Process:
                 [sys.executable, "-c", _PROGRAM, *map(str, (*passed, *sys.path))],
                 stdin=subprocess.DEVNULL,
                 pass_fds=passed,
-                env=self._launcher.variables,
+                env=self._variables,
                 start_new_session=True,  # Ctrl-C is for the run, which then stops its workers
             )
 
-    def serve(self, order: LaunchRequest, seconds: float | None) -> LaunchResult:
+    def serve(self, request: LaunchRequest, timeout: float | None) -> LaunchResult:
         try:
             if self._child is None:
-                with self._launcher.booting:
+                with self._starting:
                     with self._lock:
                         if self._ended:
                             raise EOFError
                         self._spawn()
-                    self._receive(seconds)
-            self._channel.send(order)
-            return self._receive(seconds)
+                    self._receive(timeout)
+            self._channel.send(request)
+            return self._receive(timeout)
         except (EOFError, BrokenPipeError, ConnectionResetError):
             raise LostConnectionError(
                 f"{self.exit_reason() or 'a worker ended'} as it started"
@@ -96,8 +103,8 @@ class Process:
                 f"a worker did not start within {seconds:g} s; to wait longer, raise "
                 "request_timeout_seconds"
             )
-        receipt: LaunchResult = self._channel.recv()
-        return receipt
+        result: LaunchResult = self._channel.recv()
+        return result
 
     def exit_reason(self) -> str | None:
         if self._child is None or (status := self.wait(0.5)) is None:
@@ -114,7 +121,7 @@ class Process:
             return 0 if self._child is None else self._child.wait(seconds)
         return None
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         with self._lock:
             self._ended = True
             if self._child is not None and not self._lifeline.closed:

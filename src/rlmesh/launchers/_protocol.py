@@ -1,57 +1,105 @@
-"""x"""
+"""What a launcher must do, and what it passes between a run and a worker."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
-from rlmesh.launchers._shipping.packing import Shipment
+from rlmesh._rlmesh import LostConnectionError as LostConnectionError
+from rlmesh._rlmesh import NoRoomError as NoRoomError
+from rlmesh._rlmesh import RequestTimeoutError as RequestTimeoutError
+
+if TYPE_CHECKING:
+    from rlmesh.launchers._shipping.packing import Shipment
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WorkerInfo:
+    """Which of a run's workers is wanted."""
+
+    kind: Literal["env", "model"]
+    index: int
+    """Its number among those of its kind, from 0. A replacement has the same."""
+    count: int
+    """How many of its kind the run expects to have. With workers="auto", it may have more."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LaunchRequest:
-    """It comes from the run that started this process, never from a client."""
+    """Says which env or model to serve. A launcher only carries it to the worker, by pickling.
+
+    It holds code, so send it over a channel that nobody else can write to.
+    """
 
     shipment: Shipment | None
-    """It is None if the worker has been sent it before."""
+    """The run's factories or its model. It is None if the worker has been sent them before."""
     index: int
-    """Which of the shipment's Recipes or models to serve."""
+    """Which of those to serve."""
     argv: list[str]
     token: str
+    """What the worker's server is to ask of its clients."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LaunchResult:
+    """A worker's answer to a request. A launcher only carries it back, by pickling."""
+
     address: str = ""
     rule: bytes | None = None
     """The env's success rule, pickled, if it is a function and so cannot be in its contract."""
     failure: str | None = None
+    """Why the env or the model could not be built."""
 
 
 class WorkerHandle(Protocol):
-    """One worker, which starts with its first order. `dismiss` and `kill` do not block."""
+    """A run's hold on one worker, which starts only with its first request.
 
-    def serve(self, order: LaunchRequest, seconds: float | None) -> LaunchResult:
-        """In place of what it was serving."""
+    `serve` and `exit_reason` are called on a thread that belongs to this worker. The others may be
+    called from any thread, more than once, before the worker has started, and during `serve`.
+    """
+
+    def serve(self, request: LaunchRequest, timeout: float | None) -> LaunchResult:
+        """Pass the request to the worker's `WorkerServer`, and return what that returns.
+
+        Raise LostConnectionError if the worker dies, RequestTimeoutError after `timeout` seconds,
+        and NoRoomError if there is nowhere to start it.
+        """
+
+    def stop(self) -> None:
+        """Ask the worker to close what it serves and to exit. Do not wait for that."""
+
+    def wait(self, seconds: float) -> object:
+        """Wait for the worker to exit, for that long at most."""
+
+    def kill(self) -> None:
+        """End the worker at once. It is called on every worker as a run ends."""
 
     def exit_reason(self) -> str | None:
-        """How it died, if it has."""
-
-    def dismiss(self) -> None:
-        """Have it close what it serves, and end."""
-
-    def wait(self, seconds: float) -> object: ...
-
-    def kill(self) -> None: ...
+        """How the worker died, if it has and that is known. This is added to the run's error."""
+        return None
 
 
+@runtime_checkable
 class Launcher(Protocol):
-    shares_files: bool
-    """Whether its workers can import what this process can."""
+    """Starts a run's workers. A subclass need only define `create_worker`."""
 
-    def open(self) -> None: ...
+    def create_worker(self, info: WorkerInfo) -> WorkerHandle:
+        """Give the handle of a new worker. Do not block here: start it in the handle's `serve`."""
 
-    def host(self, kind: str) -> WorkerHandle:
-        """For an "env" or a "model"."""
+    def open(self) -> None:
+        """Called once by each run before it creates workers. It may block."""
+        return None  # noqa: RET501 (or type checkers would take it for abstract)
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Called by each run whose `open` has returned, once its workers have ended."""
+        return None  # noqa: RET501
+
+    @property
+    def shares_files(self) -> bool:
+        """Whether workers can import what this process can. If not, the user's files are sent."""
+        return False
+
+    @property
+    def places_models(self) -> bool:
+        """Whether each of the model's `replicas` gets a worker too. If not, it stays here."""
+        return False

@@ -1,4 +1,7 @@
-"""Workers as actors on a Ray cluster. Ray places them; steps go over rlmesh's own services."""
+"""Workers as actors on a Ray cluster. Ray places them; steps go over rlmesh's own services.
+
+Ray is optional and slow to import, so that happens in the functions that use it.
+"""
 
 from __future__ import annotations
 
@@ -7,21 +10,23 @@ import os
 import re
 import signal
 import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from rlmesh._options import Ray
-from rlmesh._remote.server.server import Server
 from rlmesh._rlmesh import LostConnectionError, NoRoomError, RequestTimeoutError, needs_extra
 from rlmesh._runtime.forks import restorers
 from rlmesh.launchers._local import thread_limits
-from rlmesh.launchers._protocol import LaunchRequest, LaunchResult
-from rlmesh.launchers._worker import open_server
+from rlmesh.launchers._protocol import (
+    Launcher,
+    LaunchRequest,
+    LaunchResult,
+    WorkerHandle,
+    WorkerInfo,
+)
 
-with needs_extra("ray", 'launcher="ray"'):
-    import ray
-
-_users_lock, _users = threading.Lock(), list[object]()
-"""The runs that share a connection to Ray which one of them made."""
+_users_lock, _users = threading.Lock(), list[int]()
+"""The launcher's id for each run that shares a connection to Ray which one of them made."""
 
 # DISPLAY is not among these, since it names a screen of this machine.
 _RENDERING = re.compile(
@@ -38,55 +43,71 @@ def _rendering_variables(resources: dict[str, Any]) -> dict[str, str]:
 
 
 class _Actor:
+    """What runs in each of Ray's actors."""
+
     def __init__(self, variables: dict[str, str]) -> None:
-        self._server: Server | None = None
+        import ray
+
+        from rlmesh.launchers._worker import WorkerServer
+
         os.environ.update(variables)
         restorers.append(lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))  # Ray handles it
+        self._server = WorkerServer(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
     def placed(self) -> None:
-        pass
+        """This returns once Ray has found room for the actor."""
 
-    def serve(self, order: LaunchRequest) -> LaunchResult:
-        self.close()
-        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-        self._server, receipt = open_server(order, host, here=False)
-        if self._server is not None:
-            self._server.start()
-        return receipt
+    def serve(self, request: LaunchRequest) -> LaunchResult:
+        return self._server.serve(request)
 
     def close(self) -> None:
-        if self._server is not None:
-            self._server.shutdown()
+        self._server.close()
 
 
-class RayLauncher:
-    shares_files = False
+@dataclass(frozen=True, kw_only=True)
+class Ray(Launcher):
+    """As `launcher=`, where and how to place workers on a Ray cluster."""
 
-    def __init__(self, settings: Ray) -> None:
-        self._settings = settings
+    address: str | None = None
+    """For `ray.init`, unless the process has called that already."""
+    env_resources: Mapping[str, Any] | None = None
+    """Ray's options for each env's actor, such as `num_cpus`, `num_gpus` and `resources`."""
+    model_resources: Mapping[str, Any] | None = None
+    """Likewise for each of the model's `replicas`. With None, the model stays in this process."""
+
+    @property
+    def places_models(self) -> bool:
+        return self.model_resources is not None
 
     def open(self) -> None:
+        with needs_extra("ray", 'launcher="ray"'):
+            import ray
         with _users_lock:
             if not ray.is_initialized():
                 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-                ray.init(self._settings.address, include_dashboard=False)
+                ray.init(self.address, include_dashboard=False)
             elif not _users:
                 return  # the connection is the user's
-            _users.append(self)
+            _users.append(id(self))
 
-    def host(self, kind: str) -> RayHost:
-        asked = self._settings.env_resources if kind == "env" else self._settings.model_resources
-        return RayHost({"num_cpus": 1, "scheduling_strategy": "SPREAD", **(asked or {})}, kind)
+    def create_worker(self, info: WorkerInfo) -> WorkerHandle:
+        asked = self.env_resources if info.kind == "env" else self.model_resources
+        resources = {"num_cpus": 1, "scheduling_strategy": "SPREAD", **(asked or {})}
+        return _ActorHandle(resources, info.kind)
 
     def close(self) -> None:
+        import ray
+
         with _users_lock:
-            if self in _users:
-                _users.remove(self)
+            if id(self) in _users:
+                _users.remove(id(self))
                 if not _users:
                     ray.shutdown()
 
 
-class RayHost:
+class _ActorHandle(WorkerHandle):
+    """One actor. It has no `exit_reason`, as Ray takes many seconds to learn of a lost node."""
+
     def __init__(self, resources: dict[str, Any], kind: str) -> None:
         self._resources, self._kind, self._lock = resources, kind, threading.Lock()
         self._actor: Any = None
@@ -94,6 +115,8 @@ class RayHost:
         self._ended = False
 
     def _place(self, seconds: float | None) -> Any:
+        import ray
+
         # Ray itself sets OMP_NUM_THREADS to the actor's CPUs, before NumPy is imported.
         variables = thread_limits(int(self._resources["num_cpus"])) if self._kind == "env" else {}
         variables |= _rendering_variables(self._resources)
@@ -110,34 +133,37 @@ class RayHost:
             ) from None
         return actor
 
-    def serve(self, order: LaunchRequest, seconds: float | None) -> LaunchResult:
+    def serve(self, request: LaunchRequest, timeout: float | None) -> LaunchResult:
+        import ray
+
         try:
-            actor = self._actor or self._place(seconds)
-            receipt: LaunchResult = ray.get(actor.serve.remote(order), timeout=seconds)
+            actor = self._actor or self._place(timeout)
+            result: LaunchResult = ray.get(actor.serve.remote(request), timeout=timeout)
         except ray.exceptions.GetTimeoutError:
             raise RequestTimeoutError(
-                f"an actor did not build its {self._kind} within {seconds:g} s; to wait longer, "
+                f"an actor did not build its {self._kind} within {timeout:g} s; to wait longer, "
                 "raise request_timeout_seconds"
             ) from None
         except ray.exceptions.RayActorError as error:
             raise LostConnectionError(f"an actor died as it started: {error}") from None
-        return receipt
+        return result
 
-    def exit_reason(self) -> None:
-        """Ray takes many seconds to learn of a lost node, and then logs it."""
-
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         with self._lock:
             if self._actor is not None and not self._ended:
                 self._closing = self._actor.close.remote()
             self._ended = True
 
     def wait(self, seconds: float) -> None:
+        import ray
+
         if self._closing is not None:
             with contextlib.suppress(ray.exceptions.RayError):
                 ray.get(self._closing, timeout=seconds)
 
     def kill(self) -> None:
+        import ray
+
         with self._lock:
             actor, self._actor, self._closing, self._ended = self._actor, None, None, True
         if actor is not None:

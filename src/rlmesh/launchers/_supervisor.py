@@ -1,4 +1,4 @@
-"""Has a worker serve an env or a model, and replaces it when it is lost."""
+"""A run's side of its workers: it starts them through a launcher, replaces them and ends them."""
 
 from __future__ import annotations
 
@@ -6,118 +6,172 @@ import dataclasses
 import secrets
 import sys
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal
 
-from rlmesh._options import SessionOptions
 from rlmesh._remote.address import Address
-from rlmesh._remote.client.connection import Relocate
-from rlmesh._remote.options import DEFAULT_GRACE, ConnectOptions
+from rlmesh._remote.options import DEFAULT_GRACE, ConnectOptions, ServerLocation
 from rlmesh._rlmesh import EnvironmentException
 from rlmesh._runtime.driver import Driver
 from rlmesh._runtime.future import SingleFlight
 from rlmesh._runtime.owner_thread import OwnerThread
-from rlmesh.launchers._protocol import Launcher, LaunchRequest, LaunchResult, WorkerHandle
+from rlmesh.launchers._protocol import (
+    Launcher,
+    LaunchRequest,
+    LaunchResult,
+    WorkerHandle,
+    WorkerInfo,
+)
 from rlmesh.launchers._shipping.packing import pack
 
-_HURRIED_SECONDS = 0.1
+_SECONDS_AFTER_INTERRUPTION = 0.1
+_CONNECT_SECONDS = 60  # a worker is listening already, but may be one of many on a busy machine
 
 
 class WorkerSupervisor:
-    def __init__(self, launcher: Launcher, kind: str, options: SessionOptions) -> None:
-        self.receipt = LaunchResult()
-        self._launcher, self._kind, self._options = launcher, kind, options
-        self._thread, self._replacing = OwnerThread("launcher"), SingleFlight()
-        self._hosts = [launcher.host(kind)]
-        self._healthy = True
+    """Has one worker serve an env or a model, and starts another in its place if it is lost."""
+
+    def __init__(
+        self,
+        create: Callable[[], WorkerHandle],
+        kind: str,
+        timeout: float | None,
+        edition: str | None,
+    ) -> None:
+        self.handles = [create()]
+        """The present worker is the last. The one before it may still be exiting."""
+        self.thread = OwnerThread("launcher")
+        self._create, self._kind, self._timeout, self._edition = create, kind, timeout, edition
+        self._replacing = SingleFlight()
+        self._healthy, self._serving = True, False
         self._supplied: tuple[WorkerHandle, str] | None = None
 
-    async def serve(self, order: LaunchRequest) -> Address:
+    async def serve(self, request: LaunchRequest) -> LaunchResult:
+        """Have the worker serve this in place of what it was serving."""
         if not self._healthy:
-            self._hosts[-1].kill()
-            self._hosts[:] = [self._hosts[-1], self._launcher.host(self._kind)]
-        self._order, self._healthy, self.receipt = order, False, LaunchResult()
-        receipt = await self._thread.submit(self._start, order)
+            self.handles[-1].kill()
+            self.handles[:] = [self.handles[-1], self._create()]
+        self._request, self._healthy, self._serving = request, False, False
+        result = await self.thread.submit(self._send, request)
         self._healthy = True
-        if receipt.failure:
+        if result.failure:
             error = EnvironmentException if self._kind == "env" else RuntimeError
-            raise error(f"a worker could not build its {self._kind}: {receipt.failure}")
-        self.receipt, self._latest = receipt, receipt.address
-        return Address.parse(receipt.address)
+            raise error(f"a worker could not build its {self._kind}: {result.failure}")
+        self._address, self._serving = Address.parse(result.address), True
+        return result
 
-    def _start(self, order: LaunchRequest) -> LaunchResult:
-        *dead, host = self._hosts
-        for one in dead:
-            one.wait(DEFAULT_GRACE)
-        if self._supplied == (host, order.token):
-            order = dataclasses.replace(order, shipment=None)
-        receipt = host.serve(order, self._options.request_timeout_seconds)
-        self._supplied = None if receipt.failure else (host, order.token)
-        return receipt
+    def _send(self, request: LaunchRequest) -> LaunchResult:
+        *replaced, handle = self.handles
+        for old in replaced:
+            old.wait(DEFAULT_GRACE)
+        if self._supplied == (handle, request.token):
+            request = dataclasses.replace(request, shipment=None)
+        result = handle.serve(request, self._timeout)
+        self._supplied = None if result.failure else (handle, request.token)
+        return result
 
-    def condemn(self) -> None:
-        """It may be dead or stuck, so the next order goes to a new one."""
-        self._healthy = False
-
-    def connect_options(self) -> ConnectOptions:
+    def location(self) -> ServerLocation:
+        """Where the worker last said that it serves, and how to connect to it."""
         options = ConnectOptions(
-            # It is listening already, but may be one of many on a busy machine.
-            connect_timeout_seconds=60,
-            request_timeout_seconds=self._options.request_timeout_seconds,
-            workflow_edition=self._options.workflow_edition,
-            token=self._order.token,
+            connect_timeout_seconds=_CONNECT_SECONDS,
+            request_timeout_seconds=self._timeout,
+            workflow_edition=self._edition,
+            token=self._request.token,
             skip_proxy=True,
         )
-        options.tls_ca = None
-        return options
+        options.tls_ca = None  # RLMESH_TLS_CA is meant for other servers
+        return ServerLocation(self._address, options, self._relocate)
 
-    def way_in(self) -> tuple[Address, ConnectOptions, Relocate | None]:
-        return Address.parse(self._latest), self.connect_options(), self.relocate
-
-    def dismiss(self) -> None:
-        self._hosts[-1].dismiss() if self._healthy else self._hosts[-1].kill()
-
-    async def relocate(self, lost: Address) -> Address:
-        """Where to dial instead. Several clients may have lost the same server."""
-        if self._replacing.busy or self.receipt.address in (str(lost), ""):
+    async def _relocate(self, lost: Address) -> Address:
+        """Several clients may have lost the same server, and only the first replaces it."""
+        if self._replacing.busy or not self._serving or self._address == lost:
             await self._replacing.run(self._replace)
-        return Address.parse(self.receipt.address)
+        return self._address
 
     async def _replace(self) -> None:
-        self.condemn()
-        await self.serve(self._order)
+        self.mark_unhealthy()
+        await self.serve(self._request)
+
+    def mark_unhealthy(self) -> None:
+        """The worker may be dead or stuck, so the next request goes to a new one."""
+        self._healthy = False
+
+    def stop(self) -> None:
+        """End the worker, without waiting: politely if it is healthy."""
+        self.handles[-1].stop() if self._healthy else self.handles[-1].kill()
 
     async def exit_reason(self) -> str | None:
-        return await self._thread.submit(self._hosts[-1].exit_reason)
+        return await self.thread.submit(self.handles[-1].exit_reason)
 
 
-async def end_all(placements: Sequence[WorkerSupervisor], driver: Driver) -> None:
-    """Workers get some time to close, unless the run was interrupted. None outlives this."""
-    hosts = [host for placement in placements for host in placement._hosts]
+class WorkerGroup:
+    """All the workers of one run, and its use of the launcher. None outlives `close`."""
 
-    def wait(seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        for host in hosts:
-            host.wait(max(deadline - time.monotonic(), 0))
+    def __init__(
+        self, launcher: Launcher, driver: Driver, timeout: float | None, edition: str | None
+    ) -> None:
+        """`timeout` is for each request to a worker, and `edition` is the workflow's."""
+        self._launcher, self._driver, self._settings = launcher, driver, (timeout, edition)
+        self._supervisors: dict[str, list[WorkerSupervisor]] = {"env": [], "model": []}
+        # On one thread, so that closing waits for an opening that was cancelled.
+        self._thread, self._opened = OwnerThread("launcher"), False
 
-    try:
-        for placement in placements:
-            placement.dismiss()
-        await driver.to_thread(
-            wait, _HURRIED_SECONDS if driver.has_cleanup_deadline else 2 * DEFAULT_GRACE
-        )
-    finally:
-        for host in hosts:
-            host.kill()
-        for placement in placements:
-            placement._thread.stop()
-        wait(1)
+    async def open(self) -> None:
+        await self._driver.call(self._thread, self._open_launcher)
 
+    def _open_launcher(self) -> None:
+        self._launcher.open()
+        self._opened = True
 
-def orders_for(things: Sequence[Any], shares_files: bool) -> list[LaunchRequest]:
-    """One for each thing. All share a shipment and a fresh token."""
-    shipment, token = pack(things, shares_files=shares_files), secrets.token_urlsafe(32)
-    return [
-        LaunchRequest(shipment=shipment, index=index, argv=sys.argv, token=token)
-        for index in range(len(things))
-    ]
+    def _close_launcher(self) -> None:
+        if self._opened:
+            self._launcher.close()
+
+    async def pack(self, things: Sequence[object]) -> list[LaunchRequest]:
+        """A request for each env builder or model. They share one shipment and a fresh token."""
+        packing = partial(pack, things, shares_files=self._launcher.shares_files)
+        shipment, token = await self._driver.to_thread(packing), secrets.token_urlsafe(32)
+        return [
+            LaunchRequest(shipment=shipment, index=index, argv=sys.argv, token=token)
+            for index in range(len(things))
+        ]
+
+    def add(self, kind: Literal["env", "model"], count: int) -> WorkerSupervisor:
+        """One more worker, of the `count` of its kind that are expected."""
+        info = WorkerInfo(kind=kind, index=len(self._supervisors[kind]), count=count)
+        create = partial(self._launcher.create_worker, info)
+        self._supervisors[kind].append(WorkerSupervisor(create, kind, *self._settings))
+        return self._supervisors[kind][-1]
+
+    async def close(self) -> None:
+        try:
+            await self._end_workers()
+        finally:
+            try:
+                await self._driver.call(self._thread, self._close_launcher, essential=True)
+            finally:
+                self._thread.stop()
+
+    async def _end_workers(self) -> None:
+        """They get some time to close what they serve, unless the run was interrupted."""
+        supervisors = [one for of_kind in self._supervisors.values() for one in of_kind]
+        handles = [handle for supervisor in supervisors for handle in supervisor.handles]
+
+        def wait(seconds: float) -> None:
+            deadline = time.monotonic() + seconds
+            for handle in handles:
+                handle.wait(max(deadline - time.monotonic(), 0))
+
+        try:
+            for supervisor in supervisors:
+                supervisor.stop()
+            interrupted = self._driver.has_cleanup_deadline
+            seconds = _SECONDS_AFTER_INTERRUPTION if interrupted else 2 * DEFAULT_GRACE
+            await self._driver.to_thread(wait, seconds)
+        finally:
+            for handle in handles:
+                handle.kill()
+            for supervisor in supervisors:
+                supervisor.thread.stop()
+            wait(1)

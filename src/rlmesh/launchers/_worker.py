@@ -1,4 +1,4 @@
-"""A worker's side: it is sent an env or a model, and serves it. Ray's actors use this too."""
+"""A worker's side: it is sent an env or a model, and serves it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import threading
 import traceback
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import Any
 
 import cloudpickle
 
@@ -33,10 +32,10 @@ from rlmesh.launchers._shipping.unpacking import Unpacker
 _unpackers: dict[str, Unpacker] = {}
 
 
-class _PlacedRecipe(EnvBuilder):
-    """Builds what a run in one process would."""
+class _WorkerEnvBuilder(EnvBuilder):
+    """Builds the env as a run in one process would, and keeps a rule that cannot be served."""
 
-    rule: Any = None
+    rule: object = None
     is_placed = True
 
     def build(self, framework: Framework | None = None, *, fixed: bool = False) -> Env:
@@ -49,29 +48,57 @@ class _PlacedRecipe(EnvBuilder):
         return env
 
 
-def open_server(
-    order: LaunchRequest, host: str, *, here: bool
+def _open_server(
+    request: LaunchRequest, host: str, *, here: bool
 ) -> tuple[Server | None, LaunchResult]:
-    """`here`: the calling thread is about to serve it."""
+    """Build what is asked for, and its server. `here`: the calling thread is to serve it."""
     try:
-        sys.argv = order.argv
+        sys.argv = request.argv
         hook_generators()  # first, so that what is unpickled refers to the hooked ones
-        if order.shipment is not None:
-            _unpackers[order.token] = Unpacker(order.shipment)
-        thing, options = _unpackers[order.token].thing(order.index), ServeOptions(token=order.token)
+        if request.shipment is not None:
+            _unpackers[request.token] = Unpacker(request.shipment)
+        thing, options = (
+            _unpackers[request.token].thing(request.index),
+            ServeOptions(token=request.token),
+        )
         address = str(Address(host))
         if not isinstance(thing, EnvBuilder):
             server: Server = ModelServer(thing, address, options=options)
             return server, LaunchResult(address=server.address)
         remember(thing.keywords)
-        builder = _PlacedRecipe(thing.factory, thing.keywords, served_here=here)
+        builder = _WorkerEnvBuilder(thing.factory, thing.keywords, served_here=here)
         builder.home = thing.home
         server = EnvServer(builder, address, options=options)
-        rule = builder.rule and cloudpickle.dumps(builder.rule)
+        rule = None if builder.rule is None else cloudpickle.dumps(builder.rule)
         return server, LaunchResult(address=server.address, rule=rule)
     except (Exception, SystemExit) as error:
         failure = with_trace(f"{type(error).__name__}: {error}", traceback.format_exc())
         return None, LaunchResult(failure=redact(failure))
+
+
+class WorkerServer:
+    """What a launcher runs in each worker: it serves the env or the model of the latest request.
+
+    It replaces the process's `sys.argv` and sets variables in the user's modules, so give it a
+    process of its own.
+    """
+
+    def __init__(self, host: str = "127.0.0.1") -> None:
+        """It listens on a free port of `host`, at which the run must be able to reach it."""
+        self._host = host
+        self._server: Server | None = None
+
+    def serve(self, request: LaunchRequest) -> LaunchResult:
+        """Close what it was serving, and serve this on background threads."""
+        self.close()
+        self._server, result = _open_server(request, self._host, here=False)
+        if self._server is not None:
+            self._server.start()
+        return result
+
+    def close(self) -> None:
+        if self._server is not None:
+            self._server.shutdown()
 
 
 def _die_with(lifeline: int) -> None:
@@ -89,40 +116,40 @@ def _die_with(lifeline: int) -> None:
 
 
 def main(channel: int, lifeline: int) -> None:
-    """Serves one order after another on the main thread, which some simulators need."""
+    """The program of a local worker. It serves on the main thread, which some simulators need."""
     _die_with(lifeline)
     if sys.platform == "linux":  # so that waking a worker does not take the core of whoever woke it
         with contextlib.suppress(PermissionError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     for inherited in (channel, lifeline):
         os.set_inheritable(inherited, False)
-    parent, orders = Connection(channel), SimpleQueue[LaunchRequest | None]()
+    parent, requests = Connection(channel), SimpleQueue[LaunchRequest | None]()
     serving, handover = list[Server](), threading.Lock()
 
-    def make_way() -> None:
+    def stop_if_superseded() -> None:
         with handover:
-            for server in serving if not orders.empty() else ():
+            for server in serving if not requests.empty() else ():
                 server._endpoint.stop()
 
     def listen() -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                orders.put(parent.recv())
-                make_way()
-        orders.put(None)
-        make_way()
+                requests.put(parent.recv())
+                stop_if_superseded()
+        requests.put(None)
+        stop_if_superseded()
 
-    def serve(order: LaunchRequest) -> None:
-        server, receipt = open_server(order, "127.0.0.1", here=True)
+    def serve(request: LaunchRequest) -> None:
+        server, result = _open_server(request, "127.0.0.1", here=True)
         if server is None:
-            parent.send(receipt)
+            parent.send(result)
             return
 
         def ready() -> None:
             with handover:
                 serving.append(server)
-            make_way()
-            parent.send(receipt)
+            stop_if_superseded()
+            parent.send(result)
 
         try:
             server._serve(ready)
@@ -130,8 +157,8 @@ def main(channel: int, lifeline: int) -> None:
             serving.clear()
             server.shutdown()
 
-    threading.Thread(target=listen, name="rlmesh-orders", daemon=True).start()
+    threading.Thread(target=listen, name="rlmesh-requests", daemon=True).start()
     with contextlib.suppress(BrokenPipeError):
         parent.send(None)
-        while (order := orders.get()) is not None:
-            serve(order)
+        while (request := requests.get()) is not None:
+            serve(request)

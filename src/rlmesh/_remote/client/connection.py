@@ -22,7 +22,7 @@ from rlmesh._identity.provenance import Facts, Provenance, fingerprint_of
 from rlmesh._identity.tree import Content
 from rlmesh._remote.address import Address
 from rlmesh._remote.client.multiplexer import Reply, RequestMultiplexer
-from rlmesh._remote.options import DEFAULT_GRACE, ConnectOptions, too_large
+from rlmesh._remote.options import DEFAULT_GRACE, ConnectOptions, Relocate, too_large
 from rlmesh._remote.transport import same_host
 from rlmesh._remote.transport.grpc_channel import Channel, ClientStream
 from rlmesh._remote.transport.grpc_forks import refuse_if_forked
@@ -42,9 +42,6 @@ from rlmesh._rlmesh import LostConnectionError, ProtocolException, RetryableErro
 from rlmesh._runtime.future import Future, SingleFlight
 from rlmesh._runtime.timers import DeadlineTimer
 from rlmesh.results.differences import refuse_another
-
-Relocate = Callable[[Address], Awaitable[Address]]
-"""Given the address of a server that has been lost, starts another and gives its address."""
 
 
 class _Next(Future[bytes]):

@@ -13,8 +13,9 @@ from rlmesh._core.codec import ValueCodec
 from rlmesh._data.arguments import as_seed
 from rlmesh._data.values import snapshot
 from rlmesh._envs.vector import batch_of, info_of, infos_of, row_of
-from rlmesh._episode.ports import Episode, Transition, uuid7
+from rlmesh._episode.ports import EnvPort, Episode, Transition, VectorEnvPort, uuid7
 from rlmesh._remote.client.env_client import EnvClient
+from rlmesh.adapters._projection import ObservationProjection
 
 
 def _columns(client: EnvClient, step: Any, rows: int) -> tuple[Any, bytes, bytes]:
@@ -24,13 +25,13 @@ def _columns(client: EnvClient, step: Any, rows: int) -> tuple[Any, bytes, bytes
     return rewards, terminated, truncated
 
 
-class ServedLane:
+class ServedEnvPort(EnvPort):
+    """An env in another process, which can play several steps in one request."""
+
+    can_project = can_step_ahead = True
+
     def __init__(self, client: EnvClient, lane: int = 0) -> None:
-        self.contract, self.use_projection, self.reconnect = (
-            client.contract,
-            client.use_projection,
-            client.join,
-        )
+        self.contract = client.contract
         self._client, self._lane, self._key = client, lane, object()
         self._lanes, self._ids = [lane] * (client.contract.num_envs > 1), [""]
         self._actions = client.codecs.actions[1]
@@ -53,8 +54,14 @@ class ServedLane:
         seeds, projected = [episode.seed], episode if episode.projected else None
         return await client.reset(self._lanes, self._ids, seeds, options, self._key, projected)
 
+    async def reconnect(self) -> None:
+        await self._client.join()
+
+    async def use_projection(self, projection: ObservationProjection) -> bool:
+        return await self._client.use_projection(projection)
+
     @property
-    def steps_ahead(self) -> bool:
+    def wants_plan(self) -> bool:
         return self._client.steps_ahead and not self._played
 
     def plan(self, actions: list[Any], *, every_observation: bool, stop_on_success: bool) -> None:
@@ -101,11 +108,11 @@ class ServedLane:
         return await self._client.render(self._lane)
 
 
-class ServedBatch:
-    """Gymnasium's vector calls."""
+class ServedVectorPort(VectorEnvPort):
+    """All the lanes of a server at once, with Gymnasium's vector calls."""
 
     def __init__(self, client: EnvClient) -> None:
-        self.contract, self.render, self.reconnect = client.contract, client.render, client.join
+        self.contract = client.contract
         self._client, self._count = client, client.contract.num_envs
         self._ids = [uuid7() for _ in range(self._count)]
         self._latest: Any = None
@@ -129,6 +136,12 @@ class ServedBatch:
                 return await self._reset_some(lanes, [seeds[lane] for lane in lanes], options)
         batch, infos = await self._client.reset([], self._ids, seeds, options, self._key)
         return self._kept(batch), self._by_key(infos)
+
+    async def reconnect(self) -> None:
+        await self._client.join()
+
+    async def render(self, lane: int = 0) -> object:
+        return await self._client.render(lane)
 
     def _kept(self, batch: Any) -> Any:
         """Lanes that a reset leaves alone are not sent again, and the caller may edit its copy."""

@@ -3,15 +3,31 @@
 from __future__ import annotations
 
 import os
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, TypeVar
 
 from rlmesh._data.contract import EnvContract
 from rlmesh._data.frameworks import Framework, to_numpy
+from rlmesh._models.core import Spec
 from rlmesh._remote.address import Address, WebAddress
 from rlmesh._remote.options import ConnectOptions
 from rlmesh._runtime.driver import Driver
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 H = TypeVar("H", bound="EnvHandle")
+
+
+class ConnectKeywords(TypedDict, total=False):
+    """The fields of `ConnectOptions`, for type checkers."""
+
+    connect_timeout_seconds: float | None
+    request_timeout_seconds: float | None
+    workflow_edition: str | None
+    token: str | None
+    tls_ca: str | os.PathLike[str] | None
+    max_message_bytes: int
+    skip_proxy: bool
 
 
 class EnvHandle:
@@ -26,25 +42,36 @@ class EnvHandle:
         port: int | None = None,
         path: str | os.PathLike[str] | None = None,
         transport: str | None = None,
-        **options: Any,
+        device: object = None,
+        **options: Unpack[ConnectKeywords],
     ) -> None:
         """Connects at once; in async code, use `await connect_async(...)` instead.
 
         Other keywords: `connect_timeout_seconds`, `request_timeout_seconds`, `workflow_edition`,
         `token`, `tls_ca`, `max_message_bytes` and, for torch and jax, `device`.
         """
-        self._prepare(Address.of(address, host, port, path, transport), **options)
+        self._prepare(Address.of(address, host, port, path, transport), device, options)
         self._driver.run(self._connect())
 
     @classmethod
-    async def connect_async(cls: type[H], address: str | int | None = None, **options: Any) -> H:
-        place = {name: options.pop(name, None) for name in ("host", "port", "path", "transport")}
+    async def connect_async(
+        cls: type[H],
+        address: str | int | None = None,
+        *,
+        host: str | None = None,
+        port: int | None = None,
+        path: str | os.PathLike[str] | None = None,
+        transport: str | None = None,
+        device: object = None,
+        **options: Unpack[ConnectKeywords],
+    ) -> H:
+        """As calling the class, but it leaves the event loop free while it connects."""
         handle = cls.__new__(cls)
-        handle._prepare(Address.of(address, **place), **options)
+        handle._prepare(Address.of(address, host, port, path, transport), device, options)
         await handle._driver.run_async(handle._connect())
         return handle
 
-    def _prepare(self, address: Address, device: Any = None, **options: Any) -> None:
+    def _prepare(self, address: Address, device: object, options: ConnectKeywords) -> None:
         from rlmesh._remote.client.env_client import EnvClient  # a local run never imports grpc
 
         self._framework = Framework.of(self._rlmesh_framework, device)
@@ -164,8 +191,8 @@ class RemoteModelCore:
         port: int | None = None,
         path: str | os.PathLike[str] | None = None,
         transport: str | None = None,
-        spec: Any = None,
-        **options: Any,
+        spec: Spec = None,
+        **options: Unpack[ConnectKeywords],
     ) -> None:
         """A `ws://` address is of an openpi server, whose `spec` is given here.
 

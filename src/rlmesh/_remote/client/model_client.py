@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Generator
 from typing import Any
 
 from rlmesh._data.contract import EnvContract
-from rlmesh._episode.ports import Episode
+from rlmesh._episode.ports import Episode, ModelPort
 from rlmesh._episode.resources import Capacity, TaskResources
-from rlmesh._models.episode_lock import advice
+from rlmesh._models.episode_lock import turn_taking_advice
 from rlmesh._remote.address import Address
 from rlmesh._remote.client.connection import Connection
 from rlmesh._remote.client.multiplexer import Reply
@@ -39,8 +39,8 @@ def _message(error: Any, address: Address) -> str:
 class ModelClient:
     def __init__(self, address: Address, options: ConnectOptions) -> None:
         self.connection = Connection(address, options, "rlmesh.model.v1.ModelService", model_pb)
-        self.advice = advice(f"the model at {address}")
-        self.pairing: Any = None
+        self.advice = turn_taking_advice(f"the model at {address}")
+        self.resolution: Any = None
         """The server's ResolveAdapterResponse."""
         self.capacity = Capacity(advice=self.advice)
         self.takes_turns, self._most_at_once = False, math.inf
@@ -48,7 +48,7 @@ class ModelClient:
     async def connect(self, *, wait: bool = True) -> None:
         await self.connection.handshake(_OFFERS, wait=wait)
 
-    async def pair(
+    async def bind(
         self,
         contract: EnvContract,
         horizon: int | None,
@@ -98,25 +98,33 @@ class ModelClient:
             crashed = error.debug_info and MODEL_SESSION in connection.capabilities
             kind = RuntimeError if crashed else AdapterResolutionError
             raise kind(_message(error, connection.address))
-        pairing, before = response.resolve_adapter, self.pairing
-        if before and (before.description, before.view) != (pairing.description, pairing.view):
+        resolution, before = response.resolve_adapter, self.resolution
+        if before and (before.description, before.view) != (
+            resolution.description,
+            resolution.view,
+        ):
             raise ProtocolException(f"{connection.address} now serves a model with another spec")
-        self.predicts_chunks = bool(pairing.predicts_chunks or pairing.native_chunk)
-        self.pairing, self.horizon = pairing, pairing.execution_horizon or self._asked_horizon or 1
-        if pairing.unproven and not before:
+        self.predicts_chunks = bool(resolution.predicts_chunks or resolution.native_chunk)
+        self.resolution, self.horizon = (
+            resolution,
+            resolution.execution_horizon or self._asked_horizon or 1,
+        )
+        if resolution.unproven and not before:
             self.capacity.resize(1, provisional=True)
         else:
-            self.take_limit(pairing.max_episodes)
+            self.take_limit(resolution.max_episodes)
         self.exact, self.ours = (
-            EXACT_VALUES in pairing.extensions,
-            MODEL_SESSION in pairing.extensions,
+            EXACT_VALUES in resolution.extensions,
+            MODEL_SESSION in resolution.extensions,
         )
         self.codecs = Codecs(self._contract, spec)
-        self.view = ObservationProjection(self._contract, pairing.view) if pairing.view else None
-        if self.view is not None:
-            self.codecs.observations = view_codecs(self.view)
+        self.projection = (
+            ObservationProjection(self._contract, resolution.view) if resolution.view else None
+        )
+        if self.projection is not None:
+            self.codecs.observations = view_codecs(self.projection)
         self.infos = meta_writer(exact=self.exact, lossy=self._note_lossy)
-        for note in pairing.advisories:
+        for note in resolution.advisories:
             self._advisories.report(note.severity, note.message)
 
     def take_limit(self, max_episodes: int) -> None:
@@ -176,20 +184,25 @@ class _Actions:
             ) from None
 
 
-class ServedModel:
-    adapts_actions = False
-
-    keeps_observations = False
+class ServedModelPort(ModelPort):
+    """One lane's use of a model server, which runs the adapter."""
 
     def __init__(self, client: ModelClient) -> None:
-        self._client, self.view, self.reconnect = client, client.view, client.join
-        self.capacity, self.batches = client.capacity, client.pairing.batches or not client.ours
-        self.sees_every_step = client.pairing.history is not None
+        self._client = client
+        self.capacity, self.batches = client.capacity, client.resolution.batches or not client.ours
+        self.sees_every_step = client.resolution.history is not None
 
-    async def begin(self, episode: Episode) -> None:
+    @property
+    def projection(self) -> ObservationProjection | None:
+        return self._client.projection
+
+    async def reconnect(self) -> None:
+        await self._client.join()
+
+    async def begin_episode(self, episode: Episode) -> None:
         client = self._client
         await client.join()
-        if episode.prefetches and client.pairing.history and not client.ours:
+        if episode.prefetches and client.resolution.history and not client.ours:
             raise ValueError(
                 f"{client.connection.address} stacks frames, and cannot be asked early"
             )
@@ -203,8 +216,8 @@ class ServedModel:
             self._row |= {"seed": episode.seed - 2**64, "unsigned_seed": True}
 
     def _frame(self, observation: Any) -> dict[str, Any]:
-        if self._client.view is not None and not self._episode.projected:
-            observation = self._client.view(observation)
+        if self._client.projection is not None and not self._episode.projected:
+            observation = self._client.projection(observation)
         packed = self._client.codecs.observations[1].encode(observation, self._client.exact)
         self._step += 1
         return {"observation": packed, "episode_info": [self._row], "step": self._step - 1}
@@ -216,9 +229,9 @@ class ServedModel:
                 f"the episode went with the connection to {client.connection.address}; call reset()"
             )
         request = self._frame(observation)
-        if client.pairing.wants_info:
+        if client.resolution.wants_info:
             request["episode_info"] = [self._row | {"info": client.infos.map(self._episode.info)}]
-        if not (client.ours or client.pairing.history):
+        if not (client.ours or client.resolution.history):
             del request["step"]
         request["history"], self._history = self._history, []
         request["prefetches"] = self._episode.prefetches or None
@@ -233,19 +246,14 @@ class ServedModel:
         return _Actions(self._client, answer, self._episode)
 
     def observe(self, observation: Any) -> None:
-        if self._client.pairing.history is None:
+        if self._client.resolution.history is None:
             self._step += 1
             return
         frame = self._frame(observation)
         # Copied now, as the env may write its next observation over this one.
         self._history.append(frame | {"observation": frame["observation"].copied()})
 
-    def ready(self, action: Any) -> Any:
-        return action
-
-    preview = ready
-
-    def rest(self) -> None:
+    def episode_done(self) -> None:
         if self._client.takes_turns and self._client.connection.alive:
             self._ending = self._post_end()
             self._ending.start()
@@ -253,7 +261,7 @@ class ServedModel:
     def _post_end(self) -> Reply:
         return self._client.connection.post("reset_adapter", {"episode_ids": [self._episode.id]})
 
-    async def end(self) -> None:
+    async def end_episode(self) -> None:
         client = self._client
         # Else the server has dropped the episode with the stream.
         if client.connection.alive and client.connection.multiplexer is self._multiplexer:

@@ -15,6 +15,7 @@ from collections.abc import Coroutine, Mapping
 from typing import Any, TypeVar
 
 from rlmesh._identity.provenance import Provenance, plain
+from rlmesh._models.episode_lock import turn_taking_advice
 from rlmesh._remote.address import WebAddress
 from rlmesh._remote.openpi.codec import (
     PROVENANCE_KEY,
@@ -59,6 +60,7 @@ class OpenpiClient:
         """Whether a server that comes back with other metadata is refused."""
         self._url, self._options = str(address), options
         self._address = redact(self._url)  # for messages
+        self.advice = turn_taking_advice(f"the model at {self._address}")
         self._greetings: list[Any] = []
         self._connections: dict[str, Any] = {}
         self._settings: dict[str, Any] = {

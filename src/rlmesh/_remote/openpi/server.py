@@ -17,8 +17,8 @@ from typing import Any
 
 from rlmesh._episode.ports import Episode
 from rlmesh._identity.provenance import Reporter
-from rlmesh._models.local_model import LocalModel
-from rlmesh._models.pairing import ModelBinding
+from rlmesh._models.binding import ModelBinding
+from rlmesh._models.local_port import LocalModelPort
 from rlmesh._models.rows import stack_rows
 from rlmesh._remote.address import Address, WebAddress
 from rlmesh._remote.openpi.codec import (
@@ -54,14 +54,14 @@ class _Guest:
         self,
         connection: Any,
         service: ModelService,
-        pairing: ModelBinding,
+        binding: ModelBinding,
         greeting: bytes,
         stopping: threading.Event,
     ):
         self.stream, self.in_flight = self, set[Any]()
-        self._connection, self._service, self._pairing = connection, service, pairing
+        self._connection, self._service, self._binding = connection, service, binding
         self._greeting, self._stopping = greeting, stopping
-        self._port: LocalModel | None = None
+        self._port: LocalModelPort | None = None
         self._answer: Future[Any] = Future()
 
     def has_ended(self) -> bool:
@@ -111,10 +111,10 @@ class _Guest:
             if self._port is None:
                 load, seed = self._service.load, self._connection.request.headers.get(SEED_HEADER)
                 self._replica = load.index(min(load))
-                port = self._pairing.port(self._replica)
+                port = self._binding.port(self._replica)
                 load[self._replica] += 1
                 try:
-                    await port.begin(Episode(None if seed is None else int(seed)))
+                    await port.begin_episode(Episode(None if seed is None else int(seed)))
                 except BaseException:
                     load[self._replica] -= 1
                     raise
@@ -131,7 +131,7 @@ class _Guest:
             self._port = None
             self._service.load[self._replica] -= 1
             try:
-                await port.end()
+                await port.end_episode()
             except Exception:
                 _log.exception("ending an episode failed")
 
@@ -214,7 +214,7 @@ class OpenpiEndpoint(Lifecycle):
     def __init__(
         self,
         service: ModelService,
-        pairing: ModelBinding,
+        binding: ModelBinding,
         address: Address,
         options: ServeOptions,
         provenance: Reporter,
@@ -224,11 +224,11 @@ class OpenpiEndpoint(Lifecycle):
         greeting = pack(
             {
                 PROVENANCE_KEY: dataclasses.asdict(provenance()),
-                TURNS_KEY: pairing.takes_turns or pairing.watched,
+                TURNS_KEY: binding.takes_turns or binding.watched,
             }
         )
 
         def join(connection: Any) -> None:
-            self._entertain(_Guest(connection, service, pairing, greeting, self.stopping))
+            self._entertain(_Guest(connection, service, binding, greeting, self.stopping))
 
         super().__init__(service.close, options, _Listener(address, options, join))

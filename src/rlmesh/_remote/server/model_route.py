@@ -13,9 +13,8 @@ from typing import Any
 from rlmesh._core.meta import read_map
 from rlmesh._envs.vector import batch_of, row_of
 from rlmesh._episode.ports import Episode
-from rlmesh._models.local_model import LocalModel
-from rlmesh._models.pairing import ModelBinding
-from rlmesh._models.watched_model import WatchedModel
+from rlmesh._models.binding import ModelBinding
+from rlmesh._models.local_port import LocalModelPort
 from rlmesh._remote.wire.errors import Declined
 from rlmesh._remote.wire.schema import EXACT_VALUES, MODEL_SESSION, VIEW
 from rlmesh._remote.wire.space_codec import view_codecs
@@ -29,7 +28,7 @@ _MOST_EPISODES = 1 << 16
 @dataclass(slots=True, eq=False)
 class _Play:
     episode: Episode
-    port: LocalModel
+    port: LocalModelPort
     replica: int
     begun: bool = False
     busy: bool = False
@@ -40,28 +39,28 @@ class _Play:
 
 
 class Route:
-    def __init__(self, pairing: ModelBinding, spec: Any, request: Any, load: list[int]) -> None:
+    def __init__(self, binding: ModelBinding, spec: Any, request: Any, load: list[int]) -> None:
         """`load` counts the open episodes on each replica, over all routes."""
-        self._pairing, self._load, self._contract = pairing, load, pairing.contract
-        self._codecs = Codecs(pairing.contract, spec)
-        self.view = pairing.view if VIEW in request.extensions else None
-        if self.view is not None:
-            self._codecs.observations = view_codecs(self.view)
+        self._binding, self._load, self._contract = binding, load, binding.spec.contract
+        self._codecs = Codecs(binding.spec.contract, spec)
+        self.projection = binding.spec.projection if VIEW in request.extensions else None
+        if self.projection is not None:
+            self._codecs.observations = view_codecs(self.projection)
         self.extensions = [
             name for name in (EXACT_VALUES, MODEL_SESSION, VIEW) if name in request.extensions
         ]
         self._exact = EXACT_VALUES in self.extensions
-        self.history_keys = pairing.adapter.history_keys() if pairing.adapter else ()
+        self.history_keys = binding.spec.adapter.history_keys() if binding.spec.adapter else ()
         self.takes_history = bool(self.history_keys) and request.delivers_history
-        if self.history_keys and pairing.chunked and not request.delivers_history:
+        if self.history_keys and binding.chunked and not request.delivers_history:
             raise ValueError("this model must see every step, so a chunk needs delivers_history")
         self._plays: dict[str, _Play] = {}
-        self.may_take_turns = pairing.takes_turns or pairing.watched
+        self.may_take_turns = binding.takes_turns or binding.watched
 
     @property
     def max_episodes(self) -> int:
         """0 is no limit."""
-        return self._pairing.replicas if self._pairing.takes_turns else 0
+        return self._binding.replicas if self._binding.takes_turns else 0
 
     def _play(self, row: Any, *, prefetches: bool = False) -> _Play:
         if row.episode_id not in self._plays:
@@ -71,11 +70,10 @@ class Route:
             replica = self._load.index(min(self._load))
             self._load[replica] += 1
             episode = Episode(
-                seed, row.episode_id, prefetches=prefetches, projected=self.view is not None
+                seed, row.episode_id, prefetches=prefetches, projected=self.projection is not None
             )
-            port = self._pairing.port(replica)
-            if isinstance(port, WatchedModel) and MODEL_SESSION in self.extensions:
-                port.has_siblings = lambda: len(self._plays) > 1
+            ours = MODEL_SESSION in self.extensions
+            port = self._binding.port(replica, (lambda: len(self._plays) > 1) if ours else None)
             self._plays[row.episode_id] = _Play(episode, port, replica)
         return self._plays[row.episode_id]
 
@@ -94,8 +92,8 @@ class Route:
     async def predict(self, request: Any, clock: Callable[[], None]) -> list[Any]:
         """The encoded actions of each step. `clock` is called before and after the model's work."""
         observations = self._rows(request)
-        if len(observations) > self._pairing.max_episodes:
-            raise Declined("INVALID_REQUEST", self._pairing.advice)
+        if len(observations) > self._binding.max_episodes:
+            raise Declined("INVALID_REQUEST", self._binding.advice)
         if self.takes_history and request.step is None:
             raise Declined("INVALID_REQUEST", "this model must see every step, so send `step`")
         pasts: dict[str, list[tuple[int, Any]]] = {}
@@ -149,7 +147,7 @@ class Route:
 
     async def _begin(self, play: _Play) -> None:
         if not play.begun:
-            await play.port.begin(play.episode)
+            await play.port.begin_episode(play.episode)
             play.begun = True
 
     async def _advance(
@@ -159,7 +157,7 @@ class Route:
         if prefetches and step is not None and step + 1 == play.next_step:
             raws = await port.infer_again()
             play.unplayed.extend(raws if self.history_keys else ())
-            return [port.preview(raw) for raw in raws]
+            return [port.preview_action(raw) for raw in raws]
         if self.takes_history:
             steps = [number for number, _ in past] + [step]
             first = steps[0] if play.next_step is None else play.next_step
@@ -170,19 +168,19 @@ class Route:
             for _, earlier in past:
                 port.observe(earlier)
                 if play.unplayed:
-                    port.ready(play.unplayed.popleft())
+                    port.adapt_action(play.unplayed.popleft())
         raws = await port.infer(observation)
         play.next_step = None if step is None else step + 1
         if self.history_keys:
             play.unplayed = deque([*(play.unplayed if prefetches else ()), *raws])
-            port.ready(play.unplayed.popleft())
-        return [port.preview(raw) for raw in raws]
+            port.adapt_action(play.unplayed.popleft())
+        return [port.preview_action(raw) for raw in raws]
 
     async def _end(self, play: _Play) -> None:
         try:
-            if play.begun or not self._pairing.watched:  # which has no hook to hear of it
+            if play.begun or not self._binding.watched:  # which has no hook to hear of it
                 await self._begin(play)
-                await play.port.end()
+                await play.port.end_episode()
         finally:
             self._load[play.replica] -= 1
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Literal
 
 from rlmesh._data.arguments import whole_number
-from rlmesh._models.core import ModelCore, is_local_model
+from rlmesh._models.core import LocalModel, ModelCore, is_local_model
 from rlmesh._models.replicas import Replicas
 from rlmesh._remote.address import Address
 from rlmesh._remote.options import ServeOptions
@@ -22,7 +22,7 @@ class ModelServer(Server):
 
     def __init__(
         self,
-        model: Any,
+        model: LocalModel,
         address: str | int | None = None,
         *,
         options: ServeOptions | None = None,
@@ -55,14 +55,14 @@ class ModelServer(Server):
                 worker.stop()
 
         self._service = ModelService(
-            instances.pair, count, close, driver, self._worker, options.max_message_bytes
+            instances.bind, count, close, driver, self._worker, options.max_message_bytes
         )
         settings = where, options, instances.reporter()
         if protocol == "openpi":
-            self._endpoint = OpenpiEndpoint(self._service, instances.pair_for_openpi(), *settings)
+            self._endpoint = OpenpiEndpoint(self._service, instances.bind_for_openpi(), *settings)
         else:
             self._endpoint = Endpoint(self._service, *settings, instances.read_content)
-        self._greeting = f"model on {self.address} ({instances.class_name})"
+        self._greeting = f"model on {self.address} ({type(instances.model).__name__})"
 
     def _before_serving(self, *, here: bool) -> None:
         self._service.start()

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from rlmesh._data.arguments import MAX_HORIZON
 from rlmesh._data.contract import EDITIONS, EnvContract
-from rlmesh._models.pairing import ModelBinding
+from rlmesh._models.binding import ModelBinding
 from rlmesh._remote.options import too_large
 from rlmesh._remote.server.model_route import Route
 from rlmesh._remote.transport import same_host
@@ -39,7 +39,7 @@ from rlmesh._runtime.scheduler import Scheduler, gather
 from rlmesh.adapters._projection import write_images
 
 Fields = dict[str, Any]
-Pair = Callable[[EnvContract, int | None, str | None], ModelBinding]
+Bind = Callable[[EnvContract, int | None, str | None], ModelBinding]
 _log = logging.getLogger("rlmesh")
 _now = time.perf_counter_ns
 _REQUESTS, _RESPONSES = table("rlmesh.model.v1.JoinRequest"), table("rlmesh.model.v1.JoinResponse")
@@ -57,14 +57,14 @@ class ModelService:
 
     def __init__(
         self,
-        pair: Pair,
+        bind: Bind,
         replicas: int,
         close_model: Callable[[], None],
         driver: Driver,
         worker: OwnerThread,
         max_message_bytes: int,
     ) -> None:
-        self.pair, self.load, self.limit = pair, [0] * replicas, max_message_bytes
+        self.bind, self.load, self.limit = bind, [0] * replicas, max_message_bytes
         self.poller = Poller() if same_host.is_enabled() else None
         self.scheduler, self.sessions = Scheduler(self.poller), set[Lodger]()
         self._close_model, self._driver, self._worker = close_model, driver, worker
@@ -204,8 +204,8 @@ class ModelSession:
             horizon = request.execution_horizon or (
                 None if MODEL_SESSION in request.extensions else 1
             )
-            pairing = service.pair(contract, horizon, request.instruction)
-            route = Route(pairing, message.spec, request, service.load)
+            binding = service.bind(contract, horizon, request.instruction)
+            route = Route(binding, message.spec, request, service.load)
         except (ValueError, DecodeError) as error:
             raise Declined("INTERNAL", error) from None
         replaced, self._routes[env_id] = self._routes.get(env_id), route
@@ -213,22 +213,24 @@ class ModelSession:
             await replaced.drop()
         ours = MODEL_SESSION in route.extensions
         session = {
-            "execution_horizon": pairing.horizon,
-            "predicts_chunks": pairing.predicts_chunks,
-            "batches": pairing.batches,
-            "unproven": pairing.unproven,
+            "execution_horizon": binding.horizon,
+            "predicts_chunks": binding.predicts_chunks,
+            "batches": binding.batches,
+            "unproven": binding.unproven,
         }
         return (session if ours else {}) | {
-            "native_chunk": pairing.native_chunk,
+            "native_chunk": binding.native_chunk,
             "history": {"keys": route.history_keys} if route.takes_history else None,
             "extensions": route.extensions,
-            "advisories": [{"severity": kind, "message": text} for kind, text in pairing.notes],
-            "view": route.view and route.view.text,
-            "chunked": pairing.chunked,
-            "wants_info": pairing.takes_context and ours,
+            "advisories": [
+                {"severity": kind, "message": text} for kind, text in binding.spec.notes
+            ],
+            "view": route.projection and route.projection.text,
+            "chunked": binding.chunked,
+            "wants_info": binding.takes_context and ours,
             "max_episodes": route.max_episodes,
-            "description": pairing.adapter.describe() if pairing.adapter else "",
-            "images": write_images(pairing.images) if ours else "",
+            "description": binding.spec.describe(),
+            "images": write_images(binding.spec.images) if ours else "",
         }
 
     async def _predict(self, request: Any, times: list[int]) -> Fields:
