@@ -3,8 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUF ?= npx --yes @bufbuild/buf@1.76.0
 QUICK := $(addprefix --ignore tests/,sims frameworks peers ray screens soak) --numprocesses 3 --dist worksteal
-LINKLESS := $(addprefix --ignore tests/,adapters test_saving.py test_statistics.py \
-	$(patsubst %,trust/test_%.py,bigym_and_records evidence resuming_by_content secrets_redaction shipping))
+LINKLESS := $(addprefix --ignore tests/,adapters bench identity results launchers/test_shipping.py runner/test_saving.py)
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix src/rlmesh/_core/*.,pyx pxd h))
 
 .PHONY: demo test test-sims test-frameworks test-peers test-ray test-screens test-versions test-oldest test-newest soak fuzz lint format proto bench
@@ -38,7 +37,7 @@ test-screens: $(VENV)/.test $(VENV)/.screens
 
 # 1,000 schedules of faults, a call that holds the GIL for a minute, and leaks over each link.
 soak: $(VENV)/.test
-	CHAOS_SCHEDULES=1000 HOG_SECONDS=60 $(BIN)/pytest tests/test_chaos.py tests/test_faults.py --timeout 1800
+	CHAOS_SCHEDULES=1000 HOG_SECONDS=60 $(BIN)/pytest tests/runner/test_chaos.py tests/remote/test_faults.py --timeout 1800
 	$(BIN)/pytest tests/soak
 	RLMESH_SAME_HOST=off $(BIN)/pytest tests/soak
 

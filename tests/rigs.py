@@ -4,14 +4,18 @@ import asyncio
 import hashlib
 import sys
 import threading
+import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import pytest
 from gymnasium import spaces
 
 import rlmesh
 import rlmesh.adapters as adapt
 
+ROOT = Path(__file__).parents[1]
 RLMESH = [sys.executable, "-m", "rlmesh"]
 MOVE = adapt.Action(adapt.Actuator("x/move", dim=1))
 TAGS = adapt.EnvTags(
@@ -194,3 +198,89 @@ class Counter:
 
 def model_with(**members):
     return type("Policy", (rlmesh.Model,), members)()
+
+
+HAS_MODES = hasattr(gym.vector, "AutoresetMode")
+
+
+needs_modes = pytest.mark.skipif(not HAS_MODES, reason="Gymnasium 1.0 has one autoreset mode")
+
+
+class Varied(Camera):
+    """Its length follows from its seed, and its reward from the actions. Long episodes succeed."""
+
+    def __init__(self, pause=0.0):
+        super().__init__()
+        self.pause = pause
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 1 + (seed or 0) % 5
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action):
+        if self.pause:
+            time.sleep(self.pause)
+        observation, _, ended, _, _ = super().step(action)
+        return observation, float(action[0]), ended, False, {"is_success": self.t > 3}
+
+
+def remembering(batched, **members):
+    """Its actions depend on the frame stack, the previous action, the seed and its own state."""
+
+    def chunk(observation, context):
+        calls = context["state"]["calls"] = context["state"].get("calls", 0) + 1
+        base = observation["cam"][0].mean() + observation["last"][0] / 2 + calls
+        return base + context["predict_seed"] % 7 + np.arange(3, dtype="f4")[:, None]
+
+    def chunks(self, batch, context):
+        rows = [{key: batch[key][i] for key in batch} for i in range(len(context))]
+        return np.stack([chunk(*pair) for pair in zip(rows, context, strict=True)])
+
+    members["spec"] = spec_of(
+        cam=adapt.Image(adapt.IMAGE_PRIMARY, stack=2), last=adapt.Previous("x/move")
+    )
+    if batched:
+        return model_with(predict_chunk_batch=chunks, **members)
+    return model_with(predict_chunk=lambda self, obs, context: chunk(obs, context), **members)
+
+
+class Studio(Clock):
+    """Three noisy cameras, overwritten in place, and leaves that no model reads."""
+
+    observation_space = gym.spaces.Dict(
+        cameras=gym.spaces.Dict(
+            front=gym.spaces.Box(0, 255, (96, 128, 3), np.uint8),
+            wrist=gym.spaces.Box(0, 1, (3, 64, 64)),
+            unused=gym.spaces.Box(0, 255, (96, 128, 3), np.uint8),
+        ),
+        t=gym.spaces.Box(0, np.inf, (1,)),
+        task=gym.spaces.Text(9),
+    )
+    cameras = {  # noqa: RUF012
+        "front": adapt.ImageTag(adapt.IMAGE_PRIMARY, upside_down=True),
+        "wrist": adapt.ImageTag(adapt.IMAGE_WRIST, layout="chw"),
+    }
+    leaves = {"t": adapt.StateTag("x/time"), "task": adapt.TextTag(adapt.INSTRUCTION)}  # noqa: RUF012
+    metadata = adapt.EnvTags({"cameras": cameras, **leaves}, MOVE).to_metadata()
+
+    def __init__(self):
+        super().__init__()
+        self.frames, self.trace = self.observation_space["cameras"].sample(), np.zeros(3000)
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 3 + (seed or 0) % 9
+        return super().reset(seed=seed)
+
+    def observe(self):
+        noise = np.random.default_rng([self.seed or 0, self.t])
+        self.frames["front"][...] = noise.integers(0, 256, (96, 128, 3))
+        self.frames["wrist"][...] = noise.random((3, 64, 64))
+        return {"cameras": self.frames, "t": super().observe(), "task": f"task{self.t}"}
+
+    def step(self, action):
+        if (self.seed, self.t) == (17, 6):
+            raise KeyError("boom")
+        observation, _, ended, _, _ = super().step(action)
+        self.trace[:] = self.t
+        info = {"success": self.t == 5, "trace": self.trace}
+        return observation, float(action[0]), ended, False, info

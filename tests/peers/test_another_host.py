@@ -16,7 +16,7 @@ def test_grpc_carries_on_where_the_link_cannot_be_had(run, tmp_path):
         "-m",
         "rlmesh",
         "serve",
-        "test_extensions:Studio",
+        "rigs:Studio",
         "--address",
         address,
     ]

@@ -10,8 +10,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from rigs import Camera
-from test_lanes import remembering
+from rigs import Camera, remembering
 
 import rlmesh
 
@@ -51,7 +50,7 @@ class Forgetful(Camera):
 
 @pytest.fixture
 def servers(spawn):
-    return spawn("soak.test_soak:Forgetful"), spawn("test_chaos:model")
+    return spawn("soak.test_soak:Forgetful"), spawn("runner.test_chaos:model")
 
 
 def test_two_hundred_thousand_steps(servers):

@@ -3,14 +3,14 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from rigs import ROOT
 
 import rlmesh
 from rlmesh._cli.seeds import parse_seeds
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = ROOT / "examples"
 FACTORY = """
     import rlmesh, rigs
     class {name}(rlmesh.EnvFactory):

@@ -11,12 +11,11 @@ from pathlib import Path
 from unittest import mock
 
 import grpc
-import gymnasium as gym
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from rigs import MOVE, Clock, Watcher, fingerprint, idle, model_with, outcomes, spec_of
+from rigs import Clock, Studio, Watcher, fingerprint, idle, model_with, outcomes, spec_of
 
 import rlmesh
 import rlmesh.adapters as adapt
@@ -25,48 +24,6 @@ from rlmesh.adapters._projection import ObservationProjection
 
 EXTENSIONS = ("SAME_HOST", "STEP_AHEAD", "VIEW")
 linux = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="the link needs Linux")
-
-
-class Studio(Clock):
-    """Three noisy cameras, overwritten in place, and leaves that no model reads."""
-
-    observation_space = gym.spaces.Dict(
-        cameras=gym.spaces.Dict(
-            front=gym.spaces.Box(0, 255, (96, 128, 3), np.uint8),
-            wrist=gym.spaces.Box(0, 1, (3, 64, 64)),
-            unused=gym.spaces.Box(0, 255, (96, 128, 3), np.uint8),
-        ),
-        t=gym.spaces.Box(0, np.inf, (1,)),
-        task=gym.spaces.Text(9),
-    )
-    cameras = {  # noqa: RUF012
-        "front": adapt.ImageTag(adapt.IMAGE_PRIMARY, upside_down=True),
-        "wrist": adapt.ImageTag(adapt.IMAGE_WRIST, layout="chw"),
-    }
-    leaves = {"t": adapt.StateTag("x/time"), "task": adapt.TextTag(adapt.INSTRUCTION)}  # noqa: RUF012
-    metadata = adapt.EnvTags({"cameras": cameras, **leaves}, MOVE).to_metadata()
-
-    def __init__(self):
-        super().__init__()
-        self.frames, self.trace = self.observation_space["cameras"].sample(), np.zeros(3000)
-
-    def reset(self, *, seed=None, options=None):
-        self.steps = 3 + (seed or 0) % 9
-        return super().reset(seed=seed)
-
-    def observe(self):
-        noise = np.random.default_rng([self.seed or 0, self.t])
-        self.frames["front"][...] = noise.integers(0, 256, (96, 128, 3))
-        self.frames["wrist"][...] = noise.random((3, 64, 64))
-        return {"cameras": self.frames, "t": super().observe(), "task": f"task{self.t}"}
-
-    def step(self, action):
-        if (self.seed, self.t) == (17, 6):
-            raise KeyError("boom")
-        observation, _, ended, _, _ = super().step(action)
-        self.trace[:] = self.t
-        info = {"success": self.t == 5, "trace": self.trace}
-        return observation, float(action[0]), ended, False, info
 
 
 IMAGES = st.builds(
@@ -226,7 +183,7 @@ def shared_mappings(pid="self"):
 @linux
 @pytest.mark.parametrize("extensions", [("SAME_HOST",), ()])
 def test_frames_go_through_shared_memory_unless_that_is_off_and_never_change(spawn, extensions):
-    server, local = spawn("test_extensions:Studio", RLMESH_SAME_HOST="on"), Studio()
+    server, local = spawn("rigs:Studio", RLMESH_SAME_HOST="on"), Studio()
     with only(*extensions), rlmesh.RemoteEnv(server.address) as env:
         kept = [env.reset(seed=8)[0], *(env.step([0])[0] for _ in range(9))]
         assert shared_mappings(server.pid) in ((1, 2) if extensions else (0,))
@@ -239,7 +196,7 @@ def test_frames_go_through_shared_memory_unless_that_is_off_and_never_change(spa
 def test_a_killed_server_leaves_nothing_behind(spawn):
     before, server = (
         set(os.listdir("/dev/shm")),
-        spawn("test_extensions:Studio", RLMESH_SAME_HOST="on"),
+        spawn("rigs:Studio", RLMESH_SAME_HOST="on"),
     )
     with only("SAME_HOST"), rlmesh.RemoteEnv(server.address) as env:
         env.reset()

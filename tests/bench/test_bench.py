@@ -6,19 +6,19 @@ import dataclasses
 import json
 import os
 from functools import partial
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from crew import Stepper, StopAfter, Walk
+from rigs import ROOT
 
 import rlmesh
 import rlmesh.bench
 from rlmesh.bench import Protocol, evaluate
 from rlmesh.bench._config import as_data
 
-FAKES = Path(__file__).parent / "fakes"
+FAKES = ROOT / "tests" / "fakes"
 BIGYM = {"protocol": "bigym2", "task_name": "move_plate", "method": "mine", "verbose": False}
 FLAGS = "bench", "--protocol", "bigym2", "--task", "move_plate", "--method", "mine"
 
@@ -216,7 +216,7 @@ def test_a_third_party_adds_a_protocol_from_its_own_package(cli, tmp_path, monke
 
 
 def test_the_command_writes_a_record_that_verify_accepts_until_it_is_edited(cli, tmp_path):
-    cli(*FLAGS, "--policy", "test_bench:make_policy", "--out", "record.json")
+    cli(*FLAGS, "--policy", "bench.test_bench:make_policy", "--out", "record.json")
 
     document, table = tmp_path / "record.json", tmp_path / "record.json.episodes.csv"
     assert "45.0% of 100" in cli("bench", "verify", document).stdout
@@ -250,7 +250,9 @@ def test_the_command_writes_a_record_that_verify_accepts_until_it_is_edited(cli,
 def test_a_smoke_run_is_written_too_and_a_failed_one_leaves_the_file_as_it_was(
     cli, tmp_path, write
 ):
-    said = cli(*FLAGS, "--policy", "test_bench:make_policy", "--episodes", 2, "--out", "r.json")
+    said = cli(
+        *FLAGS, "--policy", "bench.test_bench:make_policy", "--episodes", 2, "--out", "r.json"
+    )
     assert "No leaderboard record: a smoke run" in said.stdout
     assert "it has no record: a smoke run" in cli("bench", "verify", "r.json", status=1).stderr
     before = (tmp_path / "r.json").read_text()
@@ -273,7 +275,7 @@ def test_a_smoke_run_is_written_too_and_a_failed_one_leaves_the_file_as_it_was(
     ],
 )
 def test_a_mistake_is_one_line_before_any_episode(flags, status, said, cli):
-    done = cli(*FLAGS, "--policy", "test_bench:make_policy", *flags, status=status)
+    done = cli(*FLAGS, "--policy", "bench.test_bench:make_policy", *flags, status=status)
 
     assert (done.stdout, done.stderr.count("\n")) == ("", 1)
     assert said in done.stderr

@@ -7,19 +7,18 @@ import os
 import pickle
 import shutil
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
 from crew import StopAfter
 from films import frames_of
-from rigs import Watcher
+from rigs import ROOT, Watcher
 
 import rlmesh
 import rlmesh.bench
 from rlmesh.bench import evaluate
 
-TESTS = Path(__file__).parents[1]
+TESTS = ROOT / "tests"
 BIGYM = {"protocol": "bigym2", "task_name": "move_plate", "method": "mine", "verbose": False}
 FLAGS = "bench", "--protocol", "bigym2", "--task", "move_plate", "--method", "mine"
 

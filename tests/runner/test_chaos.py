@@ -14,8 +14,7 @@ from faults import Proxy
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
-from rigs import Clock, Gate, factory_of, model_with, outcomes
-from test_lanes import Varied, remembering
+from rigs import Clock, Gate, Varied, factory_of, model_with, outcomes, remembering
 
 import rlmesh
 
@@ -39,9 +38,9 @@ class Trigger(rlmesh.RunHooks):
 @pytest.mark.timeout(60 + 3 * SCHEDULES)
 def test_any_schedule_of_faults_gives_right_episodes_or_a_documented_error(spawn, monkeypatch):
     commands = {
-        "env": ["test_lanes:Varied"],
-        "lanes": ["test_lanes:Varied", "--num-envs", 3],
-        "model": ["test_chaos:model"],
+        "env": ["rigs:Varied"],
+        "lanes": ["rigs:Varied", "--num-envs", 3],
+        "model": ["runner.test_chaos:model"],
     }
     servers, endings = {}, set()
     clean = {h: outcomes(model.run(Varied(), seeds=SEEDS, execution_horizon=h)) for h in (1, 3)}

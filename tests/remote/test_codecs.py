@@ -5,7 +5,6 @@ import contextlib
 import enum
 import subprocess
 import sys
-from pathlib import Path
 
 import hypothesis.extra.numpy as arrays
 import numpy as np
@@ -14,7 +13,7 @@ from google.protobuf import descriptor_pb2
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
-from rigs import same
+from rigs import ROOT, same
 
 import rlmesh
 from rlmesh._core.meta import read_map
@@ -217,7 +216,7 @@ def test_sanitize_metadata():
 
 
 def test_the_compiled_schema_is_fresh(tmp_path):
-    root = Path(__file__).parents[1] / "proto"
+    root = ROOT / "proto"
     sources = sorted(str(path.relative_to(root)) for path in root.rglob("*.proto"))
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{root}", f"-o{tmp_path / 'fresh'}"]
     subprocess.run([*protoc, "--include_imports", *sources], check=True)

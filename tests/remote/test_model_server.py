@@ -1,4 +1,4 @@
-"""Served models. tests/test_model.py runs much of its suite through one too."""
+"""Served models. tests/models/test_model.py runs much of its suite through one too."""
 
 import asyncio
 import signal
@@ -125,7 +125,7 @@ async def gather_behind(gate, remote, runs):
         asyncio.create_task(s.predict_async(o))
         for s, o in zip(sessions[1:], starts[1:], strict=True)
     ]
-    while sum(len(guest.in_flight) for guest in remote.server._service.guests) < len(sessions):  # noqa: ASYNC110
+    while sum(len(one.in_flight) for one in remote.server._service.sessions) < len(sessions):  # noqa: ASYNC110
         await asyncio.sleep(0.001)
     gate.open()
     results = await asyncio.gather(first, *rest, return_exceptions=True)

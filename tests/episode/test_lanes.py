@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import time
 
 import gymnasium as gym
 import numpy as np
@@ -11,45 +10,28 @@ from gymnasium.vector import SyncVectorEnv
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from rigs import (
+    HAS_MODES,
     TAGS,
     Camera,
     Clock,
     Counter,
     Gated,
+    Varied,
     Watcher,
     factory_of,
     idle,
     model_with,
+    needs_modes,
     outcomes,
+    remembering,
     same,
-    spec_of,
 )
 
 import rlmesh
 import rlmesh.adapters as adapt
 from rlmesh._envs.builder import EnvBuilder
 
-HAS_MODES = hasattr(gym.vector, "AutoresetMode")
-needs_modes = pytest.mark.skipif(not HAS_MODES, reason="Gymnasium 1.0 has one autoreset mode")
 MODES = [pytest.param(mode, marks=needs_modes) for mode in ("NextStep", "SameStep", "Disabled")]
-
-
-class Varied(Camera):
-    """Its length follows from its seed, and its reward from the actions. Long episodes succeed."""
-
-    def __init__(self, pause=0.0):
-        super().__init__()
-        self.pause = pause
-
-    def reset(self, *, seed=None, options=None):
-        self.steps = 1 + (seed or 0) % 5
-        return super().reset(seed=seed, options=options)
-
-    def step(self, action):
-        if self.pause:
-            time.sleep(self.pause)
-        observation, _, ended, _, _ = super().step(action)
-        return observation, float(action[0]), ended, False, {"is_success": self.t > 3}
 
 
 class Rolling(gym.vector.VectorEnv):
@@ -74,26 +56,6 @@ class Rolling(gym.vector.VectorEnv):
             infos = {"final_info": infos, "_final_info": ended}
             self.t[ended] = 0
         return self.t[:, None].astype("f4"), 0.5 * ~rolling, ended, np.zeros_like(ended), infos
-
-
-def remembering(batched, **members):
-    """Its actions depend on the frame stack, the previous action, the seed and its own state."""
-
-    def chunk(observation, context):
-        calls = context["state"]["calls"] = context["state"].get("calls", 0) + 1
-        base = observation["cam"][0].mean() + observation["last"][0] / 2 + calls
-        return base + context["predict_seed"] % 7 + np.arange(3, dtype="f4")[:, None]
-
-    def chunks(self, batch, context):
-        rows = [{key: batch[key][i] for key in batch} for i in range(len(context))]
-        return np.stack([chunk(*pair) for pair in zip(rows, context, strict=True)])
-
-    members["spec"] = spec_of(
-        cam=adapt.Image(adapt.IMAGE_PRIMARY, stack=2), last=adapt.Previous("x/move")
-    )
-    if batched:
-        return model_with(predict_chunk_batch=chunks, **members)
-    return model_with(predict_chunk=lambda self, obs, context: chunk(obs, context), **members)
 
 
 def vector_of(make, count, mode="NextStep"):

@@ -9,7 +9,6 @@ import random
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -18,8 +17,7 @@ import numpy as np
 import pytest
 from crew import Seen, Stepper, StopAfter, Walk, Walks, alone, eventually, facts
 from hypothesis import given
-from rigs import RLMESH, Clock, idle
-from test_lanes import needs_modes
+from rigs import RLMESH, ROOT, Clock, idle, needs_modes
 
 import rlmesh
 from rlmesh._data.values import digest
@@ -27,7 +25,7 @@ from rlmesh._envs.builder import EnvBuilder
 from rlmesh.results import store
 
 SEEDS = range(10)
-SAVED = Path(__file__).parent / "saved"
+SAVED = ROOT / "tests" / "saved"
 
 
 @pytest.fixture

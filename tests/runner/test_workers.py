@@ -16,9 +16,7 @@ import numpy as np
 import pytest
 from crew import Seen, Stepper, Walk, Walks, alone, eventually, facts, is_running
 from hypothesis import given
-from rigs import Counter, outcomes
-from test_extensions import Studio
-from test_lanes import needs_modes
+from rigs import Counter, Studio, needs_modes, outcomes
 
 import rlmesh
 import rlmesh.adapters as adapt
