@@ -198,7 +198,7 @@ WALKS = Protocol(
 def test_a_third_party_adds_a_protocol_from_its_own_package(cli, tmp_path, monkeypatch):
     (info := tmp_path / "walks-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: walks\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text("[rlmesh.protocols]\nwalks = test_bench:WALKS\n")
+    (info / "entry_points.txt").write_text("[rlmesh.protocols]\nwalks = bench.test_bench:WALKS\n")
     monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}:{tmp_path}")
     flags = "bench", "--protocol", "walks", "--method", "m", "--policy", "crew:Stepper", "--task"
 
