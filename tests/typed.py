@@ -1,4 +1,4 @@
-"""A user's program, which .ci/install checks with `mypy --strict` against the installed wheel."""
+"""A user's program, which `mypy --strict` checks: against the source, and an installed wheel."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 import rlmesh
 import rlmesh.adapters as adapt
+from rlmesh.launchers import Launcher
 
 
 class Factory(rlmesh.EnvFactory):
@@ -46,6 +47,29 @@ async def evaluate() -> float | None:
     async with Policy.from_config(gain=2).session("127.0.0.1:5555", view="http") as session:
         first = await session.run_async(seeds=range(3), hooks=Log())
     second = await rlmesh.run_async(Policy, Factory, episodes=3, workers="auto", out="runs/a")
-    rlmesh.run(Policy, Factory, episods=3)  # type: ignore[call-arg]
     rlmesh.bench.evaluate(Policy, protocol="bigym2", task_name="a", method="b", workers=2)
     return rlmesh.compare(first, second).p_value or rlmesh.run_suite(Policy, Factory).success_rate
+
+
+def accepted(model: rlmesh.Model, server: rlmesh.EnvServer, launcher: Launcher) -> None:
+    rlmesh.run(model=model, env="CartPole-v1")
+    rlmesh.run(rlmesh.RANDOM_SAMPLE, gym.make("CartPole-v1"), seeds=[1, 2])
+    rlmesh.run(rlmesh.RemoteModel("ws://host:8000", token="t"), [server, "host:5555"])
+    rlmesh.run(model, lambda: gym.make("CartPole-v1"), workers=2, launcher=launcher)
+    rlmesh.run(model, Factory(), workers=2, launcher=rlmesh.Ray(address="auto"))
+    rlmesh.session(model, rlmesh.RemoteEnv("host:5555", token="t"), execution_horizon=4)
+    tasks = {"a": rlmesh.Task(env=Factory, params={"steps": 3}, episodes=3)}
+    rlmesh.run_suite(model, tasks, on_error="record")
+    rlmesh.run_suite(model, {"a": "CartPole-v1", "b": Factory})
+
+
+def rejected(model: rlmesh.Model) -> None:
+    """A strict check fails on any of these comments that has no error to ignore."""
+    rlmesh.run(model, 3.5)  # type: ignore[arg-type]
+    rlmesh.run("CartPole-v1", model)  # type: ignore[arg-type]
+    rlmesh.run(Policy, Factory, episods=3)  # type: ignore[call-arg]
+    rlmesh.run(Policy, Factory, on_error="ignore")  # type: ignore[arg-type]
+    model.session(Factory, workers=2)  # type: ignore[call-arg]
+    rlmesh.RemoteEnv("host:5555", tokn="t")  # type: ignore[call-arg]
+    rlmesh.Task(Factory, episods=3)  # type: ignore[call-arg]
+    rlmesh.Task(Factory, workers=3)  # type: ignore[call-arg]

@@ -154,7 +154,7 @@ class PlayOptions:
             raise ValueError(f'video must be "all", "failures" or None, got {self.video!r}')
 
     def use_default_seeds(self, wanted: bool) -> None:
-        """Has no effect if the user has given `seeds` or `base_seed`."""
+        """Derive seeds from base 0, or give none. Seeds that the user has chosen stay."""
         if self.seeds is None and self.base_seed is None:
             self.seeds_are_default = wanted
             self._first_seed = predict_seed(0, 0) if wanted else None
@@ -173,6 +173,7 @@ class PlayOptions:
         }
 
     def _seeds_in_short(self) -> str | None:
+        """The seeds as a run's identity has them."""
         if self._seeds is None:
             return None if self._first_seed is None else f"from base {as_seed(self.base_seed or 0)}"
         seeds, first = self._seeds, next(iter(self._seeds), None)
@@ -212,7 +213,7 @@ class PlayOptions:
 
 
 def seed_in_identity(seeds: str | None, index: int) -> int | None:
-    """That of one episode, from the short form in which a run's identity has them all."""
+    """The seed of one episode, from the short form in which a run's identity has them all."""
     if seeds is None:
         return None
     if seeds.startswith("from base "):
@@ -224,7 +225,7 @@ def seed_in_identity(seeds: str | None, index: int) -> int | None:
 
 
 def overridden_keywords(general: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """`own` over `general`, where the keywords that choose episodes bear on one another."""
+    """A task's `own` keywords over the suite's, where those that choose episodes interact."""
     merged, seeds = {**general, **own}, general.get("seeds")
     if "seeds" in own:
         merged["episodes"] = own.get("episodes")

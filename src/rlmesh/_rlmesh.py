@@ -1,4 +1,7 @@
-"""The exceptions that rlmesh raises beside Python's own."""
+"""The exceptions that rlmesh raises beside Python's own, and what composes their messages.
+
+Programs import the public ones from here as well as from `rlmesh`, so the name must stay.
+"""
 
 import contextlib
 import difflib
@@ -58,6 +61,7 @@ class TargetError(ValueError):
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
+    """The message for a name that is not among the `known`, with the nearest one or the choices."""
     close = difflib.get_close_matches(name, known := list(known), 1)
     hint = f"did you mean {close[0]!r}?" if close else f"the choices are {', '.join(known)}"
     return f"{name!r} is no {what}; {hint}"
@@ -65,7 +69,7 @@ def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
 
 @contextlib.contextmanager
 def needs_extra(extra: str, feature: str) -> Iterator[None]:
-    """Around the imports of an optional feature."""
+    """Wraps the imports of an optional feature, so that a missing one says what to install."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -85,7 +89,7 @@ def without_trace(error: BaseException) -> str:
 
 
 def warn_softly(message: str) -> None:
-    """For what merely watches a run, and so must not end it even where warnings are errors."""
+    """Warn without raising, even where warnings are errors, as watching a run must not end it."""
     try:
         warnings.warn(message, stacklevel=3)
     except Warning as raised:

@@ -23,7 +23,7 @@ DESCRIBE_SCHEMA_VERSION = 1
 
 
 def describe(
-    obj: Any, *, kind: str | None = None, generated_at: str | None = None
+    obj: object, *, kind: str | None = None, generated_at: str | None = None
 ) -> dict[str, Any]:
     """Describe a class, an instance, "module:attr", or a callable (which needs `kind`).
 
@@ -32,9 +32,9 @@ def describe(
     entrypoint = obj if isinstance(obj, str) else None
     obj = pkgutil.resolve_name(entrypoint) if entrypoint else obj
     kind = _kind_of(obj, kind)
-    function = getattr(obj, "make" if kind == "env" else "load", obj)
+    function: Any = getattr(obj, "make" if kind == "env" else "load", obj)
     params = spec if isinstance(spec := getattr(obj, "params", None), ParamSpec) else None
-    named = obj if hasattr(obj, "__qualname__") else type(obj)
+    named: Any = obj if hasattr(obj, "__qualname__") else type(obj)
     description: dict[str, Any] = {"schema_version": DESCRIBE_SCHEMA_VERSION, "kind": kind}
     if generated_at is not None:
         datetime.datetime.fromisoformat(generated_at.replace("Z", "+00:00"))
@@ -54,11 +54,12 @@ def describe(
     return json.loads(plain, parse_constant=lambda name: None)  # type: ignore[no-any-return]
 
 
-def describe_json(obj: Any, *, kind: str | None = None, generated_at: str | None = None) -> str:
+def describe_json(obj: object, *, kind: str | None = None, generated_at: str | None = None) -> str:
+    """`describe`, as JSON text."""
     return json.dumps(describe(obj, kind=kind, generated_at=generated_at))
 
 
-def _kind_of(obj: Any, declared: str | None) -> str:
+def _kind_of(obj: object, declared: str | None) -> str:
     if declared not in (None, "env", "model"):
         raise ValueError(f'kind must be "env" or "model", got {declared!r}')
     is_model = any(callable(getattr(obj, name, None)) for name in NAMES)
@@ -101,6 +102,7 @@ def _params(spec: ParamSpec | None, function: Callable[..., Any]) -> dict[str, A
 
 
 def variants_of(obj: Any) -> list[Variant]:
+    """A factory's variants, having checked that each has an id of its own."""
     by_id: dict[str, Variant] = {}
     for variant in obj.enumerate_variants():
         if not isinstance(variant, Variant):
@@ -147,7 +149,7 @@ def _env(obj: Any, make: Callable[..., Any], variants: dict[str, Any]) -> dict[s
     }
 
 
-def _model(obj: Any) -> dict[str, Any]:
+def _model(obj: object) -> dict[str, Any]:
     spec = getattr(obj, "spec", None)
     corners = [name for name in NAMES if overridden(obj, name)] or ["predict"]
     return {

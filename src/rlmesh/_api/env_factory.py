@@ -27,10 +27,10 @@ class EnvFactory(FactoryCore):
         vectorization_mode: str | None = None,
         options: ServeOptions | None = None,
         framework: str | None = None,
-        device: Any = None,
+        device: object = None,
         autoreset: str | None = None,
         workflow_edition: str | None = None,
-        **make_kwargs: Any,
+        **make_kwargs: object,
     ) -> None:
         """Serve until stopped, building envs for each client.
 

@@ -9,7 +9,7 @@ from rlmesh._api.keywords import RunKeywords, SessionKeywords, shows_keywords
 from rlmesh._api.run import run, run_async, session
 from rlmesh._api.session import Session
 from rlmesh._data.frameworks import Framework, to_numpy
-from rlmesh._data.values import map_leaves
+from rlmesh._data.values import Payload, map_leaves
 from rlmesh._models.core import ModelCore, inherited, methods_of
 from rlmesh._models.methods import choose
 from rlmesh._models.rows import split_rows, stack_rows
@@ -55,22 +55,22 @@ class Model(ModelCore, _Evaluable):
     """
 
     @inherited
-    def predict(self, observation: Any, *extras: Any, **named: Any) -> Any:
+    def predict(self, observation: Payload, *extras: Any, **named: Any) -> Any:
         """One action for one observation."""
         return _derive(self, "predict", observation, extras, named)
 
     @inherited
-    def predict_chunk(self, observation: Any, *extras: Any, **named: Any) -> Any:
+    def predict_chunk(self, observation: Payload, *extras: Any, **named: Any) -> Any:
         """The next K actions: a list, or leaves of shape [K, ...]."""
         return _derive(self, "predict_chunk", observation, extras, named)
 
     @inherited
-    def predict_batch(self, observation: Any, *extras: Any, **named: Any) -> Any:
+    def predict_batch(self, observation: Payload, *extras: Any, **named: Any) -> Any:
         """Leaves of shape [N, ...] in, and out."""
         return _derive(self, "predict_batch", observation, extras, named)
 
     @inherited
-    def predict_chunk_batch(self, observation: Any, *extras: Any, **named: Any) -> Any:
+    def predict_chunk_batch(self, observation: Payload, *extras: Any, **named: Any) -> Any:
         """Leaves of shape [N, ...] in, and [N, K, ...] out."""
         return _derive(self, "predict_chunk_batch", observation, extras, named)
 
@@ -90,8 +90,13 @@ class Model(ModelCore, _Evaluable):
         return describe(cls)
 
 
-def _derive(model: Model, name: str, observation: Any, extras: Any, named: dict[str, Any]) -> Any:
-    """For callers of these methods themselves. A run goes straight to the one that exists."""
+def _derive(
+    model: Model, name: str, observation: Payload, extras: Any, named: dict[str, Any]
+) -> Any:
+    """Answer a call of a predict method that the model lacks, through one that it has.
+
+    This is only for users who call these methods themselves. A run goes straight to the real one.
+    """
     methods, chunk, batch = methods_of(model), "chunk" in name, "batch" in name
     method = choose(methods, chunk=chunk, batch=batch)
     if method.name == name:

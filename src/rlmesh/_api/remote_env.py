@@ -9,6 +9,7 @@ from gymnasium.vector.utils import batch_space
 
 from rlmesh._data.arguments import as_seed
 from rlmesh._data.contract import EnvContract
+from rlmesh._data.values import Action
 from rlmesh._episode.ports import Episode
 from rlmesh._remote.client.handles import EnvHandle
 
@@ -34,7 +35,7 @@ class RemoteEnv(EnvHandle, gymnasium.Env[Any, Any]):  # type: ignore[misc]
         gymnasium.Env.reset(self, seed=seed and seed % 2**64)  # wrappers use np_random
         return await self._port.reset(Episode(seed), options)
 
-    async def _step(self, action: Any) -> Any:
+    async def _step(self, action: Action) -> Any:
         return await self._port.step(action)
 
 
@@ -65,5 +66,5 @@ class RemoteVectorEnv(EnvHandle, gymnasium.vector.VectorEnv[Any, Any, Any]):
     async def _reset(self, seed: Any, options: Any) -> Any:
         return await self._port.reset_batch(seed, options)
 
-    async def _step(self, action: Any) -> Any:
+    async def _step(self, action: Action) -> Any:
         return await self._port.step(action)

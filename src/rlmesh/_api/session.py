@@ -60,26 +60,26 @@ class Session:
 
     def reset(self, seed: int | None = None, trial_index: int | None = None) -> Start:
         """End the open episode and start another. Returns its observation and info."""
-        return self._driver.run(self._by_hand(_reset, self._resources, seed, trial_index))
+        return self._driver.run(self._manual_call(_reset, self._resources, seed, trial_index))
 
     async def reset_async(self, seed: int | None = None, trial_index: int | None = None) -> Start:
         return await self._driver.run_async(
-            self._by_hand(_reset, self._resources, seed, trial_index)
+            self._manual_call(_reset, self._resources, seed, trial_index)
         )
 
     def predict(self, observation: Observation) -> Action:
         """The next action, ready for the env. Call it once for each step."""
-        return self._driver.run(self._by_hand(_predict, observation))
+        return self._driver.run(self._manual_call(_predict, observation))
 
     async def predict_async(self, observation: Observation) -> Action:
-        return await self._driver.run_async(self._by_hand(_predict, observation))
+        return await self._driver.run_async(self._manual_call(_predict, observation))
 
     def step(self, action: Action) -> Step:
         """As Gymnasium's. After a cancelled call, `reset` must come first."""
-        return self._driver.run(self._by_hand(_step, action))
+        return self._driver.run(self._manual_call(_step, action))
 
     async def step_async(self, action: Action) -> Step:
-        return await self._driver.run_async(self._by_hand(_step, action))
+        return await self._driver.run_async(self._manual_call(_step, action))
 
     @property
     def done(self) -> bool:
@@ -136,12 +136,14 @@ class Session:
         return (await self._connected_async()).read(observation, item)
 
     def observation_roles(self) -> ObservationRoles:
+        """The roles that the env's tags give its observation."""
         return self._connected().observation_roles()
 
     async def observation_roles_async(self) -> ObservationRoles:
         return (await self._connected_async()).observation_roles()
 
     def frame_sources(self) -> FrameSources:
+        """Where pictures of the env can come from."""
         return self._connected().frame_sources()
 
     async def frame_sources_async(self) -> FrameSources:
@@ -157,6 +159,7 @@ class Session:
         return self
 
     def cancel_handle(self) -> CancelToken:
+        """The token that stops this session, from any thread."""
         return self._token
 
     def close(self) -> None:
@@ -211,7 +214,10 @@ class Session:
             self._bound = await self._binder.connect(self._env)
         return self._bound
 
-    async def _by_hand(self, call: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> T:
+    async def _manual_call(
+        self, call: Callable[..., Coroutine[Any, Any, T]], *arguments: object
+    ) -> T:
+        """Make one call of a loop that the user drives. If interrupted, it ends the episode."""
         bound = self._bound or await self._connect()
         try:
             result = await call(bound, *arguments)
@@ -232,6 +238,7 @@ class Session:
         return await Runner({None: options}, resources, self).run(lambda tasks: pool, run_result)
 
     async def _interrupt(self, *, blocking: bool) -> None:
+        """End the call that another task or thread has in progress, and wait for that."""
         idle = self._driver.when_idle(blocking=blocking)
         self._driver.stop(_closed_error)
         await idle

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +46,8 @@ class Task:
         return options
 
 
-Tasks = Mapping[str, Task | EnvLike] | SupportsMake
+Tasks = Mapping[str, Task | EnvLike] | SupportsMake | Callable[[], SupportsMake]
+"""Names with their envs, or an EnvFactory or its class."""
 
 
 def tasks_of(tasks: Tasks) -> dict[str, Task]:

@@ -63,6 +63,7 @@ def _refusal(model: ModelCore, why: object) -> ValueError:
 
 
 def copy_of(model: ModelCore) -> ModelCore:
+    """A copy that has its own state, but shares the weights. It raises if there can be none."""
     state = state_of(model)
     if state.policy is None and state.function is not None:
         raise _refusal(model, "it wraps a plain function")

@@ -1,6 +1,7 @@
-"""A model's own side: its attributes, its loading, and its closing.
+"""The base of every Model: its settings, its loading and its closing.
 
-Users subclass it and choose their own attribute names, so all our state is under one of them.
+Users subclass it and choose their own attribute names, so all our state is under one of them, and
+what would be private methods are functions here.
 """
 
 from __future__ import annotations
@@ -12,28 +13,23 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, ClassVar, TypeGuard, TypeVar
 
 from rlmesh._data.arguments import check_horizon, whole_number
 from rlmesh._data.contract import choose_edition
 from rlmesh._data.frameworks import Framework
-from rlmesh._identity.files import path_digest
-from rlmesh._identity.provenance import Facts, arguments_of, defaults_of, plain, source_digest
-from rlmesh._identity.reader import ContentReader, Parameters
-from rlmesh._identity.tree import text_digest
+from rlmesh._identity.provenance import arguments_of, defaults_of, plain
 from rlmesh._models.methods import NAMES, PredictMethod
-from rlmesh._origin import qualified_name
 from rlmesh._secrets import remember
 from rlmesh.adapters import ModelSpec
 from rlmesh.params import ParamSpec, validate
 
 M = TypeVar("M", bound="ModelCore")
-# These say how a model is run, and not what it is.
-_NOT_CONTENT = ("_rlmesh_state", "device", "stateless", "execution_horizon")
 
 
 class Marker(enum.Enum):
+    """The constants that stand in for a spec or for a model."""
+
     NO_ADAPTER = "NO_ADAPTER"
     RANDOM_SAMPLE = "RANDOM_SAMPLE"
 
@@ -53,19 +49,22 @@ Spec = ModelSpec | Marker | None
 """What a model's `spec` may be."""
 
 
-def inherited(method: Any) -> Any:
-    """Marks a method that does nothing unless a subclass overrides it."""
-    method.inherited = True
+def inherited(method: Callable[..., object]) -> Any:
+    """Marks a method that does nothing unless a subclass overrides it, with any signature."""
+    vars(method)["inherited"] = True
     return method
 
 
-def overridden(owner: Any, name: str) -> Any:
+def overridden(owner: object, name: str) -> Callable[..., Any] | None:
+    """The owner's method of that name, unless it has none or only the default that does nothing."""
     method = getattr(owner, name, None)
     return method if callable(method) and getattr(method, "inherited", False) is not True else None
 
 
 @dataclass(slots=True)
 class ModelState:
+    """All that rlmesh itself keeps on a Model."""
+
     policy: Any = None
     function: Callable[..., Any] | None = None
     on_episode_end: Callable[..., object] | None = None
@@ -85,6 +84,7 @@ class ModelState:
     close_announced: bool = False
 
     def announce_close(self) -> object:
+        """Call the `on_close` callback, and note that it has been called."""
         self.close_announced = True
         return self.on_close() if self.on_close else None
 
@@ -96,6 +96,8 @@ def state_of(model: ModelCore) -> ModelState:
 
 
 class ModelCore:
+    """A Model without the methods that run or serve it, which are in the layers above."""
+
     spec: Spec = None
     params: ClassVar[ParamSpec | None] = None
     workflow_edition: str | None = None
@@ -116,7 +118,7 @@ class ModelCore:
 
     _rlmesh_framework: ClassVar[str] = "numpy"
 
-    def __init_subclass__(cls, **keywords: Any) -> None:
+    def __init_subclass__(cls, **keywords: object) -> None:
         super().__init_subclass__(**keywords)
         if hasattr(cls, "reset"):
             raise TypeError(
@@ -128,7 +130,7 @@ class ModelCore:
 
     def __init__(
         self,
-        source: Any = None,
+        source: object = None,
         *,
         spec: Spec = None,
         on_episode_end: Callable[..., object] | None = None,
@@ -150,7 +152,7 @@ class ModelCore:
         load_once(self)
 
     @classmethod
-    def from_config(cls: type[M], **config: Any) -> M:
+    def from_config(cls: type[M], **config: object) -> M:
         """Build the model, passing `config` to `load` once it has been checked against `params`."""
         return _build(cls, validate(cls.params, cls.load, config))
 
@@ -193,6 +195,7 @@ def _owner_of(function: Callable[..., Any]) -> object | None:
 
 
 def _wrap(model: ModelCore, source: Any) -> None:
+    """Have the model predict through a function or a policy object, and take over its settings."""
     state = state_of(model)
     is_model = issubclass(source if isinstance(source, type) else type(source), ModelCore)
     if not is_model and any(overridden(source, name) for name in NAMES):
@@ -212,7 +215,7 @@ def _wrap(model: ModelCore, source: Any) -> None:
 
 @dataclass(frozen=True, slots=True)
 class ModelBuilder:
-    """A model that is yet to be built, here or in a worker."""
+    """A Model subclass with its keywords, which is yet to be built here or in a worker."""
 
     source: type
     build: Callable[[], ModelCore]
@@ -226,10 +229,12 @@ LocalModel = ModelCore | type[ModelCore] | ModelBuilder
 
 
 def is_local_model(model: object) -> TypeGuard[LocalModel]:
+    """Whether it is a Model, a Model subclass or a ModelBuilder."""
     return issubclass(model if isinstance(model, type) else type(model), ModelCore | ModelBuilder)
 
 
-def _source_of(model: Any) -> Any:
+def source_of(model: object) -> object:
+    """The user's own function, object or class behind a model."""
     if isinstance(model, ModelCore):
         state = state_of(model)
         policy = getattr(state.policy, "_rlmesh_wraps", state.policy)
@@ -237,62 +242,24 @@ def _source_of(model: Any) -> Any:
     return model.source if isinstance(model, ModelBuilder) else model
 
 
-def code_digest(model: Any) -> str | None:
-    """The same for a class, its blueprint and its instances."""
-    source = _source_of(model)
-    return source_digest([source, *filter(None, (overridden(source, name) for name in NAMES))])
-
-
-def _checkpoint_of(model: ModelCore) -> Any:
+def checkpoint_of(model: ModelCore) -> Any:
+    """The model's `checkpoint`, with the size and time of its file as they first were."""
     state = state_of(model)
-    labels = (getattr(owner, "checkpoint", None) for owner in (model, _source_of(model)))
+    labels = (getattr(owner, "checkpoint", None) for owner in (model, source_of(model)))
     label = next((one for one in labels if isinstance(one, str | int | os.PathLike)), None)
     return state.checkpoints.setdefault(label, plain(label))
 
 
-def identity_of(model: ModelCore) -> Facts:
-    state = state_of(model)
-    return {
-        "name": qualified_name(_source_of(model)),
-        "source_digest": code_digest(model),
-        "parameters": state.parameters,
-        "checkpoint": _checkpoint_of(model),
-        "chunk_start": int(model.chunk_start),
-        "ensemble_decay": plain(model.ensemble_decay),
-    }
-
-
-def content_reader(model: ModelCore) -> ContentReader:
-    state = state_of(model)
-    named = (*state.parameters.values(), _checkpoint_of(model))
-    for stamp in (one for one in named if isinstance(one, dict) and "modified_ns" in one):
-        if stamp["path"] not in state.files:
-            intact = plain(stamp["path"]) == stamp  # else it no longer holds what was loaded
-            digest = path_digest(stamp["path"]) if intact else text_digest(repr(stamp))
-            state.files[stamp["path"]] = digest
-
-    def roots() -> dict[str, Any]:
-        own = {name: x for name, x in vars(model).items() if name not in _NOT_CONTENT}
-        return {
-            "parameters": Parameters(state.given | {"checkpoint": model.checkpoint}),
-            "policy": getattr(state.policy, "_rlmesh_wraps", state.policy),
-            "predict": state.function,
-            "class": type(model),
-            "self": SimpleNamespace(**own),
-        }
-
-    return ContentReader(roots, files=state.files)
-
-
 def load_once(model: ModelCore) -> None:
+    """Call the model's `load`, and note the parameters, unless that has been done."""
     if not (state := state_of(model)).loaded:
         state.loaded = True
         config = validate(model.params, model.load, {}) if state.config is None else state.config
         state.given = defaults_of(model.load) | config
         remember(state.given)
-        state.parameters = plain(arguments_of(_source_of(model)) | state.given)
+        state.parameters = plain(arguments_of(source_of(model)) | state.given)
         model.load(**config)
-        _checkpoint_of(model)
+        checkpoint_of(model)
         check_attributes(model)
 
 
@@ -320,6 +287,7 @@ def check_attributes(model: ModelCore) -> None:
 
 
 def methods_of(model: ModelCore) -> dict[str, PredictMethod]:
+    """The predict methods that the model or its policy really has, by name."""
     state = state_of(model)
     policy = state.policy if state.function is None else None  # else only that method was given
     functions = {name: overridden(model, name) or overridden(policy, name) for name in NAMES}

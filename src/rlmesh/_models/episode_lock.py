@@ -25,6 +25,8 @@ def turn_taking_advice(name: str) -> str:
 
 @dataclass(slots=True)
 class _Claim:
+    """One episode's place in the queue for the lock."""
+
     episode: Episode
     caller: Caller | None
     """None on a server, where each request waits by itself."""
@@ -33,15 +35,20 @@ class _Claim:
 
 
 class EpisodeLock:
+    """Lets one episode at a time use a policy, across all the runs and sessions that share it.
+
+    It also tracks the episodes that overlap on a policy which has not yet been seen to keep state.
+    """
+
     def __init__(self, name: str) -> None:
         self.name = name
-        self._claims: deque[_Claim] = deque()  # the first holds the turn
-        self._lock = threading.RLock()
+        self._claims: deque[_Claim] = deque()  # the first holds the lock
+        self._mutex = threading.RLock()
         self._warned = False
         self.changes_itself = False
         """Whether a prediction has been seen to change the model."""
         self.overlapping: dict[Episode, Caller | None] = {}
-        """The open episodes that need no turn, since no prediction has changed it so far."""
+        """The open episodes that need no lock, since no prediction has changed it so far."""
         self._unwatched: tuple[Episode, Callable[[], bool]] | None = None
 
     def overlap(
@@ -51,12 +58,12 @@ class EpisodeLock:
         caller: Caller | None,
         start_watching: Callable[[], bool] | None,
     ) -> int | None:
-        """Open an episode without a turn. Returns how many others are open, or None if it cannot.
+        """Open an episode without the lock. Returns how many others are open, or None if it cannot.
 
         If it is the only one, its predictions may go unwatched. `start_watching` is then called
         when another opens, and says whether they have changed the model.
         """
-        with self._lock:
+        with self._mutex:
             if self._unwatched is not None:
                 (lone, has_changed), self._unwatched = self._unwatched, None
                 if has_changed():
@@ -75,8 +82,8 @@ class EpisodeLock:
             self._unwatched = None
 
     def changed_by(self, episode: Episode) -> None:
-        """That episode's state is now in the model. It gets the turn, and the others are spoilt."""
-        with self._lock:
+        """That episode's state is now in the model. It gets the lock, and the others restart."""
+        with self._mutex:
             self.changes_itself = True
             if episode in self.overlapping:
                 self._claims.append(_Claim(episode, self.overlapping[episode], Future()))
@@ -85,9 +92,9 @@ class EpisodeLock:
             self.overlapping.clear()
 
     async def acquire(self, episode: Episode, caller: Caller | None) -> Episode | None:
-        """Wait for the turn. Returns a finished episode that the caller must now end, if any."""
+        """Wait for the lock. Returns any finished episode that the caller must now end."""
         claim = _Claim(episode, caller, Future())
-        with self._lock:
+        with self._mutex:
             holder = self._claims[0] if self._claims else None
             if holder and holder.offered:
                 self._claims[0] = claim
@@ -113,12 +120,12 @@ class EpisodeLock:
         return bool(self._claims)
 
     def holds(self, episode: Episode) -> bool:
-        with self._lock:
+        with self._mutex:
             return bool(self._claims) and self._claims[0].episode is episode
 
     def offer(self, episode: Episode) -> None:
-        """It is done, but not ended. Whoever wants the turn may end it."""
-        with self._lock:
+        """The episode is done, but not ended. Whoever wants the lock may take it, and end it."""
+        with self._mutex:
             self._stop_overlapping(episode)
             if self.holds(episode):
                 self._claims[0].offered = True
@@ -127,7 +134,7 @@ class EpisodeLock:
                     self._claims[0].granted.finish(episode)
 
     def release(self, episode: Episode) -> None:
-        with self._lock:
+        with self._mutex:
             self._stop_overlapping(episode)
             held = self.holds(episode)
             self._claims = deque(claim for claim in self._claims if claim.episode is not episode)
@@ -136,3 +143,4 @@ class EpisodeLock:
 
 
 episode_lock_of = Attached(EpisodeLock)
+"""The lock that a policy object or a Model has for life."""

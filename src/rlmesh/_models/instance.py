@@ -71,7 +71,9 @@ def _end_hooks(model: ModelCore) -> list[EpisodeHook]:
     own = [state.on_episode_end, overridden(model, "on_episode_end")]
     policys = overridden(state.policy, "on_episode_end")
     hooks = [_taking_an_id(hook, ours=True) for hook in own if hook is not None]
-    return hooks + ([] if policys in (None, *own) else [_taking_an_id(policys, ours=False)])
+    if policys is not None and policys not in own:
+        hooks.append(_taking_an_id(policys, ours=False))
+    return hooks
 
 
 def _change_detector(model: ModelCore) -> ChangeDetector | None:

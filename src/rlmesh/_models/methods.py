@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from rlmesh._data.values import Payload
+
 NAMES = ("predict", "predict_batch", "predict_chunk", "predict_chunk_batch")
 Context = dict[str, Any]
 """What a predict method gets as `context`, for one episode."""
@@ -22,6 +24,8 @@ def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter] | Non
 
 @dataclass(frozen=True, slots=True)
 class PredictMethod:
+    """One of a model's predict methods, with how it wants the horizon and the context passed."""
+
     name: str
     function: Callable[..., Any]
     positional: tuple[str, ...]
@@ -30,6 +34,7 @@ class PredictMethod:
 
     @classmethod
     def of(cls, name: str, function: Callable[..., Any]) -> PredictMethod:
+        """Read a function's signature, once, and refuse one that could not be called."""
         # A torch module's own signature is (*args, **kwargs), which would ask for the context.
         parameters = parameters_of(getattr(function, "forward", function))
         if parameters is None:
@@ -64,9 +69,10 @@ class PredictMethod:
         return "batch" in self.name
 
     def takes(self, extra: str) -> bool:
+        """Whether it asks for "context", or for "execution_horizon"."""
         return extra in self.positional or extra in self.keywords
 
-    def call(self, payload: Any, horizon: int, context: Any) -> Any:
+    def call(self, payload: Payload, horizon: int, context: object) -> Any:
         extras = {"execution_horizon": horizon, "context": context}
         return self.function(
             payload,

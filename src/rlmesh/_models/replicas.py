@@ -14,16 +14,8 @@ from rlmesh._identity.tree import Content
 from rlmesh._models.adapting import BoundSpec
 from rlmesh._models.binding import ModelBinding
 from rlmesh._models.copies import copy_of
-from rlmesh._models.core import (
-    NO_ADAPTER,
-    LocalModel,
-    ModelCore,
-    content_reader,
-    identity_of,
-    load_once,
-    methods_of,
-    state_of,
-)
+from rlmesh._models.core import NO_ADAPTER, LocalModel, ModelCore, load_once, methods_of, state_of
+from rlmesh._models.identity import content_reader, identity_of
 from rlmesh._models.instance import ModelInstance, state_owner
 from rlmesh._models.methods import choose
 from rlmesh._origin import source_file

@@ -22,7 +22,7 @@ def stack_rows(rows: Sequence[Any]) -> Any:
     return list(rows)
 
 
-def join_batches(batches: Sequence[Any], tree: Any) -> Any:
+def join_batches(batches: Sequence[Any], tree: object) -> Any:
     """One batch from several. `tree`, a spec's input, tells a list of inputs from one of rows."""
     first = batches[0]
     if isinstance(first, Mapping):
@@ -32,7 +32,7 @@ def join_batches(batches: Sequence[Any], tree: Any) -> Any:
         return np.concatenate(batches)
     if isinstance(first, list) and not isinstance(tree, tuple):
         return [row for batch in batches for row in batch]
-    nodes = tree or [None] * len(first)
+    nodes = tree if isinstance(tree, Sequence) and tree else [None] * len(first)
     return type(first)(map(join_batches, zip(*batches, strict=True), nodes))
 
 

@@ -26,10 +26,10 @@ from rlmesh._episode.lane import Step
 from rlmesh._identity.provenance import Provenance, function_digest
 from rlmesh._options import PlayOptions
 from rlmesh._rlmesh import without_trace
-from rlmesh._runner.early_stop import EarlyStop
 from rlmesh._secrets import redact
-from rlmesh.results import EpisodeResult, RunResult, TelemetryRow
+from rlmesh.results import EpisodeResult, RunResult, TelemetryRow, intervals
 from rlmesh.results.advisories import Advisories
+from rlmesh.results.repeats import Repeats
 
 CUT_SHORT = "episodes were cut short from the viewer, and count as they ended"
 UNSEEDABLE = (
@@ -41,7 +41,46 @@ _LONGEST_ERROR = 2000
 _REWARD_TOLERANCE = 1e-3
 
 
-def _reported(account: Mapping[str, Any], *keys: str) -> float | None:
+class EarlyStop:
+    """Decides when the success rate is known well enough for `until_width`.
+
+    It takes episodes in order of index, whatever order they end in, since short ones end first.
+    Copies of earlier episodes never narrow the interval. So it also gives up after as many of them
+    in a row as the width could have needed in all, and the result says that it is still too wide.
+    """
+
+    def __init__(self, width: float) -> None:
+        self.stopped_at: int | None = None
+        """How many episodes it took."""
+        self._width, self._ahead, self._repeats = width, dict[int, EpisodeResult](), Repeats()
+        self._every, self._firsts = Counter[bool](), Counter[bool]()
+        self._taken = self._copies_in_a_row = 0
+
+    def add(self, episode: EpisodeResult) -> None:
+        if episode.error is None and episode.success is None:
+            raise ValueError(
+                f"until_width is about the success rate, but episode {episode.index} has no "
+                "success flag"
+            )
+        self._ahead[episode.index] = episode
+        while self.stopped_at is None and self._taken in self._ahead:
+            episode, self._taken = self._ahead.pop(self._taken), self._taken + 1
+            if episode.error is None and self._is_enough_with(episode):
+                self.stopped_at = self._taken
+
+    def _is_enough_with(self, episode: EpisodeResult) -> bool:
+        first, chance = self._repeats.add(episode), self._repeats.shows_chance
+        self._every[bool(episode.success)] += 1
+        self._firsts[bool(episode.success)] += first
+        self._copies_in_a_row = 0 if first or chance else self._copies_in_a_row + 1
+        tallies = [self._every] if chance else [self._every, self._firsts]
+        counts = {(tally[True], tally.total()) for tally in tallies}
+        low, high = intervals.hull(intervals.sequence(*count) for count in counts)
+        patience = intervals.episodes_for_width(self._width)
+        return high - low <= self._width or self._copies_in_a_row >= patience
+
+
+def _reported(account: Mapping[str, object], *keys: str) -> float | None:
     """The number under the first of the keys, which are Gymnasium's and then ManiSkill's."""
     for key in keys:
         with contextlib.suppress(KeyError, TypeError, ValueError):
@@ -49,7 +88,7 @@ def _reported(account: Mapping[str, Any], *keys: str) -> float | None:
     return None
 
 
-def _disagreement(account: Any, result: EpisodeResult) -> str | None:
+def _disagreement(account: object, result: EpisodeResult) -> str | None:
     """How the env's own account of an episode, its `info["episode"]`, differs from ours."""
     if not isinstance(account, Mapping):
         return None
@@ -214,7 +253,7 @@ class ResultBuilder:
 
     def add(self, episode: EpisodeResult) -> None:
         if self._stop is not None:
-            self._stop.feed(episode)
+            self._stop.add(episode)
         self._episodes.append(episode)
 
     def conclude(self) -> None:

@@ -18,9 +18,15 @@ from rlmesh._identity.tree import Content, ContentTracker, pruned
 from rlmesh._options import PlayOptions
 from rlmesh._rlmesh import ProtocolException, RetryableError
 from rlmesh._runner.bound_task import BoundTask
-from rlmesh._runner.replay import Finding, Replay, Trace
 from rlmesh._runner.result_builder import CUT_SHORT, Attempt
-from rlmesh._runner.sameness import comparable, content_differences, identity_differences
+from rlmesh._runner.resuming import (
+    Replay,
+    ReplayVerdict,
+    Trace,
+    comparable,
+    content_differences,
+    identity_differences,
+)
 from rlmesh._secrets import redact
 from rlmesh.results import EpisodeResult, RunResult
 from rlmesh.results.advisories import Advisories
@@ -33,6 +39,7 @@ _LABEL_IT = "Such a run resumes if it names its weights with checkpoint= from th
 
 
 def _as_saved(facts: Facts) -> Facts:
+    """The facts as they would read after being saved and loaded."""
     return redact(msgspec.json.decode(msgspec.json.encode(facts), type=dict[str, Any]))
 
 
@@ -71,6 +78,7 @@ class RunWriter:
             raise
 
     def _refuse(self, reasons: Iterable[str]) -> None:
+        """Raise if there is a reason not to resume, or with `force_resume`, note it for good."""
         if not (found := [one for one in reasons if not (self._forced and one in self.overruled)]):
             return
         if not self._options.force_resume:
@@ -88,7 +96,10 @@ class RunWriter:
     async def begin(
         self, provenance: Provenance, rule_declared: bool, bound: BoundTask, lanes: Sequence[Lane]
     ) -> None:
-        """Episode i can be played on `lanes[i mod N]`. Nothing is written until checks pass."""
+        """Check that a saved run is this one, and only then write the header.
+
+        Episode i can be played on `lanes[i % len(lanes)]`.
+        """
         journal, identity, self._bound = self._journal, _as_saved(provenance.identity), bound
         contents, saved = await self._read_contents(), journal.header
         if saved is not None:
@@ -125,7 +136,7 @@ class RunWriter:
     async def _check_same_run(
         self, saved: Header, identity: Facts, contents: dict[str, Content], lanes: Sequence[Lane]
     ) -> dict[str, Content]:
-        """Refuses to resume unless it is the same run. Gives the contents as known by then."""
+        """Refuse to resume another run. Returns the contents as they are known after the replay."""
 
         def differences_in_content(*, soft: bool) -> list[str]:
             pairs = ((side, saved.content[side], contents[side]) for side in sides)
@@ -143,14 +154,14 @@ class RunWriter:
         sides = [side for side in contents if comparable(saved.content.get(side), contents[side])]
         self._refuse(identity_differences(saved, identity, {x: contents[x] for x in sides}))
         # The episode comes first, as playing it shows which parts of the content are mere state.
-        finding = await self._replay(saved.first_action, lanes, once_is_enough=not gap_in_content())
+        verdict = await self._replay(saved.first_action, lanes, once_is_enough=not gap_in_content())
         contents = await self._read_contents()
-        if reasons := [*filter(None, [finding.difference]), *differences_in_content(soft=False)]:
+        if reasons := [*filter(None, [verdict.difference]), *differences_in_content(soft=False)]:
             # A file's size or digest may now help to say what has changed.
             self._refuse([*reasons[:2], *identity_differences(saved, identity, {}), *reasons[2:]])
-        if finding.doubt and (gap := gap_in_content()) and not self._forced:
+        if verdict.doubt and (gap := gap_in_content()) and not self._forced:
             labelled = identity["checkpoint"] or identity["model"].get("checkpoint")
-            why = f"{gap}, and {finding.doubt}"
+            why = f"{gap}, and {verdict.doubt}"
             if not (labelled or saved.version == 1):
                 self._refuse([f"nothing shows that the model is the same: {why}. {_LABEL_IT}"])
             else:
@@ -161,9 +172,9 @@ class RunWriter:
 
     async def _replay(
         self, kept: FirstAction | None, lanes: Sequence[Lane], *, once_is_enough: bool
-    ) -> Finding:
+    ) -> ReplayVerdict:
         if kept is None or (episode := self.saved.get(kept.episode)) is None:
-            return Finding(doubt="no episode was kept to be played again")
+            return ReplayVerdict(doubt="no episode was kept to be played again")
         options, lane = self._options, lanes[kept.episode % len(lanes)].unobserved_copy()
         rules = dataclasses.replace(
             options.rules(chunked=self._bound.model.chunked), max_seconds=math.inf
@@ -213,6 +224,7 @@ class RunWriter:
         return [(note.severity, str(note)) for note in self._advisories]
 
     def close(self, result: RunResult, stopped_at: int | None) -> None:
+        """Save what is known only at the end, and unlock the folder."""
         try:
             if self._begun and (header := self._journal.header):
                 played = any(row.op == "env.step" for row in result.telemetry)

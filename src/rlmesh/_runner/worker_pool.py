@@ -15,7 +15,8 @@ from rlmesh._envs.builder import EnvBuilder
 from rlmesh._envs.identity import builder_reader
 from rlmesh._identity.provenance import Provenance
 from rlmesh._identity.tree import Content
-from rlmesh._models.core import code_digest, is_local_model
+from rlmesh._models.core import is_local_model
+from rlmesh._models.identity import code_digest
 from rlmesh._options import RunOptions
 from rlmesh._remote.client.env_client import EnvClient
 from rlmesh._remote.client.env_ports import ServedEnvPort

@@ -63,13 +63,15 @@ def _attribute(module: ModuleType, name: str, word: str) -> Any:
     return found
 
 
-def kind_of(candidate: Any) -> str | None:
+def kind_of(candidate: object) -> str | None:
+    """Whether it is an "env" or a "model", or None if it does not look like either."""
     if is_env(candidate) or is_factory(candidate):
         return "env"
     return "model" if any(hasattr(candidate, name) for name in NAMES) else None
 
 
-def _is_usable_class(value: Any, module: ModuleType) -> bool:
+def _is_usable_class(value: object, module: ModuleType) -> bool:
+    """Whether it is a factory or a model that this module defines, and that can be built."""
     if not isinstance(value, type) or value.__module__ != module.__name__:
         return False
     if issubclass(value, FactoryCore):
@@ -139,6 +141,7 @@ def _import(name: str) -> ModuleType:
 
 
 def _registered(word: str) -> Callable[..., Any]:
+    """A function that makes the env of a Gymnasium id, once the id is known to exist."""
     module, _, name = word.rpartition(":")
     if module:
         _import(module)
@@ -153,7 +156,7 @@ def _registered(word: str) -> Callable[..., Any]:
     return partial(gymnasium.make, name)
 
 
-def as_env(found: Any, word: str, keywords: Mapping[str, Any]) -> Any:
+def as_env(found: Any, word: str, keywords: Mapping[str, object]) -> Any:
     """An env object, or a factory that takes `keywords`."""
     if is_env(found):
         if keywords:
@@ -174,8 +177,8 @@ def as_env(found: Any, word: str, keywords: Mapping[str, Any]) -> Any:
     return factory
 
 
-def named_env(env: Any, keywords: Mapping[str, Any]) -> Any:
-    """A Recipe for a name, a function or a factory. Anything else takes no keywords."""
+def named_env(env: object, keywords: Mapping[str, object]) -> Any:
+    """An EnvBuilder for a name, a function or a factory. Anything else is returned as it is."""
     remember(keywords)
     word = env if isinstance(env, str) else redact(repr(env))
     if is_address(env) or isinstance(env, list | tuple) or hasattr(env, "address"):

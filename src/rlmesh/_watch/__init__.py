@@ -1,1 +1,1 @@
-"""Ways of watching a run. All of them are RunHooks."""
+"""Ways of watching a run: hooks, the progress bar, videos and the live viewer."""

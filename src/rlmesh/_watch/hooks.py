@@ -1,18 +1,20 @@
-"""Watching a run as it goes."""
+"""Hooks, by which users and rlmesh itself watch a run as it goes."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Coroutine, Iterable
+from collections.abc import Callable, Collection, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rlmesh._data.contract import EnvContract
+from rlmesh._data.values import Action, Observation
 from rlmesh._episode.ports import EnvPort
 from rlmesh._rlmesh import RetryableError
 from rlmesh._runtime.driver import Driver
 from rlmesh._runtime.future import AwaitInTask
+from rlmesh.adapters import ReadItem
 from rlmesh.results import EpisodeResult, RunResult
 
 
@@ -39,13 +41,13 @@ class RunContext(Protocol):
     @property
     def num_envs(self) -> int: ...
 
-    def read(self, observation: Any, item: Any) -> Any: ...
+    def read(self, observation: Observation, item: ReadItem) -> Any: ...
 
     def frame_sources(self) -> FrameSources: ...
 
 
 class Render:
-    """Called, gives one lane's frame."""
+    """A function that gives one lane's frame. Our own coroutines await its `later` instead."""
 
     def __init__(self, env: EnvPort) -> None:
         self.later = env.render
@@ -61,9 +63,9 @@ class StepEvent:
     episode: int
     seed: int | None
     step: int
-    observation: Any
+    observation: Observation
     """As the env sent it, before the step."""
-    action: Any
+    action: Action
     """As the env received it."""
     reward: float
     terminated: bool
@@ -71,16 +73,19 @@ class StepEvent:
     info: dict[str, Any]
     predict_ms: float
     step_ms: float
-    read: Callable[[Any], Any] = field(repr=False, compare=False)
+    read: Callable[[ReadItem], Any] = field(repr=False, compare=False)
     """Reads a role, or an input leaf, from `observation`."""
     render: Callable[[], Any] | None = field(default=None, repr=False, compare=False)
     """During `on_step`, gives the frame of this episode's own env after the step, if it renders."""
 
 
 def native(coroutine: Callable[..., Coroutine[Any, Any, None]]) -> Any:
-    """For our own hooks, which wait as a lane does. Called directly, they block."""
+    """Marks an async method of our own hooks as one that the run's driver awaits directly.
 
-    def hook(*arguments: Any, **keywords: Any) -> None:
+    If a user calls the method, it blocks like any other.
+    """
+
+    def hook(*arguments: object, **keywords: object) -> None:
         Driver().run(coroutine(*arguments, **keywords))
 
     vars(hook)["native"] = coroutine
@@ -113,14 +118,15 @@ class RunHooks:
         """Called exactly once, with the finished episodes, however the run ended."""
 
     def _on_resume(self, saved: Iterable[EpisodeResult]) -> Any:
-        """These need not be played."""
+        """For our own hooks: these episodes were saved before, and will not be played."""
 
 
 _EVENTS = tuple(name for name in vars(RunHooks) if name.lstrip("_").startswith("on_"))
 
 
-def as_hooks(hooks: Any) -> tuple[Any, ...]:
+def as_hooks(hooks: RunHooks | Sequence[RunHooks] | None) -> tuple[RunHooks, ...]:
     """The `hooks=` argument as a tuple, having checked that each could hear something."""
+    listed: tuple[Any, ...]
     listed = () if hooks is None else tuple(hooks) if isinstance(hooks, list | tuple) else (hooks,)
     for hook in listed:
         if isinstance(hook, type) or not any(hasattr(hook, event) for event in _EVENTS):
@@ -129,13 +135,13 @@ def as_hooks(hooks: Any) -> tuple[Any, ...]:
 
 
 class _Native(functools.partial[Any]):
-    pass
+    """A method that was marked `native`, bound to its hook."""
 
 
 class HookCaller:
-    """For each event, the hook methods that do something."""
+    """Calls a task's hooks. For each event it keeps only the methods that were overridden."""
 
-    def __init__(self, hooks: Iterable[Any], driver: Driver) -> None:
+    def __init__(self, hooks: Iterable[RunHooks], driver: Driver) -> None:
         self._driver = driver
         self.failure: Exception | None = None
         """What a hook raised. It ends the run, whatever `on_error` says."""
@@ -154,12 +160,16 @@ class HookCaller:
                     )
         self.want_steps = bool(self.methods["on_step"])
         self.films = any(type(method) is _Native for method in self.methods["on_step"])
+        """Whether a video is being made, whose time must not count against an episode's."""
 
-    async def fire(self, event: str, *arguments: Any, **keywords: Any) -> None:
+    async def fire(self, event: str, *arguments: object, **keywords: object) -> None:
+        """Call every hook's method for that event, in order."""
         for method in self.methods[event]:
             await self.call(method, *arguments, **keywords)
 
-    async def call(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
+    async def call(
+        self, method: Callable[..., Any], *arguments: object, **keywords: object
+    ) -> None:
         try:
             result = method(*arguments, **keywords)
             if type(method) is _Native:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,7 @@ class View:
                 raise ValueError(f"a view's {name} must be {wanted}, got {getattr(self, name)!r}")
 
 
-def as_view(view: Any) -> View | None:
+def as_view(view: object) -> View | None:
     if view is None or isinstance(view, bool | View):
         return View() if view is True else view or None
     if isinstance(view, str) and (

@@ -83,6 +83,11 @@ class WorkerHandle(Protocol):
 class Launcher(Protocol):
     """Starts a run's workers. A subclass need only define `create_worker`."""
 
+    shares_files: bool = False
+    """Whether workers can import what this process can. If not, the user's files are sent."""
+    places_models: bool = False
+    """Whether each of the model's `replicas` gets a worker too. If not, the model stays here."""
+
     def create_worker(self, info: WorkerInfo) -> WorkerHandle:
         """Give the handle of a new worker. Do not block here: start it in the handle's `serve`."""
 
@@ -93,13 +98,3 @@ class Launcher(Protocol):
     def close(self) -> None:
         """Called by each run whose `open` has returned, once its workers have ended."""
         return None  # noqa: RET501
-
-    @property
-    def shares_files(self) -> bool:
-        """Whether workers can import what this process can. If not, the user's files are sent."""
-        return False
-
-    @property
-    def places_models(self) -> bool:
-        """Whether each of the model's `replicas` gets a worker too. If not, it stays here."""
-        return False

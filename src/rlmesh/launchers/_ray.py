@@ -76,7 +76,7 @@ class Ray(Launcher):
     """Likewise for each of the model's `replicas`. With None, the model stays in this process."""
 
     @property
-    def places_models(self) -> bool:
+    def places_models(self) -> bool:  # type: ignore[override]
         return self.model_resources is not None
 
     def open(self) -> None:
