@@ -6,14 +6,16 @@ QUICK := $(addprefix --ignore tests/,sims frameworks peers ray screens soak) --n
 LINKLESS := $(addprefix --ignore tests/,adapters bench identity results launchers/test_shipping.py runner/test_saving.py)
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix src/rlmesh/_core/*.,pyx pxd h))
 
-.PHONY: demo test test-sims test-frameworks test-peers test-ray test-screens test-versions test-oldest test-newest soak fuzz lint format proto bench
+.PHONY: demo test test-grpc test-sims test-frameworks test-peers test-ray test-screens test-versions test-oldest test-newest soak fuzz lint format proto bench
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/demo.py
 
-# Once over the same-host link, and once over gRPC alone.
 test: $(VENV)/.test
 	$(BIN)/pytest $(QUICK)
+
+# The same again, over gRPC in place of the same-host link.
+test-grpc: $(VENV)/.test
 	RLMESH_SAME_HOST=off $(BIN)/pytest $(QUICK) $(LINKLESS)
 
 # Real simulators: about 1 GB, and OSMesa (Debian's libosmesa6) or another MUJOCO_GL.
