@@ -8,7 +8,7 @@ import pytest
 from rigs import ROOT
 
 import rlmesh
-from rlmesh._cli.seeds import parse_seeds
+from rlmesh._cli.arguments import parse_seeds
 
 EXAMPLES = ROOT / "examples"
 FACTORY = """

@@ -1,22 +1,21 @@
-"""Which checks a target gets, and on which thread its env runs."""
+"""Decides which checks a target gets, and on which thread its env runs."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
-from rlmesh._check.adapter import check_env_tags, check_local_model, check_served_model
-from rlmesh._check.either_service import probe_handshake, request_ids
-from rlmesh._check.env_probes import probe_env
-from rlmesh._check.episodes import Caps, Episodes, Renew
+from rlmesh._check.env_adapter import check_env_tags, check_local_model, check_served_model
+from rlmesh._check.env_episodes import EpisodeChecks, EpisodeLimits, RemakeEnv
 from rlmesh._check.findings import Report
-from rlmesh._check.model_probes import probe_model
-from rlmesh._check.peer import Peer
-from rlmesh._check.served_env import ServedEnv
+from rlmesh._check.probe_any_server import check_request_ids, probe_handshake
+from rlmesh._check.probe_client import ProbeClient, ServedEnv
+from rlmesh._check.probe_env_server import probe_env
+from rlmesh._check.probe_model_server import probe_model
 from rlmesh._envs.autoreset import parse_mode
 from rlmesh._envs.builder import EnvBuilder
 from rlmesh._envs.env import Env
@@ -24,73 +23,82 @@ from rlmesh._remote.address import Address
 from rlmesh._remote.options import DEFAULT_CONNECT_TIMEOUT, ConnectOptions
 from rlmesh._remote.server.env_server import EnvServer
 from rlmesh._remote.wire.schema import EXACT_VALUES
-from rlmesh._targets.lookup import is_address
+from rlmesh._targets.envs import EnvLike
+from rlmesh.policies._registry import names_server
 
-_UNSAFE_CLOSE = "make close() safe to call"
+_CLOSE_ADVICE = "make close() safe to call"
 
 
 @dataclass(frozen=True, slots=True)
 class Checker:
+    """Runs every check that applies to an env or a server, and notes each in its report."""
+
     report: Report
-    caps: Caps
+    limits: EpisodeLimits
     timeout: float
+    """For each call to a server, in seconds."""
     model: str | None
-    model_keywords: dict[str, Any]
+    """The word or the address of a model whose adapter is to be checked as well."""
+    model_keywords: Mapping[str, object]
     autoreset: str | None
 
-    def check(self, target: Any) -> None:
-        """`target` is what `load_env` gives."""
+    def check(self, target: EnvLike) -> None:
+        """Check a server, given its address, or else an env or an EnvBuilder."""
         if isinstance(target, str):
-            with self._dial(target) as peer:
-                self._check_server(peer)
+            with self._connect(target) as client:
+                self._check_server(client)
         else:
             self._check_local(target)
 
-    def _dial(self, address: str, *, ours: bool = False) -> contextlib.closing[Peer]:
+    def _connect(self, address: str, *, ours: bool = False) -> contextlib.closing[ProbeClient]:
         options = ConnectOptions(
             connect_timeout_seconds=min(self.timeout, DEFAULT_CONNECT_TIMEOUT),
             request_timeout_seconds=self.timeout,
         )
         if ours:  # RLMESH_TLS_CA is meant for other servers
             options.tls_ca = None
-        return contextlib.closing(Peer(Address.parse(address), options))
+        return contextlib.closing(ProbeClient(Address.parse(address), options))
 
-    def _check_server(self, peer: Peer) -> None:
+    def _check_server(self, client: ProbeClient) -> None:
         report = self.report
-        if (hello := probe_handshake(peer, report)) is None:
+        if (handshake := probe_handshake(client, report)) is None:
             return
-        if peer.kind == "model":
-            probe_model(peer, report)
-            report.run("request ids", partial(request_ids, peer))
+        if client.kind == "model":
+            probe_model(client, report)
+            report.run("request ids", partial(check_request_ids, client))
             report.skip("it needs an env: run `rlmesh check ENV --model ADDRESS`", "adapter")
             return
-        probe_env(peer, hello, report, self.caps.count)
+        probe_env(client, handshake, report, self.limits.count)
         joined: list[ServedEnv] = []
 
         def join() -> str:
-            joined.append(env := ServedEnv(peer, peer.handshake([EXACT_VALUES]), exact=True))
+            joined.append(env := ServedEnv(client, client.handshake([EXACT_VALUES]), exact=True))
             if self.autoreset is not None:
                 env.contract = replace(env.contract, autoreset_mode=parse_mode(self.autoreset))
             return "none has been played yet"
 
-        def renew() -> ServedEnv:
-            peer.leave()  # a server with a factory makes an env for each stream
+        def remake() -> ServedEnv:
+            client.close_stream()  # a server with a factory makes an env for each stream
             return joined[0]
 
         if report.run("episodes", join, "they need a contract that can be read"):
-            self._check_env(joined[0], renew)
+            self._check_env(joined[0], remake)
 
-    def _check_env(self, env: Env | ServedEnv, renew: Renew) -> None:
-        (episodes := Episodes(env, renew, self.caps)).check(self.report)
+    def _check_env(self, env: Env | ServedEnv, remake: RemakeEnv) -> None:
+        """Run the checks that are the same for a local env and a served one."""
+        (episodes := EpisodeChecks(env, remake, self.limits)).check(self.report)
         check_env_tags(env.contract, self.report)
-        if self.model is not None and is_address(self.model):
-            with self._dial(self.model) as peer:
-                check_served_model(peer, env.contract, episodes.first_observation, self.report)
+        if self.model is not None and names_server(self.model):
+            with self._connect(self.model) as client:
+                check_served_model(client, env.contract, episodes.first_observation, self.report)
         elif self.model is not None:
             check_local_model(self.model, self.model_keywords, env.contract, self.report)
 
-    def _check_local(self, target: Any) -> None:
-        """Episodes are played directly, as a server would refuse the very values that are wrong."""
+    def _check_local(self, target: EnvLike) -> None:
+        """Build and check an env in this process, and then serve it for the probes.
+
+        Episodes are played directly, as a server would refuse the very values that are wrong.
+        """
         built: list[Env] = []
 
         def make() -> str:
@@ -104,16 +112,16 @@ class Checker:
             built.pop().destroy()
             return "the env closes"
 
-        def renew() -> Env:
+        def remake() -> Env:
             if isinstance(target, EnvBuilder):
-                self.report.run("cleanup", destroy, _UNSAFE_CLOSE)
+                self.report.run("cleanup", destroy, _CLOSE_ADVICE)
                 make()
             return built[0]
 
         if not self.report.run("make", make, "correct the env, or its --env-kwargs"):
             return
         try:
-            self._check_env(built[0], renew)
+            self._check_env(built[0], remake)
             if not built:
                 self.report.skip("the env could not be made again", "serve")
                 return
@@ -122,10 +130,10 @@ class Checker:
             self.report.run("serve", partial(self._serve_and_probe, built[0], framework), advice)
         finally:
             if built:
-                self.report.run("cleanup", destroy, _UNSAFE_CLOSE)
+                self.report.run("cleanup", destroy, _CLOSE_ADVICE)
 
     def _serve_and_probe(self, env: Env, framework: str | None) -> str:
-        """The env stays on this thread, which has its OpenGL context; the probes take another."""
+        """Serve the env on this thread, which has its OpenGL context, and probe it from another."""
         server = EnvServer(
             env.source,
             port=0,
@@ -139,9 +147,9 @@ class Checker:
 
         def probe() -> None:
             try:
-                with self._dial(server.address, ours=True) as peer:
-                    if (hello := probe_handshake(peer, self.report)) is not None:
-                        probe_env(peer, hello, self.report, self.caps.count)
+                with self._connect(server.address, ours=True) as client:
+                    if (handshake := probe_handshake(client, self.report)) is not None:
+                        probe_env(client, handshake, self.report, self.limits.count)
                 finished.set()
             finally:
                 server.shutdown()

@@ -1,4 +1,4 @@
-"""What checks find, and running one so that its failure hides no other."""
+"""The results of checks, and how one is run so that its failure hides no other."""
 
 from __future__ import annotations
 
@@ -11,30 +11,36 @@ Verdict = Literal["pass", "warn", "fail", "skip"]
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """The result of one check: what was seen and, if that is a fault, what to do about it."""
+
     verdict: Verdict
     detail: str
     advice: str = ""
     notes: tuple[str, ...] = ()
 
 
-class Fault(Exception):
-    """A broken rule, in words that need no traceback."""
+class CheckFailed(Exception):
+    """A rule is broken. The message says which, and needs no traceback."""
 
 
 def require(condition: object, otherwise: str) -> None:
+    """Fail the running check with the message `otherwise`, unless `condition` holds."""
     if not condition:
-        raise Fault(otherwise)
+        raise CheckFailed(otherwise)
 
 
 class Report:
+    """The findings of all checks, by name, in the order in which they first ran."""
+
     def __init__(self, explain: Callable[[BaseException], str]) -> None:
+        """`explain` turns an exception into a finding's text."""
         self.findings: dict[str, Finding] = {}
         self.explain = explain
 
     def run(self, name: str, check: Callable[[], Finding | str], advice: str = "") -> bool:
-        """Returns whether it did not fail. A check passes by returning what it saw, as text.
+        """Run a check and note its finding. Returns False if it failed.
 
-        `advice` is for when it raises.
+        A check may pass by returning what it saw, as text. If it raises, it fails with `advice`.
         """
         try:
             found = check()

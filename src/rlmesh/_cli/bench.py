@@ -1,16 +1,22 @@
-"""`rlmesh bench`."""
+"""`rlmesh bench` and `rlmesh bench verify`, which play a benchmark and check its record."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from rlmesh._cli.flags import playing_flags, run_keywords
-from rlmesh._cli.playing import prepare_to_play, require_finished, saving
-from rlmesh._cli.targets import json_object
+from rlmesh._cli.arguments import json_object
+from rlmesh._cli.playing import (
+    install_handlers,
+    playing_flags,
+    require_finished,
+    run_folder,
+    run_keywords,
+)
 from rlmesh._targets.lookup import member
 from rlmesh.results import RunResult
 from rlmesh.results.text import percent_range, printable
@@ -18,11 +24,13 @@ from rlmesh.results.text import percent_range, printable
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 
-def _callable(flag: str, kind: str, word: str) -> Any:
+def _import_callable(flag: str, kind: str, word: str) -> Callable[..., Any]:
+    """Import the function or class that a flag names as `module:name`."""
     place, _, name = word.rpartition(":")
     if not (place and name):
         raise click.UsageError(f"{flag} is module:{kind}, such as my_policy:make, not {word!r}")
-    if not callable(found := member(word)):
+    found: object = member(word)
+    if not callable(found):
         raise click.UsageError(f"{flag} needs a function or a class, but {word} is neither")
     return found
 
@@ -53,7 +61,7 @@ def bench(
     prepare_env: str | None,
     out: Path | None,
     run_dir: Path | None,
-    model_kwargs: dict[str, Any],
+    model_kwargs: dict[str, object],
     **flags: Any,
 ) -> None:
     """Play a benchmark's protocol on one task. Only a full, clean, official run gets a record.
@@ -76,12 +84,12 @@ def bench(
     protocol, task = get_protocol(flags.pop("protocol")), flags.pop("task")
     protocol.check_task(task)
     keywords = own | run_keywords(flags)
-    prepare_to_play()
+    install_handlers()
     if prepare_env is not None:
-        keywords["prepare_env"] = _callable("--prepare-env", "function", prepare_env)
-    factory = _callable("--policy", "factory", policy)
+        keywords["prepare_env"] = _import_callable("--prepare-env", "function", prepare_env)
+    factory = _import_callable("--policy", "factory", policy)
     made = getattr(factory, "from_config", factory)(**model_kwargs)
-    with saving((own["method"], task), run_dir, flag="--run-dir") as folder:
+    with run_folder((own["method"], task), run_dir, flag="--run-dir") as folder:
         summary = evaluate(made, protocol=protocol, task_name=task, out=folder, **keywords)
         if out is not None:
             save(summary, out)

@@ -1,19 +1,29 @@
-"""`rlmesh check`."""
+"""`rlmesh check` and `rlmesh describe`, which inspect an env, a model or a server."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import math
-from typing import Any
 
 import click
+import gymnasium
 
+from rlmesh._api.describe import DESCRIBE_SCHEMA_VERSION
+from rlmesh._api.describe import describe as describe_object
 from rlmesh._check.findings import Report, Verdict
-from rlmesh._cli.stdout import stdout_aside
-from rlmesh._cli.targets import json_object, load_env, parse_address
+from rlmesh._cli.arguments import json_object, load_env
+from rlmesh._cli.output import error_line, stdout_to_stderr
+from rlmesh._data.metadata import sanitize
 from rlmesh._envs.autoreset import KEYWORDS
-from rlmesh._targets.lookup import is_address
+from rlmesh._envs.env import is_env
+from rlmesh._envs.wrappers import core_of
+from rlmesh._remote.address import Address
+from rlmesh._remote.options import ConnectOptions
+from rlmesh._targets.lookup import find, is_address
+from rlmesh.policies._registry import names_server
+from rlmesh.policies.server import parse_address
 from rlmesh.results.text import printable
 
 _COLOURS: dict[Verdict, str | None] = {
@@ -22,27 +32,27 @@ _COLOURS: dict[Verdict, str | None] = {
     "fail": "red",
     "skip": None,
 }
-_LONGEST = 600  # a peer chooses the length of its messages
+_MAX_DETAIL = 600  # a server chooses the length of its messages
 
 
-def _seconds(context: click.Context, option: click.Parameter, seconds: float) -> float:
+def _positive_seconds(context: click.Context, option: click.Parameter, seconds: float) -> float:
     if not 0 < seconds < math.inf:
         raise click.BadParameter("it must be positive and finite")
     return seconds
 
 
-def _shown(text: str) -> str:
-    return printable(text if len(text) <= _LONGEST else f"{text[:_LONGEST]}...")
+def _abridged(text: str) -> str:
+    return printable(text if len(text) <= _MAX_DETAIL else f"{text[:_MAX_DETAIL]}...")
 
 
-def _show(report: Report) -> None:
+def _print_report(report: Report) -> None:
     width = min(max(map(len, report.findings), default=0), 24)
     for name, finding in report.findings.items():
         verdict = click.style(finding.verdict.upper(), fg=_COLOURS[finding.verdict])
         advice = f" -> {finding.advice}" if finding.advice else ""
-        click.echo(f"{verdict}  {_shown(name):{width}}  {_shown(finding.detail)}{advice}")
+        click.echo(f"{verdict}  {_abridged(name):{width}}  {_abridged(finding.detail)}{advice}")
         for note in finding.notes:
-            click.echo(f"{'':{width + 10}}{_shown(note)}")
+            click.echo(f"{'':{width + 10}}{_abridged(note)}")
     counts = (report.count(verdict) for verdict in _COLOURS)
     click.echo("{} passed, {} warned, {} failed, {} skipped".format(*counts))
 
@@ -64,14 +74,14 @@ def _show(report: Report) -> None:
     "--max-episode-seconds",
     "seconds",
     default=1.0,
-    callback=_seconds,
+    callback=_positive_seconds,
     show_default=True,
     help="Or after this long.",
 )
 @click.option(
     "--timeout",
     default=60.0,
-    callback=_seconds,
+    callback=_positive_seconds,
     show_default=True,
     metavar="SECONDS",
     help="For each call to a server.",
@@ -85,8 +95,8 @@ def _show(report: Report) -> None:
 def check(
     target: str,
     model: str | None,
-    env_kwargs: dict[str, Any],
-    model_kwargs: dict[str, Any],
+    env_kwargs: dict[str, object],
+    model_kwargs: dict[str, object],
     steps: int,
     seconds: float,
     timeout: float,
@@ -103,21 +113,81 @@ def check(
       rlmesh check 127.0.0.1:5555 --json
     """
     from rlmesh._check.checker import Checker
-    from rlmesh._check.episodes import Caps  # a local run never imports grpc
-    from rlmesh._cli import one_line  # which imports this module
+    from rlmesh._check.env_episodes import (
+        EpisodeLimits,  # these import grpc, which a local run must not
+    )
 
-    if model_kwargs and (model is None or is_address(model)):
-        raise click.UsageError("--model-kwargs needs a local --model")
-    if model is not None and is_address(model):
-        model = parse_address(model)
-    report = Report(one_line)
-    with stdout_aside():
-        checker = Checker(report, Caps(steps, seconds), timeout, model, model_kwargs, autoreset)
+    report = Report(error_line)
+    with stdout_to_stderr():
+        if model_kwargs and (model is None or names_server(model)):
+            raise click.UsageError("--model-kwargs needs a local --model")
+        if model is not None and names_server(model):
+            model = parse_address(model)
+        checker = Checker(
+            report, EpisodeLimits(steps, seconds), timeout, model, model_kwargs, autoreset
+        )
         checker.check(load_env(target, env_kwargs))
     failed = report.count("fail") > 0
     if as_json:
         checks = [{"name": name} | dataclasses.asdict(f) for name, f in report.findings.items()]
         click.echo(json.dumps({"target": target, "ok": not failed, "checks": checks}))
     else:
-        _show(report)
+        _print_report(report)
     raise click.exceptions.Exit(int(failed))
+
+
+def _describe_server(address: str) -> dict[str, object]:
+    """Describe a server from its handshake alone."""
+    from rlmesh._check.probe_any_server import require_compatible, server_description
+    from rlmesh._check.probe_client import (
+        ProbeClient,
+        contract_from_handshake,  # these import grpc
+    )
+
+    with contextlib.closing(ProbeClient(Address.parse(address), ConnectOptions())) as client:
+        require_compatible(handshake := client.handshake())
+    description = {"schema_version": DESCRIBE_SCHEMA_VERSION} | server_description(
+        client, handshake
+    )
+    if client.kind == "env":
+        contract = contract_from_handshake(handshake, client.options.max_message_bytes)
+        description["contract"] = contract.to_dict() | {"autoreset_mode": contract.autoreset_mode}
+    # Metadata may hold bytes or NaN, which JSON lacks.
+    plain = json.dumps(sanitize(description, ()), default=repr)
+    return dict(json.loads(plain, parse_constant=lambda name: None))
+
+
+def _describe_code(word: str) -> dict[str, object]:
+    """Describe the env or the model that a file, a module's member or a Gymnasium id names."""
+    found, kind = find(word, "env", "model")
+    # The keywords of gymnasium.make are not the env's own, so an id is described as an object.
+    if getattr(found, "func", None) is gymnasium.make:
+        found = found()
+    if is_env(found):
+        description, named = describe_object(lambda: found, kind=kind), type(core_of(found))
+        description["target"]["qualname"] = f"{named.__module__}:{named.__qualname__}"
+    else:
+        description = describe_object(found, kind=kind)
+    description["target"]["entrypoint"] = word
+    return description
+
+
+@click.command()
+@click.argument("target")
+def describe(target: str) -> None:
+    """Print an env, a model or a server as JSON.
+
+    TARGET is anything that `rlmesh serve` takes, or an address. One env is built and closed; a
+    Model subclass is not loaded. All other output goes to stderr.
+
+    \b
+      rlmesh describe env.py
+      rlmesh describe 127.0.0.1:5555
+    """
+    with stdout_to_stderr():
+        description = (
+            _describe_server(parse_address(target))
+            if is_address(target)
+            else _describe_code(target)
+        )
+    click.echo(json.dumps(description, indent=2))

@@ -1,4 +1,4 @@
-"""`rlmesh replay`."""
+"""`rlmesh replay`, which plays one saved episode again and compares the two."""
 
 from __future__ import annotations
 
@@ -8,25 +8,31 @@ import math
 import os
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
 from rlmesh._api.run import run as evaluate
-from rlmesh._cli.compare import SAVED
-from rlmesh._cli.playing import prepare_to_play
-from rlmesh._cli.recall import recall, with_secrets
-from rlmesh._cli.targets import json_object, load_env, load_model
+from rlmesh._api.suite import tasks_of
+from rlmesh._cli.arguments import RUN_FOLDER, json_object, load_env
+from rlmesh._cli.playing import install_handlers
+from rlmesh._cli.run import load_tasks
+from rlmesh._cli.saved_command import read_command, with_secrets
 from rlmesh._options import seed_in_identity
 from rlmesh._rlmesh import unknown_name
 from rlmesh._secrets import redact, remember
+from rlmesh._targets.envs import EnvLike
+from rlmesh._targets.lookup import named_env
 from rlmesh._watch.hooks import RunHooks, StepEvent
 from rlmesh._watch.view import as_view
+from rlmesh.policies._registry import load_model
 from rlmesh.results import EpisodeResult, RunResult, SuiteResult
 from rlmesh.results.differences import brief, differences
 from rlmesh.results.text import printable
 
+# The keywords of `run` that are taken from the saved run's identity.
 _SETTINGS = (
     "max_episode_steps",
     "stop_on_success",
@@ -35,10 +41,12 @@ _SETTINGS = (
     "instruction",
 )
 
-_ROUNDING = 1e-4  # a network rounds differently in a batch of another size
+_REWARD_TOLERANCE = 1e-4  # a network rounds differently in a batch of another size
 
 
-class _Pace(RunHooks):
+class _Throttle(RunHooks):
+    """Hooks that slow a run to so many steps a second, so that it can be watched."""
+
     def __init__(self, per_second: float) -> None:
         self._pause, self._due = 1 / per_second, 0.0
 
@@ -47,7 +55,7 @@ class _Pace(RunHooks):
         self._due = time.monotonic() + self._pause
 
 
-def _saved(folder: Path, task: str | None, index: int) -> tuple[RunResult, EpisodeResult]:
+def _load_episode(folder: Path, task: str | None, index: int) -> tuple[RunResult, EpisodeResult]:
     from rlmesh.results.store import load
 
     if isinstance(run := load(folder), SuiteResult):
@@ -59,22 +67,53 @@ def _saved(folder: Path, task: str | None, index: int) -> tuple[RunResult, Episo
     return run, episode
 
 
-def _env_of_task(word: str, task: str, keywords: dict[str, Any]) -> Any:
-    from rlmesh._api.suite import tasks_of
-    from rlmesh._cli.suite import load_tasks
-    from rlmesh._targets.lookup import named_env
+def _find_command(folder: Path, task: str | None) -> tuple[dict[str, Any], str | None]:
+    """Return the saved command and the task. One task's folder has those of the suite above it."""
+    from rlmesh.results.store import task_folders
+
+    parent = folder.absolute().parent
+    if (command := read_command(folder)) or not (command := read_command(parent)):
+        return command, task
+    folders = task_folders(parent).items() if "suite" in command else ()
+    task = next((name for name, (path, _) in folders if path.samefile(folder)), None)
+    return command if task else {}, task
+
+
+@contextlib.contextmanager
+def _as_saved(
+    command: dict[str, Any], side: str, word: str | None, keywords: dict[str, object]
+) -> Iterator[tuple[str, dict[str, object]]]:
+    """Yield the word and the keywords to load the "env" or the "model" with.
+
+    Unless the user has given a `word`, they are the saved ones, with their secrets put back, and
+    the working directory is meanwhile that of the saved command.
+    """
+    with contextlib.ExitStack() as stack:
+        if not word:
+            stack.callback(os.chdir, os.getcwd())
+            os.chdir(command["cwd"])
+            saved = command.get(f"{side}_kwargs", {})
+            remember(keywords := saved | with_secrets(saved, keywords, f"--{side}-kwargs"))
+        yield with_secrets(command.get(side), word, f"--{side}"), keywords
+
+
+def _env_of_task(word: str, task: str, keywords: dict[str, object]) -> EnvLike:
 
     if task not in (tasks := tasks_of(load_tasks(word)[0])):
         raise click.UsageError(f"{word} no longer has the task {task!r}")
-    return named_env(tasks[task].env, tasks[task].params | keywords)
+    env: EnvLike = named_env(tasks[task].env, tasks[task].params | keywords)
+    return env
 
 
-def _departures(was: EpisodeResult, now: EpisodeResult, *, judged: bool) -> list[str]:
+def _episode_changes(saved: EpisodeResult, replayed: EpisodeResult, *, judged: bool) -> list[str]:
+    """Describe how a replayed episode differs. `judged` says that both had one success rule."""
     names = "start_digest", "steps", "reward", "success" if judged else "success_any", "error"
     changed = []
-    for name, (old, new) in ((name, (getattr(was, name), getattr(now, name))) for name in names):
+    for name, (old, new) in (
+        (name, (getattr(saved, name), getattr(replayed, name))) for name in names
+    ):
         close = name == "reward" and (
-            math.isclose(old, new, rel_tol=_ROUNDING) or repr(old) == repr(new)
+            math.isclose(old, new, rel_tol=_REWARD_TOLERANCE) or repr(old) == repr(new)
         )
         same_kind = name == "error" and str(old).split(":")[0] == str(new).split(":")[0]
         if not (old == new or close or same_kind):
@@ -83,7 +122,7 @@ def _departures(was: EpisodeResult, now: EpisodeResult, *, judged: bool) -> list
 
 
 @click.command()
-@click.argument("folder", metavar="RUN", type=SAVED)
+@click.argument("folder", metavar="RUN", type=RUN_FOLDER)
 @click.option("--episode", required=True, type=click.IntRange(0), help="Its index.")
 @click.option("--task", help="Which task, if RUN is a suite.")
 @click.option(
@@ -103,7 +142,15 @@ def _departures(was: EpisodeResult, now: EpisodeResult, *, judged: bool) -> list
     "--env-kwargs", metavar="JSON", callback=json_object, help="Likewise, as for a render_mode."
 )
 def replay(
-    folder: Path, episode: int, task: str | None, view: str | None, speed: float, **given: Any
+    folder: Path,
+    episode: int,
+    task: str | None,
+    view: str | None,
+    speed: float,
+    model: str | None,
+    env: str | None,
+    model_kwargs: dict[str, object],
+    env_kwargs: dict[str, object],
 ) -> None:
     """Play one episode of a saved run again, and say whether it came out the same.
 
@@ -113,89 +160,83 @@ def replay(
     \b
       rlmesh replay runs/first --episode 17 --view http
     """
-    run, was = _saved(folder, task, episode)
-    words = recall(folder)
-    if not words and (words := recall(folder.absolute().parent)):  # one task's folder of a suite
-        from rlmesh.results.store import task_folders
-
-        places = task_folders(folder.absolute().parent).items() if "suite" in words else ()
-        task = next((name for name, (path, _) in places if path.samefile(folder)), None)
-        words = words if task else {}
-    if not (words or (given["model"] and given["env"])):
+    run, saved = _load_episode(folder, task, episode)
+    command, task = _find_command(folder, task)
+    if not (command or (model and env)):
         raise click.UsageError(
             f"{folder} was not saved here by `rlmesh run` or `rlmesh suite`, so say what to play "
             "with --model and --env"
         )
     shown = as_view(None if view == "off" else view or sys.stderr.isatty())
-    prepare_to_play()
-    loaded = {}
-    for side, load in (("env", load_env), ("model", load_model)):
-        with contextlib.ExitStack() as stack:
-            keywords = given[f"{side}_kwargs"]
-            if not given[side]:
-                stack.callback(os.chdir, os.getcwd())
-                os.chdir(words["cwd"])
-                saved, flag = words.get(f"{side}_kwargs", {}), f"--{side}-kwargs"
-                remember(keywords := saved | with_secrets(saved, keywords, flag))
-            if side == "env" and not given[side] and "suite" in words:
-                loaded[side] = _env_of_task(words["suite"], task or "", keywords)
-            else:
-                word = with_secrets(words.get(side), given[side], f"--{side}")
-                loaded[side] = load(word, keywords)
-    if not (given["model"] and given["env"]):
-        os.chdir(words["cwd"])
+    install_handlers()
+    with _as_saved(command, "env", env, env_kwargs) as (word, keywords):
+        if not env and "suite" in command:
+            target = _env_of_task(command["suite"], task or "", keywords)
+        else:
+            target = load_env(word, keywords)
+    with _as_saved(command, "model", model, model_kwargs) as (word, keywords):
+        policy = load_model(word, keywords)
+    if not (model and env):
+        os.chdir(command["cwd"])
     settings = {name: run.identity[name] for name in _SETTINGS}
-    if was.cut_short or (run.identity["max_episode_seconds"] and was.truncated):
-        settings["max_episode_steps"] = was.steps
+    if saved.cut_short or (run.identity["max_episode_seconds"] and saved.truncated):
+        settings["max_episode_steps"] = saved.steps
     if run.success_rule in ("final", "any"):
         settings["success"] = run.success_rule
     # An env that takes no seed may still draw from the global generators, which follow the run's.
-    seed = seed_in_identity(run.identity["seeds"], was.index) if was.seed is None else was.seed
-    lane = was.index % run.shares  # to reach its lane, an episode is played on each before it
-    again = evaluate(
-        loaded["model"],
-        loaded["env"],
+    seed = (
+        seed_in_identity(run.identity["seeds"], saved.index) if saved.seed is None else saved.seed
+    )
+    lane = saved.index % run.shares  # to reach its lane, an episode is played on each before it
+    rerun = evaluate(
+        policy,
+        target,
         seeds=[seed] * (lane + 1),
-        trial_index_base=(was.trial or lane) - lane,
+        trial_index_base=(saved.trial or lane) - lane,
         view=shown and dataclasses.replace(shown, wait=shown.backend == "http"),
-        hooks=_Pace(speed) if shown else None,
-        on_error="record" if was.error else "raise",
+        hooks=_Throttle(speed) if shown else None,
+        on_error="record" if saved.error else "raise",
         progress=False,
         fingerprint=True,
         **settings,
     )
-    _conclude(run, was, again)
+    _report_outcome(run, saved, rerun)
 
 
-def _conclude(run: RunResult, was: EpisodeResult, again: RunResult) -> None:
-    now = again.episodes[-1]
-    if now.cut_short:
+def _report_outcome(run: RunResult, saved: EpisodeResult, rerun: RunResult) -> None:
+    """Print whether the episode reproduced and what has changed since the run, and exit."""
+    replayed = rerun.episodes[-1]
+    if replayed.cut_short:
         raise click.ClickException("the episode was cut short, so there is no telling")
     judged = run.success_rule in ("final", "any") or all(
-        run.identity.get(name) == again.identity[name]
+        run.identity.get(name) == rerun.identity[name]
         for name in ("success_rule", "success_rule_digest")
     )
-    if changed := _departures(was, now, judged=judged):
+    if changed := _episode_changes(saved, replayed, judged=judged):
         click.echo(
-            printable(f"Episode {was.index} did not reproduce: {redact('; '.join(changed))}")
+            printable(f"Episode {saved.index} did not reproduce: {redact('; '.join(changed))}")
         )
     else:
         verdict = (
-            f"success {was.success}" if judged else "success not checked, as its rule is a function"
+            f"success {saved.success}"
+            if judged
+            else "success not checked, as its rule is a function"
         )
-        outcome = now.error or f"{now.steps} steps, reward {now.reward:.6g}, {verdict}"
-        click.echo(printable(f"Episode {was.index} reproduced: {outcome}"))
+        outcome = (
+            replayed.error or f"{replayed.steps} steps, reward {replayed.reward:.6g}, {verdict}"
+        )
+        click.echo(printable(f"Episode {saved.index} reproduced: {outcome}"))
     sides = ("model", "env", "adapter")
     before, after = (
         redact({side: one.identity.get(side) for side in sides} | {"fingerprint": one.fingerprint})
-        for one in (run, again)
+        for one in (run, rerun)
     )
     causes = [
         f"{name} was {brief(a)} and is now {brief(b)}"
         for name, a, b in differences(before, after, shared_only=True)
     ]
-    for cause in ["the run had no seeds"] * bool(
-        changed and run.identity["seeds"] is None
-    ) + causes:
+    if changed and run.identity["seeds"] is None:
+        causes.insert(0, "the run had no seeds")
+    for cause in causes:
         click.echo(printable(f"  {cause}"))
     raise click.exceptions.Exit(int(bool(changed)))

@@ -1,4 +1,4 @@
-"""`rlmesh serve`."""
+"""`rlmesh serve`, which hosts an env or a model."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 import click
 
-from rlmesh._cli.targets import as_model, json_object
+from rlmesh._cli.arguments import json_object
 from rlmesh._data.frameworks import FRAMEWORKS
 from rlmesh._envs.autoreset import KEYWORDS
 from rlmesh._envs.builder import EnvBuilder
@@ -20,11 +20,12 @@ from rlmesh._remote.options import DEFAULT_MESSAGE_BYTES, ServeOptions, ambient_
 from rlmesh._remote.server.env_server import EnvServer
 from rlmesh._remote.server.model_server import ModelServer
 from rlmesh._targets.lookup import as_env, find
+from rlmesh.policies._loader import as_model
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 _DEFAULT_PORT = 5555
-_SERVING = (
+_SERVING_OPTIONS = (
     "address",
     "num_envs",
     "vectorization_mode",
@@ -37,6 +38,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 def _option(*names: str, variable: str | None = None, **settings: Any) -> Callable[[F], F]:
+    """Declare an option that the environment variable RLMESH_`variable` may also set."""
     envvar = variable and f"RLMESH_{variable}"
     return click.option(*names, envvar=envvar, show_envvar=True, **settings)
 
@@ -103,7 +105,7 @@ def _option(*names: str, variable: str | None = None, **settings: Any) -> Callab
 def serve(
     target: str | None,
     env_target: str | None,
-    keywords: dict[str, Any],
+    keywords: dict[str, object],
     framework: str | None,
     device: str | None,
     num_envs: int,
@@ -126,9 +128,9 @@ def serve(
     word = target or env_target
     if word is None or (target and env_target):
         raise click.UsageError("name one TARGET to serve, such as env.py or CartPole-v1")
-    if misplaced := [name for name in _SERVING if name in keywords]:
+    if misplaced := [name for name in _SERVING_OPTIONS if name in keywords]:
         raise click.UsageError(f"{misplaced} are serving options, not keywords; use their flags")
-    address, options = _settings(**flags)
+    address, options = _address_and_options(**flags)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     found, kind = find(word, "env") if env_target else find(word, "env", "model")
     vectorized = num_envs > 1 or vectorization_mode is not None
@@ -137,7 +139,8 @@ def serve(
             raise click.UsageError(
                 f"{word} is a model; --framework, --device, --autoreset and lanes are for envs"
             )
-        model = as_model(found, word, keywords, lazily=replicas > 1)
+        # The server itself refuses a model that is not local, such as a RemoteModel.
+        model: Any = as_model(found, word, keywords, lazily=replicas > 1)
         ModelServer(model, address, options=options, replicas=replicas, protocol=protocol)._serve()
         return
     env = as_env(found, word, keywords)
@@ -155,9 +158,10 @@ def serve(
     server._serve()
 
 
-def _settings(
+def _address_and_options(
     address: str | None, host: str | None, port: int | None, token_file: Path | None, **flags: Any
 ) -> tuple[str, ServeOptions]:
+    """Work out where to listen and with which options, from the flags and the environment."""
     from rlmesh._remote.server.endpoint import check_address
 
     token = ambient_token()

@@ -1,9 +1,10 @@
-"""Reads a suite.toml. docs/suites.md describes it."""
+"""Reads a suite.toml, which docs/suites.md describes."""
 
 from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -11,16 +12,17 @@ import click
 import msgspec
 
 from rlmesh._api.suite import Task, tasks_of
-from rlmesh._cli.seeds import parse_seeds
-from rlmesh._cli.targets import load_env
+from rlmesh._cli.arguments import load_env, parse_seeds
 from rlmesh._rlmesh import unknown_name
 from rlmesh._targets.lookup import find
 
-S = TypeVar("S", bound="_Settings")
-_MOST_BYTES = 16 << 20
+S = TypeVar("S", bound="_TaskSettings")
+_MAX_BYTES = 16 << 20
 
 
-class _Settings(msgspec.Struct, kw_only=True):
+class _TaskSettings(msgspec.Struct, kw_only=True):
+    """The keys of one task's table. At the top of the file they apply to every task."""
+
     env: str | None = None
     params: dict[str, Any] = {}
     episodes: int | None = None
@@ -37,6 +39,7 @@ class _Settings(msgspec.Struct, kw_only=True):
     until_width: float | None = None
 
     def keywords(self) -> dict[str, Any]:
+        """Return the settings that were given, as keywords of `run`."""
         if isinstance(self.seeds, int):
             raise ValueError(
                 f'seeds = {self.seeds} could be a count or a seed; write "0..{self.seeds - 1}" or '
@@ -47,17 +50,20 @@ class _Settings(msgspec.Struct, kw_only=True):
         return {k: v for k, v in given.items() if k not in ("env", "params", "tasks")}
 
 
-class _File(_Settings, kw_only=True):
+class _SuiteSettings(_TaskSettings, kw_only=True):
+    """The keys at the top of the file."""
+
     workers: int | Literal["auto"] | None = None
     retries: int | None = None
     on_error: Literal["raise", "record"] | None = None
     tasks: dict[str, dict[str, Any]] = {}
 
 
-def _checked(table: dict[str, Any], kind: type[S]) -> S:
+def _checked(table: Mapping[str, object], kind: type[S]) -> S:
+    """Convert a table to `kind`, with a hint for a key that is unknown or in the wrong place."""
     for key in table:
         if key not in kind.__struct_fields__:
-            misplaced = key in _File.__struct_fields__
+            misplaced = key in _SuiteSettings.__struct_fields__
             raise ValueError(
                 f"{key!r} is for the whole suite, so it must come before the first [tasks...] line"
                 if misplaced
@@ -66,15 +72,15 @@ def _checked(table: dict[str, Any], kind: type[S]) -> S:
     return msgspec.convert(table, kind)
 
 
-def _beside(word: str, file: Path) -> str:
-    """A file that the suite names is found from the suite's own folder."""
+def _relative_to_suite(word: str, file: Path) -> str:
+    """If `word` names a Python file, take its path from the suite's own folder."""
     is_file = re.fullmatch(r"(.*\.py)(:.*)?", word := word.strip())
     return f"{file.parent / Path(is_file[1]).expanduser()}{is_file[2] or ''}" if is_file else word
 
 
-def _parse(file: Path) -> dict[str, Any]:
-    if file.stat().st_size > _MOST_BYTES:
-        raise ValueError(f"it is larger than {_MOST_BYTES >> 20} MiB")
+def _parse(file: Path) -> dict[str, object]:
+    if file.stat().st_size > _MAX_BYTES:
+        raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
     try:
         return msgspec.toml.decode(file.read_text("utf-8-sig"), type=dict[str, Any])
     except UnicodeDecodeError:
@@ -85,14 +91,14 @@ def _parse(file: Path) -> dict[str, Any]:
 
 
 def read_suite(file: Path) -> tuple[dict[str, Task], dict[str, Any]]:
-    """The tasks, and the keywords for them all."""
+    """Read a suite's tasks, and the keywords of `run` for them all."""
     where, tasks = "", dict[str, Task]()
     try:
-        top = _checked(_parse(file), _File)
+        top = _checked(_parse(file), _SuiteSettings)
         shared, planned = top.keywords(), {}
         for typed, table in top.tasks.items():
             where, name = f", task {typed!r}", unicodedata.normalize("NFC", typed).strip()
-            own = _checked(table, _Settings)
+            own = _checked(table, _TaskSettings)
             if not (word := own.env or top.env) or name in planned:
                 raise ValueError("there is another of that name" if word else "it has no `env`")
             planned[name] = word, top.params | own.params, own.keywords()
@@ -101,9 +107,9 @@ def read_suite(file: Path) -> tuple[dict[str, Task], dict[str, Any]]:
     except (OSError, ValueError, msgspec.ValidationError, RecursionError) as error:
         raise click.UsageError(f"{file}{where}: {getattr(error, 'strerror', error)}") from None
     for name, (word, params, keywords) in planned.items():
-        tasks[name] = Task(load_env(_beside(word, file), params), **keywords)
+        tasks[name] = Task(load_env(_relative_to_suite(word, file), params), **keywords)
     if not planned:
-        tasks = tasks_of(find(_beside(top.env or "", file), "env")[0])
+        tasks = tasks_of(find(_relative_to_suite(top.env or "", file), "env")[0])
         for task in tasks.values():
             task.params = top.params | task.params
     return tasks, shared

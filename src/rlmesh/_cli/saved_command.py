@@ -1,7 +1,7 @@
-"""The words that a saved run was made with, for `rlmesh replay` to use again.
+"""The command that a saved run was made with, for `rlmesh replay` to use again.
 
-They name code to run, so they count only in the very folder that this user wrote them to. Secrets
-are left out of them, and asked for when they are needed.
+It names code to run, so it counts only in the very folder that this user wrote it to. Secrets are
+left out of it, and asked for when they are needed.
 """
 
 from __future__ import annotations
@@ -25,39 +25,41 @@ from rlmesh.results.text import printable
 _FILE = "command.json"
 
 
-def _stamp(folder: Path) -> list[int]:
+def _folder_stamp(folder: Path) -> list[int]:
+    """Identify this very folder and this user, so that a copy of the folder does not match."""
     status = folder.stat()
     return [status.st_ino, os.getuid()]
 
 
-class Reminder(RunHooks):
-    """Writes them down once the run has been let into its folder, and counts what was there."""
+class CommandSaver(RunHooks):
+    """Hooks that save the command once the run has been let into its folder."""
 
-    kept = 0
-
-    def __init__(self, folder: Path, words: dict[str, Any]) -> None:
-        self._folder, self._words = folder.absolute(), redact(words) | {"cwd": os.getcwd()}
+    def __init__(self, folder: Path, command: dict[str, object]) -> None:
+        self._folder, self._command = folder.absolute(), redact(command) | {"cwd": os.getcwd()}
+        self.resumed = 0
+        """How many episodes were in the folder already."""
 
     def _on_resume(self, saved: Iterable[EpisodeResult]) -> None:
-        self.kept += sum(1 for _ in saved)
+        self.resumed += sum(1 for _ in saved)
 
     def on_run_start(self, context: RunContext) -> None:
         write_whole(
-            self._folder / _FILE, json.dumps(self._words | {"folder": _stamp(self._folder)})
+            self._folder / _FILE,
+            json.dumps(self._command | {"folder": _folder_stamp(self._folder)}),
         )
 
 
-def recall(folder: Path) -> dict[str, Any]:
-    """Empty if there are none, or if the folder is a copy."""
+def read_command(folder: Path) -> dict[str, Any]:
+    """Read a folder's saved command. It is empty if there is none, or if the folder is a copy."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        words = dict(json.loads((path := folder / _FILE).read_bytes()))
-        if words["folder"] == _stamp(folder) and path.stat().st_uid == os.getuid():
-            return words
+        command = dict(json.loads((path := folder / _FILE).read_bytes()))
+        if command["folder"] == _folder_stamp(folder) and path.stat().st_uid == os.getuid():
+            return command
     return {}
 
 
 def with_secrets(saved: Any, given: Any, flag: str, name: str = "") -> Any:
-    """What was `saved`, with each secret taken from what was `given` with `flag`, or asked for."""
+    """Return `saved` with each secret taken from what was `given` with `flag`, or asked for."""
     if REDACTED not in json.dumps(saved):
         return saved if given is None else given
     if isinstance(saved, dict) and isinstance(given := given or {}, dict):

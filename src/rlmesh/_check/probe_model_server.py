@@ -1,4 +1,4 @@
-"""The rules of a model session, and what a served model makes of an env."""
+"""Probes a model server's session, and what its model makes of an env."""
 
 from __future__ import annotations
 
@@ -8,31 +8,32 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from rlmesh._check.either_service import probe_stream
 from rlmesh._check.findings import Report, require
-from rlmesh._check.peer import Peer
+from rlmesh._check.probe_any_server import probe_stream
+from rlmesh._check.probe_client import ProbeClient
 from rlmesh._data.contract import EDITIONS, EnvContract
+from rlmesh._data.values import Observation
 from rlmesh._remote.wire.schema import EXACT_VALUES, MODEL_SESSION, capabilities_of, spaces_pb
 from rlmesh._remote.wire.space_codec import write_contract
 from rlmesh._remote.wire.value_codec import Codecs
 
 
 def _context() -> dict[str, str]:
-    """Under a name of its own, since some servers share their state among all streams."""
+    """Make a context with a new env id, since some servers share their state among all streams."""
     return {"env_id": f"check-{uuid.uuid4()}"}
 
 
-def probe_model(peer: Peer, report: Report, prefix: str = "") -> None:
-    """All that needs no env."""
-    probe_stream(peer, report, prefix)
+def probe_model(client: ProbeClient, report: Report, prefix: str = "") -> None:
+    """Run the probes of a model server that need no env."""
+    probe_stream(client, report, prefix)
     advice = "answer each with an error, and keep the stream open"
-    report.run(f"{prefix}bad request", partial(_bad_requests, peer), advice)
+    report.run(f"{prefix}bad request", partial(_bad_requests, client), advice)
     advice = "accept reset_adapter and release_adapter for any env_id"
-    report.run(f"{prefix}release", partial(_release_unknown, peer), advice)
+    report.run(f"{prefix}release", partial(_release_unknown, client), advice)
 
 
-def _bad_requests(peer: Peer) -> str:
-    stream = peer.join()
+def _bad_requests(client: ProbeClient) -> str:
+    stream = client.join()
     response = stream.post("predict", context=_context(), episode_info=[{"episode_id": "check"}])
     require(response.HasField("error"), "a prediction for an unresolved env was accepted")
     response = stream.post("resolve_adapter", context={"env_id": ""})
@@ -40,22 +41,25 @@ def _bad_requests(peer: Peer) -> str:
     return "an unresolved env and an empty env_id are refused"
 
 
-def _release_unknown(peer: Peer) -> str:
-    stream, context = peer.join(), _context()
+def _release_unknown(client: ProbeClient) -> str:
+    stream, context = client.join(), _context()
     stream.ask("reset_adapter", context=context, episode_ids=["check"])
     stream.ask("release_adapter", context=context)
     return "unknown episodes and envs are accepted"
 
 
-class ServedPairing:
-    def __init__(self, peer: Peer, hello: Any, contract: EnvContract) -> None:
-        self._peer, self._contract, self._context = peer, contract, _context()
-        self._extensions = capabilities_of(hello.base) & {EXACT_VALUES, MODEL_SESSION}
+class ServedAdapter:
+    """The adapter that a model server resolves for one env, and the probes that need it."""
+
+    def __init__(self, client: ProbeClient, handshake: Any, contract: EnvContract) -> None:
+        self._client, self._contract, self._context = client, contract, _context()
+        self._extensions = capabilities_of(handshake.base) & {EXACT_VALUES, MODEL_SESSION}
         self._exact = EXACT_VALUES in self._extensions
 
     @contextlib.contextmanager
     def _resolved(self) -> Iterator[tuple[Any, Any]]:
-        stream, spec = self._peer.join(), write_contract(self._contract, exact=self._exact).spec
+        """Resolve the adapter, yield the reply and the env's spec, and release it."""
+        stream, spec = self._client.join(), write_contract(self._contract, exact=self._exact).spec
         reply = stream.ask(
             "resolve_adapter",
             context=self._context,
@@ -70,16 +74,17 @@ class ServedPairing:
                 stream.post("release_adapter", context=self._context)
 
     def adapter(self) -> tuple[str | None, list[tuple[str, str]]]:
-        """Its description, or None if the server does not tell, and its advisories."""
+        """Return its description, or None if the server does not tell, and its advisories."""
         with self._resolved() as (reply, _):
             notes = [(note.severity, note.message) for note in reply.advisories]
             return reply.description if MODEL_SESSION in reply.extensions else None, notes
 
-    def predict(self, observation: Any) -> str:
+    def predict(self, observation: Observation) -> str:
+        """Probe that one observation gets one action, in the env's action space."""
         with self._resolved() as (_, spec):
             codecs = Codecs(self._contract, spec)
             data = bytes(codecs.observations[1].encode(observation, self._exact))
-            reply = self._peer.join().ask(
+            reply = self._client.join().ask(
                 "predict",
                 context=self._context,
                 observation=spaces_pb.SpaceValue.FromString(data),

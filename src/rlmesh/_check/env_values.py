@@ -1,20 +1,24 @@
-"""Observations and rewards against what the env declares."""
+"""The values of an env under check: the actions it is sent, and the checks of what it returns."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.vector.utils import batch_space
+from numpy.typing import ArrayLike, NDArray
 
 from rlmesh import spaces
-from rlmesh._check.findings import Finding
-from rlmesh._data.values import Path, children, path_name, shape_error
+from rlmesh._check.findings import Finding, Verdict, require
+from rlmesh._data.contract import EnvContract
+from rlmesh._data.values import Action, Observation, Path, children, digest, path_name, shape_error
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
-_MOST_SHOWN = 3
+_MAX_SHOWN = 3
 # For each check: what a pass means, and the advice otherwise.
-CHECKS = {
+VALUE_CHECKS = {
     "shapes": ("every value has the form of its space", "make the space and the values agree"),
     "dtypes": (
         "every value has the dtype of its space",
@@ -26,30 +30,47 @@ CHECKS = {
     ),
     "nan": ("no NaN, and every reward is finite", "find where the env diverges"),
 }
+_BLANK_ADVICE = (
+    "check the camera and the OpenGL backend (MUJOCO_GL), and make and step the env on one thread"
+)
+_FROZEN_ADVICE = "render anew on every step, unless it is meant to be a still"
 
 
-class Values:
-    """Keeps each leaf's first fault of each kind, and whether that is fatal."""
+def random_actions(contract: EnvContract, rows: int) -> Iterator[Action]:
+    """Yield the same random actions every time, so episodes differ only by what the env did."""
+    require(contract.action_space is not None, "the env has no action_space")
+    space = copy.deepcopy(contract.action_space)
+    space = space if rows == 1 else batch_space(space, rows)
+    space.seed(20260601)  # far from the episodes' seeds, or the env would draw the same numbers
+    while True:
+        yield space.sample()
 
-    def __init__(self, space: Any) -> None:
+
+class ValueChecks:
+    """Checks observations against their space, and that rewards are finite numbers.
+
+    It keeps each leaf's first fault of each kind, and whether that is fatal.
+    """
+
+    def __init__(self, space: spaces.Space[Any] | None) -> None:
         self._space = space
-        self._faults: dict[str, dict[tuple[str, bool], str]] = {check: {} for check in CHECKS}
+        self._faults: dict[str, dict[tuple[str, bool], str]] = {check: {} for check in VALUE_CHECKS}
 
     def _note(self, check: str, name: str, detail: str, *, fatal: bool = True) -> None:
         self._faults[check].setdefault((name, fatal), f"{name} {detail}")
 
-    def see_reward(self, reward: Any) -> None:
+    def add_reward(self, reward: object) -> None:
         array = np.asarray(reward)
         if array.size != 1 or array.dtype.kind not in "biuf":
             self._note("shapes", "the reward", f"is {repr(reward)[:40]}, not a number")
         elif not np.isfinite(array).all():
             self._note("nan", "the reward", f"is {array.item()}")
 
-    def see(self, observation: Any) -> None:
+    def add(self, observation: Observation) -> None:
         if self._space is not None:
             self._walk(self._space, observation, ())
 
-    def _walk(self, space: Any, value: Any, path: Path) -> None:
+    def _walk(self, space: spaces.Space[Any], value: object, path: Path) -> None:
         name = path_name("observation", path)
         if (inner := children(space)) is None:
             self._leaf(name, space, value)
@@ -65,7 +86,7 @@ class Values:
             if key in parts:
                 self._walk(child, parts[key], (*path, key))
 
-    def _leaf(self, name: str, space: Any, value: Any) -> None:
+    def _leaf(self, name: str, space: spaces.Space[Any], value: object) -> None:
         if isinstance(space, _ARRAYS):
             self._array(name, space, value)
         elif isinstance(space, spaces.Text) and not isinstance(value, str):
@@ -73,7 +94,7 @@ class Values:
         elif not isinstance(space, spaces.Opaque) and not space.contains(value):
             self._note("bounds", name, f"is outside its space: {repr(value)[:60]}", fatal=False)
 
-    def _array(self, name: str, space: Any, value: Any) -> None:
+    def _array(self, name: str, space: Any, value: object) -> None:
         try:
             array = np.asarray(value)
         except (TypeError, ValueError):
@@ -93,7 +114,7 @@ class Values:
         if array.shape != space.shape:
             self._note("shapes", name, str(shape_error("", array.shape, space.shape)).strip())
             return
-        low, high, array = (x.ravel() for x in np.broadcast_arrays(*_ends(space), array))
+        low, high, array = (x.ravel() for x in np.broadcast_arrays(*_bounds(space), array))
         if space.dtype.kind == "f":  # 0.7 is not above a float32 bound of 0.7
             array = array.astype(space.dtype)
         if (outside := (array < low) | (array > high)).any():
@@ -102,22 +123,67 @@ class Values:
             self._note("bounds", name, detail, fatal=not is_box)
 
     def finding(self, check: str) -> Finding:
-        faults, (fine, advice) = self._faults[check], CHECKS[check]
+        """Report on one of VALUE_CHECKS, over all the values so far."""
+        faults, (fine, advice) = self._faults[check], VALUE_CHECKS[check]
         if self._space is None and not faults:
             return Finding("skip", "the env has no observation_space")
         if not faults:
             return Finding("pass", fine)
         worst_first = sorted(faults, key=lambda key: not key[1])
-        shown = [faults[key] for key in worst_first[:_MOST_SHOWN]]
+        shown = [faults[key] for key in worst_first[:_MAX_SHOWN]]
         if len(faults) > len(shown):
             shown.append(f"and {len(faults) - len(shown)} more")
         return Finding("fail" if worst_first[0][1] else "warn", "; ".join(shown), advice)
 
 
-def _ends(space: Any) -> tuple[Any, Any]:
+def _bounds(space: Any) -> tuple[ArrayLike, ArrayLike]:
     if isinstance(space, spaces.Box):
         return space.low, space.high
     if isinstance(space, spaces.MultiBinary):
         return 0, 1
     count = space.n if isinstance(space, spaces.Discrete) else space.nvec
     return space.start, space.start + (count - 1)
+
+
+def _is_blank(frame: NDArray[Any]) -> bool:
+    """Whether a frame is all of one colour, whichever end its channels are at."""
+    layouts = [frame.reshape(-1, 1)]
+    if frame.ndim >= 3:
+        layouts += [frame.reshape(-1, frame.shape[-1]), frame.reshape(len(frame), -1).T]
+    return any(pixels.shape[1] <= 4 and (pixels == pixels[:1]).all() for pixels in layouts)
+
+
+class FrameChecks:
+    """Checks that the frames of one camera, or of render(), are neither blank nor frozen."""
+
+    def __init__(self, *, surely_a_camera: bool) -> None:
+        """A fault is only a warning if the array might be something other than a picture."""
+        self._worst: Verdict = "fail" if surely_a_camera else "warn"
+        self._frames = self._blanks = 0
+        self._by_episode: dict[int, set[str]] = {}
+
+    def add(self, episode: int, frame: ArrayLike) -> None:
+        frame = np.asarray(frame)
+        self._frames += 1
+        self._blanks += not frame.size or _is_blank(frame)
+        self._by_episode.setdefault(episode, set()).add(digest(frame))
+
+    def finding(self, *, scene_moved: bool) -> Finding:
+        """Report on all frames. `scene_moved` says that the observation changed in an episode."""
+        count, episodes = self._frames, self._by_episode.values()
+        if not count:
+            return Finding("skip", "no frame was seen")
+        if self._blanks == count:
+            return Finding(
+                self._worst, f"blank: each of {count} frames is of one colour", _BLANK_ADVICE
+            )
+        if 2 * self._blanks > count:
+            return Finding("warn", f"blank in {self._blanks} of {count} frames", _BLANK_ADVICE)
+        if any(len(frames) > 1 for frames in episodes):
+            return Finding("pass", f"neither blank nor frozen in {count} frames")
+        if count == len(episodes):
+            return Finding("pass", "not blank")
+        if scene_moved and len(set[str]().union(*episodes)) == 1:
+            detail = f"frozen: all {count} frames are the same, while the observation changes"
+            return Finding(self._worst, detail, _FROZEN_ADVICE)
+        return Finding("warn", "frozen: it never changes within an episode", _FROZEN_ADVICE)
