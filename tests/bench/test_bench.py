@@ -215,6 +215,22 @@ def test_a_third_party_adds_a_protocol_from_its_own_package(cli, tmp_path, monke
         WALKS.episodes = 1
 
 
+def test_a_new_module_is_a_benchmark_and_finding_it_imports_no_simulator(python, write, tmp_path):
+    (tmp_path / "more").mkdir()
+    write(
+        "from rlmesh.bench import BIGYM2, Protocol\nTOY = Protocol('toy', 1, 5, 0)", "more/toy.py"
+    )
+    write("raise ImportError('a private module is not searched')", "more/_private.py")
+
+    python(f"""
+        import sys, rlmesh.bench as bench
+        bench.__path__.append({str(tmp_path / "more")!r})
+        assert {{"bigym2", "metaworld-mt10", "toy"}} <= set(bench.protocol_names())
+        assert bench.get_protocol("Toy").episodes == 5
+        assert not {{"bigym", "metaworld", "mujoco", "torch"}} & sys.modules.keys()
+    """)
+
+
 def test_the_command_writes_a_record_that_verify_accepts_until_it_is_edited(cli, tmp_path):
     cli(*FLAGS, "--policy", "bench.test_bench:make_policy", "--out", "record.json")
 

@@ -1,9 +1,14 @@
-"""Benchmark protocols: a full, clean, official run gets a leaderboard record, and no other does."""
+"""Benchmark protocols: a full, clean, official run gets a leaderboard record, and no other does.
+
+A benchmark is one module. To ship another, add a public module to this package with its `Protocol`
+in a variable; it is then found by its name, and nothing else needs an edit. The module must import
+its simulator only when it builds an env, since all of them are imported to look up a name. Other
+packages declare their protocols in the entry-point group `rlmesh.protocols`.
+"""
 
 from rlmesh.bench._evaluate import evaluate, evaluate_async
-from rlmesh.bench._protocol import Protocol
+from rlmesh.bench._protocol import Protocol, get_protocol, protocol_names
 from rlmesh.bench._record import save, verify
-from rlmesh.bench._registry import get_protocol, protocol_names
 from rlmesh.bench.bigym2 import BIGYM2
 from rlmesh.bench.metaworld import METAWORLD_MT10
 

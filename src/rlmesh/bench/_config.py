@@ -1,4 +1,4 @@
-"""An env's config as plain data, and where it departs from the official one."""
+"""Reads an env's config as plain data, and finds where it departs from the official one."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from rlmesh.results.differences import brief, differences
 
 
 def as_data(value: Any, depth: int = 0) -> Any:
-    """A dataclass or a like object becomes a dict of its fields."""
+    """Turn a value into JSON data. A dataclass or a like object becomes a dict of its fields."""
     if depth > MAX_NESTING:
         raise ValueError(f"a config may nest {MAX_NESTING} deep, and may not hold itself")
     if isinstance(value, functools.partial) or getattr(value, "__name__", "") == "<lambda>":
@@ -47,41 +47,43 @@ def as_data(value: Any, depth: int = 0) -> Any:
     if isinstance(value, list | tuple | set | frozenset):
         items = [as_data(item, depth + 1) for item in value]
         return items if isinstance(value, list | tuple) else sorted(items, key=repr)
-    spelt = isinstance(value, bytes) or (isinstance(value, float) and not math.isfinite(value))
-    return repr(value) if spelt else sanitize(value, ())
+    needs_repr = isinstance(value, bytes) or (isinstance(value, float) and not math.isfinite(value))
+    return repr(value) if needs_repr else sanitize(value, ())
 
 
-def layers_over(env: Any, name: str) -> list[Any]:
-    """The env and those inside it, down to the first that has the attribute as its own."""
+def wrapper_chain(env: Any, name: str) -> list[object]:
+    """List the env and those inside it, down to the first that has the attribute as its own."""
     layers = [env]
     while inspect.getattr_static(env, name, None) is None and hasattr(env, "env"):
         layers.append(env := env.env)
     return layers
 
 
-def shown_by(env: Any, name: str) -> dict[str, Any] | None:
-    """An attribute or a method of the env, or of one inside it, if that gives fields."""
-    found = getattr(layers_over(env, name)[-1], name, None) or getattr(env, name, None)
+def fields_from(env: object, name: str) -> dict[str, Any] | None:
+    """Read an attribute or a method of the env, or of one inside it, if that gives fields."""
+    found = getattr(wrapper_chain(env, name)[-1], name, None) or getattr(env, name, None)
     data = as_data(found() if callable(found) else found)
     return data if isinstance(data, dict) else None
 
 
-def refuse_unknown_fields(given: Iterable[str], config: Mapping[str, Any] | None) -> None:
+def refuse_unknown_fields(given: Iterable[str], config: Mapping[str, object] | None) -> None:
+    """Raise for an override that names no field of the config, if the config is known."""
     for name in given:
         if config and name.partition(".")[0] not in config:
             raise TargetError(unknown_name("field of the config", name, config))
 
 
-def _shown(name: str, value: Any) -> Any:
+def _redacted(name: str, value: object) -> object:
     return redact({name: value})[name]
 
 
-def violations(protocol: Protocol, official: Any, actual: Any) -> list[str]:
+def violations(protocol: Protocol, official: object, actual: object) -> list[str]:
+    """Describe each field in which the actual config differs, unless the protocol exempts it."""
     if actual is None or official is None:
         lacking = "config" if actual is None else "official config"
         return [f"the env cannot show its {lacking}, so nothing says that it is the official one"]
     return [
-        f"{name}: official {brief(_shown(name, wanted))}, actual {brief(_shown(name, found))}"
+        f"{name}: official {brief(_redacted(name, wanted))}, actual {brief(_redacted(name, found))}"
         for name, wanted, found in differences(official, actual)
         if not protocol.exempts(name)
     ]

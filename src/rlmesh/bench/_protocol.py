@@ -1,23 +1,30 @@
-"""What a benchmark's author states, once."""
+"""What a benchmark's protocol is, and how one is found by its name."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from importlib.metadata import entry_points
 from types import MappingProxyType
 from typing import Any
 
 from rlmesh._data.arguments import as_seed, whole_number
+from rlmesh._discovery import public_modules
 from rlmesh._envs.success import check_success_rule
 from rlmesh._rlmesh import TargetError, unknown_name
+from rlmesh._targets.lookup import member
 
 COLUMNS = ("episode", "seed", "success", "length", "reward", "termination")
+_GROUP = "rlmesh.protocols"
 
 
 @dataclass(frozen=True, slots=True)
 class Protocol:
-    """Episode i of the official block has seed `seed_base + i`, and is trial i."""
+    """A benchmark's official block of episodes, with its env's config and its success rule.
+
+    Episode i of the block has seed `seed_base + i`, and is trial i.
+    """
 
     name: str
     version: int | str
@@ -29,7 +36,7 @@ class Protocol:
     tasks: Sequence[str] = ()
     """By default those of `official_config`. With none, `make_env` says which exist."""
     official_config: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    """For each task. Without it, the env's own `official_config` counts."""
+    """The config of each task. Without it, the env's own `official_config` counts."""
     exempt: Sequence[str] = ()
     """Dotted names of the fields, or groups of them, that do not affect the result."""
     success: str | Callable[[Any], object] = "final"
@@ -61,8 +68,43 @@ class Protocol:
             object.__setattr__(self, name, value)
 
     def check_task(self, task: str) -> None:
+        """Raise if the protocol lists its tasks, and this is not one of them."""
         if self.tasks and task not in self.tasks:
             raise TargetError(unknown_name(f"task of {self.name}", task, self.tasks))
 
     def exempts(self, dotted: str) -> bool:
+        """Whether the config's field of that dotted name may differ from the official one."""
         return any(f"{dotted}.".startswith(f"{name}.") for name in self.exempt)
+
+
+def _shipped() -> dict[str, Protocol]:
+    """Find the Protocols among the variables of this package's public modules, by name."""
+    found: dict[str, Protocol] = {}
+    for module in public_modules("rlmesh.bench"):
+        for one in vars(module).values():
+            if isinstance(one, Protocol) and found.setdefault(one.name, one) is not one:
+                raise RuntimeError(f"{module.__name__} has a second protocol named {one.name}")
+    return found
+
+
+def protocol_names() -> list[str]:
+    """List the shipped protocols, and those that installed packages declare."""
+    return sorted({*_shipped(), *entry_points(group=_GROUP).names})
+
+
+def get_protocol(name: str | Protocol) -> Protocol:
+    """Find a protocol by its name, or as `module:attribute`."""
+    if isinstance(name, Protocol):
+        return name
+    for known, protocol in _shipped().items():
+        if known.lower() == name.lower():
+            return protocol
+    if declared := entry_points(group=_GROUP, name=name):
+        found = declared[name].load()
+    elif ":" in name:
+        found = member(name)
+    else:
+        raise TargetError(unknown_name("protocol", name, protocol_names()))
+    if not isinstance(found, Protocol):
+        raise TargetError(f"{name} is not a rlmesh.bench.Protocol, but {found!r}")
+    return found

@@ -14,17 +14,17 @@ from typing import Any
 
 from rlmesh._secrets import redact
 from rlmesh.bench._config import as_data, violations
-from rlmesh.bench._protocol import COLUMNS, Protocol
-from rlmesh.bench._registry import get_protocol, protocol_names
+from rlmesh.bench._protocol import COLUMNS, Protocol, get_protocol, protocol_names
 from rlmesh.results import EpisodeResult, intervals
 from rlmesh.results.files import write_whole
 from rlmesh.results.text import csv_text, strict_json
 
 Row = dict[str, Any]
-_MOST_BYTES = 256 << 20
+_MAX_BYTES = 256 << 20
 
 
 def row_of(episode: EpisodeResult, protocol: Protocol) -> Row:
+    """Make an episode's row, with the columns of every protocol and then this one's own."""
     extras = episode.extras or {}
     ending = "terminated" if episode.terminated else "truncated"
     if episode.truncated and protocol.stop_on_success and episode.success:
@@ -43,17 +43,17 @@ def row_of(episode: EpisodeResult, protocol: Protocol) -> Row:
     }
 
 
-def figures_of(rows: Sequence[Row], distinct: Sequence[int] | None = None) -> dict[str, Any]:
-    """The fields of a record that follow from its rows.
+def statistics_of(rows: Sequence[Row], distinct: Sequence[int] | None = None) -> dict[str, Any]:
+    """Compute the fields of a record that follow from its rows.
 
     Where episodes are copies of others, `distinct` counts the successes and episodes without them.
     """
-    won = sum(row["success"] is True for row in rows)
-    counts = [(won, len(rows)), *([(distinct[0], distinct[1])] if distinct else [])]
+    successes = sum(row["success"] is True for row in rows)
+    counts = [(successes, len(rows)), *([(distinct[0], distinct[1])] if distinct else [])]
     canonical = json.dumps(json.loads(strict_json(rows)), sort_keys=True, separators=(",", ":"))
     return {
         "episodes": len(rows),
-        "success_rate": won / len(rows),
+        "success_rate": successes / len(rows),
         "success_interval": list(intervals.hull(intervals.wilson(*one) for one in counts)),
         "episodes_sha256": hashlib.sha256(canonical.encode()).hexdigest(),
     } | ({"distinct": list(distinct)} if distinct else {})
@@ -77,8 +77,9 @@ def save(summary: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
 
 
 def _faults(summary: Mapping[str, Any], table: str | None) -> Iterator[str]:
+    """Yield each way in which a record disagrees with its rows, its CSV or its protocol."""
     record, rows = summary["record"], summary["episode_records"]
-    for name, wanted in figures_of(rows, record.get("distinct")).items():
+    for name, wanted in statistics_of(rows, record.get("distinct")).items():
         close = name == "success_interval" and all(map(math.isclose, record[name], wanted))
         if record[name] != wanted and not (close and len(record[name]) == 2):
             yield f"its {name} is {record[name]!r}, but the rows give {wanted!r}"
@@ -103,15 +104,17 @@ def _faults(summary: Mapping[str, Any], table: str | None) -> Iterator[str]:
     if table is not None and _cells(table) != _cells(_csv_of(rows)):
         yield "the CSV beside it has other rows"
     if protocol := _installed(record):
-        yield from _departures(protocol, summary)
+        yield from _protocol_faults(protocol, summary)
 
 
 def _installed(record: Mapping[str, Any]) -> Protocol | None:
+    """Return the record's protocol, if one of that name is shipped or installed."""
     name = record["protocol"]  # one that merely looks like code is not loaded
     return get_protocol(name) if name in protocol_names() else None
 
 
-def _departures(protocol: Protocol, summary: Mapping[str, Any]) -> Iterator[str]:
+def _protocol_faults(protocol: Protocol, summary: Mapping[str, Any]) -> Iterator[str]:
+    """Yield each way in which a record is not of the protocol's official block and config."""
     record = summary["record"]
     version = str(record["eval_protocol_version"])
     official = (protocol.episodes, protocol.seed_base) == (record["episodes"], record["seed_base"])
@@ -136,8 +139,8 @@ def verify(path: str | os.PathLike[str]) -> dict[str, Any]:
     One of an earlier version of its protocol gains `superseded`, which says how that differed.
     """
     beside = _csv_path(path)
-    if any(one.exists() and one.stat().st_size > _MOST_BYTES for one in (Path(path), beside)):
-        raise ValueError(f"{path} or its CSV is larger than {_MOST_BYTES >> 20} MiB")
+    if any(one.exists() and one.stat().st_size > _MAX_BYTES for one in (Path(path), beside)):
+        raise ValueError(f"{path} or its CSV is larger than {_MAX_BYTES >> 20} MiB")
     try:
         summary = json.loads(Path(path).read_text("utf-8-sig"))
         if "record" not in summary:

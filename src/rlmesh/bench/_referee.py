@@ -1,4 +1,7 @@
-"""Stands beside a benchmark's env, in whichever process that is, and applies the protocol there."""
+"""Applies a protocol to a benchmark's env, in whichever process that env is.
+
+Saved runs hold the names Referee and RefereeFactory, so those must not change.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from typing import Any
 
 from rlmesh import spaces
 from rlmesh._data.contract import EXTRAS_KEY, SUCCESS_RULE_KEY
+from rlmesh._data.values import Action, Observation
 from rlmesh._envs.env import Env
 from rlmesh._envs.foreign import (
     can_be_seeded,
@@ -19,12 +23,18 @@ from rlmesh._envs.foreign import (
     start_of,
 )
 from rlmesh._envs.success import as_verdict
-from rlmesh._episode.ports import Transition
+from rlmesh._episode.ports import ResetOptions, Start, Transition
 from rlmesh._secrets import redact
 from rlmesh.adapters import ENV_METADATA_KEY
-from rlmesh.bench._config import as_data, layers_over, refuse_unknown_fields, shown_by, violations
+from rlmesh.bench._config import (
+    as_data,
+    fields_from,
+    refuse_unknown_fields,
+    violations,
+    wrapper_chain,
+)
 from rlmesh.bench._protocol import Protocol
-from rlmesh.bench._timestep import StepType, packed
+from rlmesh.bench._timestep import StepType, pack_timestep
 
 FINDINGS_KEY = "x.bench.v1"
 _HARMLESS_WRAPPERS = (
@@ -36,43 +46,52 @@ _HARMLESS_WRAPPERS = (
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Brief:
+class RefereeSettings:
+    """What a Referee needs to know of the evaluation. It is sent to each worker."""
+
     protocol: Protocol
     task: str
     method: str
     prepare_env: Callable[[Any], object] | None
-    raw: bool
-    """The policy is a callable, which takes what the env gives: a timestep, it may be."""
-    distant: bool
+    raw_policy: bool
+    """The policy is a callable, which takes what the env gives, even if that is a timestep."""
+    in_worker: bool
     """The env is in a worker, so a timestep must cross as plain data."""
     judge_from: int
     """The run may end an episode at this step or any later, without the env's knowing."""
 
 
 class Referee:
-    def __init__(self, env: Any, brief: Brief, *, given: bool = False) -> None:
-        """`given`: the env is the caller's, and may not be as the protocol would have built it."""
-        self._source, self._brief, self._steps = env, brief, 0
-        if brief.prepare_env is not None:
-            brief.prepare_env(env)
+    """Wraps an env to check its config, and to add the protocol's verdict and columns to infos.
+
+    What it finds reaches the run in its metadata, under FINDINGS_KEY.
+    """
+
+    def __init__(self, env: Any, settings: RefereeSettings, *, given: bool = False) -> None:
+        """A `given` env is the caller's, and may not be as the protocol would have built it."""
+        self._source, self._settings, self._steps = env, settings, 0
+        if settings.prepare_env is not None:
+            settings.prepare_env(env)
         self._env = inner = Env(env)
-        protocol, contract = brief.protocol, inner.contract
+        protocol, contract = settings.protocol, inner.contract
         if contract.num_envs > 1:
             raise ValueError("a protocol is played on single envs; for many at once, pass workers=")
-        self.config = shown_by(env, "config")
-        official = protocol.official_config.get(brief.task) or shown_by(env, "official_config")
+        self.config = fields_from(env, "config")
+        official = protocol.official_config.get(settings.task) or fields_from(
+            env, "official_config"
+        )
         found = violations(protocol, as_data(official), self.config)
         if (
-            isinstance(task := getattr(layers_over(env, "task_name")[-1], "task_name", None), str)
-            and task != brief.task
+            isinstance(task := getattr(wrapper_chain(env, "task_name")[-1], "task_name", None), str)
+            and task != settings.task
         ):
-            found.append(f"task: official {brief.task!r}, actual {task!r}")
-        for layer in layers_over(env, "config")[:-1] if given and self.config else ():
+            found.append(f"task: official {settings.task!r}, actual {task!r}")
+        for layer in wrapper_chain(env, "config")[:-1] if given and self.config else ():
             if type(layer).__name__ not in _HARMLESS_WRAPPERS:
                 found.append(f"wrappers: official none, actual {type(layer).__name__}")
         if not can_be_seeded(env):
             found.append("the env cannot be seeded, so its episodes are not the official block")
-        substrate = shown_by(env, "substrate_fingerprint")
+        substrate = fields_from(env, "substrate_fingerprint")
         findings = redact({"config": self.config, "violations": found, "substrate": substrate})
         self.metadata = contract.metadata | {
             FINDINGS_KEY: findings,
@@ -81,51 +100,51 @@ class Referee:
         self.render_mode, self.render, self.close = render_mode_of(env), inner.render, inner.close
         self.may_render = inner.renders
         # A saved run's identity takes these in, so that no record is made of another's episodes.
-        labels = {"protocol_version": protocol.version, "method": brief.method}
-        prepared = {"prepare_env": brief.prepare_env} if brief.prepare_env else {}
+        labels = {"protocol_version": protocol.version, "method": settings.method}
+        prepared = {"prepare_env": settings.prepare_env} if settings.prepare_env else {}
         self.spec = SimpleNamespace(
-            id=f"{protocol.name}/{brief.task}", kwargs=labels | prepared | findings
+            id=f"{protocol.name}/{settings.task}", kwargs=labels | prepared | findings
         )
         self.observation_space, self.action_space = (
             contract.observation_space,
             contract.action_space,
         )
-        if brief.raw:
+        if settings.raw_policy:
             self.observation_space = self.action_space = spaces.Opaque("as the env has it")
             self.metadata.pop(ENV_METADATA_KEY, None)  # they are tags of the spaces it had
             self._reset = seeded_reset(env)
 
-    def _handed_on(self, timestep: Any, place: StepType) -> Any:
-        return packed(timestep, place) if self._brief.distant else timestep
+    def _for_policy(self, timestep: object, place: StepType) -> Observation:
+        return pack_timestep(timestep, place) if self._settings.in_worker else timestep
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: ResetOptions = None) -> Start:
         self._steps = 0
         if self.config is not None:
-            now = shown_by(self._source, "config")
-            if changes := violations(self._brief.protocol, self.config, now):
+            now = fields_from(self._source, "config")
+            if changes := violations(self._settings.protocol, self.config, now):
                 raise RuntimeError(f"the env's config has changed during the run: {changes[0]}")
-        if not self._brief.raw:
+        if not self._settings.raw_policy:
             return self._env.reset(seed, options)
         if hasattr(result := self._reset(seed, options), "last"):
-            return self._handed_on(result, StepType.FIRST), {}
+            return self._for_policy(result, StepType.FIRST), {}
         return start_of(result, self._env.contract.observation_space)
 
-    def _step(self, action: Any) -> Transition:
-        if not self._brief.raw:
+    def _step(self, action: Action) -> Transition:
+        if not self._settings.raw_policy:
             return self._env.step(action)
         if hasattr(result := self._source.step(action), "last"):
             return (
-                self._handed_on(result, StepType.LAST if result.last() else StepType.MID),
+                self._for_policy(result, StepType.LAST if result.last() else StepType.MID),
                 *ending_of(result),
                 {},
             )
         return five_tuple(result)
 
-    def step(self, action: Any) -> Transition:
+    def step(self, action: Action) -> Transition:
         observation, reward, terminated, truncated, info = self._step(action)
         self._steps += 1
-        if (ended := terminated or truncated) or self._steps >= self._brief.judge_from:
-            protocol, env = self._brief.protocol, self._source
+        if (ended := terminated or truncated) or self._steps >= self._settings.judge_from:
+            protocol, env = self._settings.protocol, self._source
             extras = {name: as_data(column(env)) for name, column in protocol.columns.items()}
             if ended and callable(why := getattr(env, "episode_termination", None)):
                 extras["termination"] = as_data(why())
@@ -136,15 +155,19 @@ class Referee:
 
 
 class RefereeFactory:
-    def __init__(self, brief: Brief, config: Any, overrides: Mapping[str, Any]) -> None:
-        self._brief, self._config, self._overrides = brief, config, overrides
+    """Builds the protocol's env for one task, under a Referee."""
+
+    def __init__(
+        self, settings: RefereeSettings, config: object, overrides: Mapping[str, object]
+    ) -> None:
+        self._settings, self._config, self._overrides = settings, config, overrides
 
     def make(self) -> Referee:
-        brief = self._brief
-        assert brief.protocol.make_env is not None
-        env = brief.protocol.make_env(brief.task, self._config, **self._overrides)
+        settings = self._settings
+        assert settings.protocol.make_env is not None
+        env = settings.protocol.make_env(settings.task, self._config, **self._overrides)
         try:
-            referee = Referee(env, brief)
+            referee = Referee(env, settings)
             refuse_unknown_fields(self._overrides, referee.config)
         except BaseException:
             getattr(env, "close", bool)()

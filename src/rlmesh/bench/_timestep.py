@@ -1,4 +1,4 @@
-"""A timestep as plain data, in which form it comes from a worker, and the timestep again."""
+"""Carries a dm_env-style timestep from a worker as plain data, and rebuilds it for the policy."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import enum
 from collections.abc import Mapping
 from typing import Any
 
+from rlmesh._data.values import Observation
 from rlmesh._envs.foreign import fields_of
 
 _PACKED = "x.timestep.v1"
@@ -27,12 +28,12 @@ class StepType(enum.IntEnum):
 
 
 class Timestep(tuple[Any, ...]):
-    """One that has come from a worker: a named tuple of its fields, which also takes `[name]`."""
+    """A timestep that has come from a worker: a named tuple that also takes `[name]`."""
 
     _fields: tuple[str, ...]
     _place: StepType
 
-    def __new__(cls, fields: Mapping[str, Any], place: StepType) -> Timestep:
+    def __new__(cls, fields: Mapping[str, object], place: StepType) -> Timestep:
         timestep = super().__new__(cls, fields.values())
         vars(timestep).update(fields, _fields=tuple(fields), _place=place)
         return timestep
@@ -46,7 +47,7 @@ class Timestep(tuple[Any, ...]):
     def _asdict(self) -> dict[str, Any]:
         return dict(zip(self._fields, self, strict=True))
 
-    def _replace(self, **changes: Any) -> Timestep:
+    def _replace(self, **changes: object) -> Timestep:
         return Timestep(self._asdict() | changes, self._place)
 
     def first(self) -> bool:
@@ -59,15 +60,18 @@ class Timestep(tuple[Any, ...]):
         return self._place.last()
 
 
-def packed(timestep: Any, place: StepType) -> tuple[Any, ...]:
-    """Its names and its place are keys, which a digest ignores, so it has the timestep's own."""
+def pack_timestep(timestep: object, place: StepType) -> tuple[Any, ...]:
+    """Turn a timestep into a plain tuple that has the same digest as the timestep itself.
+
+    Its names and its place in the episode travel as the keys of a dict, which a digest ignores.
+    """
     fields = fields_of(timestep)
     values = (int(x) if isinstance(x, enum.IntEnum) else x for x in fields.values())
     return {_PACKED: {place.name: None}, **dict.fromkeys(fields)}, *values
 
 
-def unpacked(observation: Any) -> Any:
-    """Anything that is not a packed timestep is returned as it is."""
+def unpack_timestep(observation: Observation) -> Observation:
+    """Rebuild a packed timestep. Any other observation is returned as it is."""
     names = observation[0] if type(observation) is tuple and observation else None
     if not (type(names) is dict and _PACKED in names):
         return observation

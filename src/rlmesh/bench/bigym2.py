@@ -8,7 +8,8 @@ from typing import Any
 from rlmesh.bench._protocol import Protocol
 
 
-def make_env(task: str, config: Any = None, **overrides: Any) -> Any:
+def make_env(task: str, config: object = None, **overrides: object) -> Any:
+    """Build a task's env, with the official config unless another is given."""
     return import_module("bigym.loco").make(task, config, **overrides)
 
 
@@ -17,6 +18,7 @@ def fell(env: Any) -> bool:
 
 
 def succeeded_upright(env: Any) -> bool:
+    """Whether the task reports success, and the robot never fell."""
     return bool(import_module("bigym.loco.eval.protocol").is_success(env)) and not fell(env)
 
 

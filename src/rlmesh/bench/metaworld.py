@@ -15,6 +15,7 @@ from gymnasium.envs.registration import EnvSpec
 from numpy.typing import NDArray
 
 from rlmesh._data.contract import ENV_RESET_OPTIONS_KEY, TRIAL_INDEX, trial_index
+from rlmesh._data.values import Action
 from rlmesh._rlmesh import TargetError, unknown_name
 from rlmesh.bench._protocol import Protocol
 
@@ -33,7 +34,7 @@ _GOALS = {
 }
 TASKS = tuple(_GOALS)
 _OFFICIAL = {"goal_seed": 0, "max_path_length": 500, "render_mode": None, "use_one_hot": False}
-_GOALS_A_TASK, _OBSERVED = 50, 39
+_GOALS_PER_TASK, _OBSERVATION_SIZE = 50, 39
 
 
 def _classes() -> Mapping[str, Any]:
@@ -53,7 +54,7 @@ def _draw_goals(tasks: tuple[str, ...], seed: int) -> dict[str, NDArray[np.float
         env.np_random, env.seeded_rand_vec, env._freeze_rand_vec = stream, True, False
         env._reset_hand()
         env._reset_hand = lambda: None  # it draws nothing, and takes most of a reset's time
-        for _ in range(_GOALS_A_TASK):
+        for _ in range(_GOALS_PER_TASK):
             env.reset()
             drawn.append(env._last_rand_vec)
         env.close()
@@ -62,15 +63,16 @@ def _draw_goals(tasks: tuple[str, ...], seed: int) -> dict[str, NDArray[np.float
 
 
 def goals_digest(goals: NDArray[np.float64]) -> str:
-    """They count in whole micrometres, since processors may differ in a float's last bit."""
+    """Digest goals in whole micrometres, since processors may differ in a float's last bit."""
     return hashlib.sha256(np.rint(goals * 1e6).astype("<i8").tobytes()).hexdigest()[:16]
 
 
 class MetaWorld(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Meta-World ignores its seed and keeps the goal it was last given, so trial i is goal i.
+    """One Meta-World task, in which trial i has goal i.
 
-    The goals are those of `MT10(seed=goal_seed)`, or of `MT1` for a task that is not in MT10.
-    `use_one_hot` appends MT10's ten task flags to an observation. A reset's info names the `task`.
+    Meta-World itself ignores its seed, and keeps the goal that it was last given. The goals are
+    those of `MT10(seed=goal_seed)`, or of `MT1` for a task that is not in MT10. `use_one_hot`
+    appends MT10's ten task flags to an observation. A reset's info names the `task`.
     """
 
     def __init__(
@@ -93,7 +95,7 @@ class MetaWorld(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._core.spec = EnvSpec(f"metaworld/{task}", kwargs=self.config)
         self.metadata = {**self._core.metadata, ENV_RESET_OPTIONS_KEY: [TRIAL_INDEX]}
         # Its own space has the goal as zero, which it is only until a goal is set.
-        shape = (_OBSERVED + self._one_hot.size,)
+        shape = (_OBSERVATION_SIZE + self._one_hot.size,)
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, shape, np.float64)
 
     @property
@@ -115,12 +117,13 @@ class MetaWorld(gymnasium.Wrapper[Any, Any, Any, Any]):
         observation, info = self._core.reset()
         return np.concatenate([observation, self._one_hot]), info | {"task": self.task_name}
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Action) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self._core.step(action)
         return np.concatenate([observation, self._one_hot]), reward, terminated, truncated, info
 
 
 def make_env(task: str, config: Mapping[str, Any] | None = None, **overrides: Any) -> MetaWorld:
+    """Build a task's env, with the official config unless another is given."""
     # The digest follows from the goals, so a config that has one does not set it.
     chosen = {name: value for name, value in (config or {}).items() if name != "goals_digest"}
     return MetaWorld(task, **chosen | overrides)
@@ -129,7 +132,7 @@ def make_env(task: str, config: Mapping[str, Any] | None = None, **overrides: An
 METAWORLD_MT10 = Protocol(
     "metaworld-mt10",
     2,
-    episodes=_GOALS_A_TASK,
+    episodes=_GOALS_PER_TASK,
     seed_base=0,
     make_env=make_env,
     official_config={task: _OFFICIAL | {"goals_digest": _GOALS[task]} for task in TASKS},
