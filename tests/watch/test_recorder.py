@@ -14,7 +14,7 @@ from films import BLUE, RED, Flipped, Set, frames_of, looks, make_env
 from rigs import Clock, Gate, idle, needs_modes, outcomes
 
 import rlmesh
-from rlmesh._watch.clip import Clip
+from rlmesh._watch.video_writer import VideoWriter
 
 NAMES = {"model": "pi/0", "env": "set"}
 
@@ -150,8 +150,8 @@ def test_higher_quality_gives_larger_files(tmp_path):
 
 
 async def test_a_slow_encoder_holds_up_its_lane_and_not_the_loop(recorder, monkeypatch):
-    gate, add, env = Gate(), Clip.add, Set(steps=500)
-    monkeypatch.setattr(Clip, "add", lambda clip, picture: (gate.hold(), add(clip, picture)))
+    gate, add, env = Gate(), VideoWriter.add, Set(steps=500)
+    monkeypatch.setattr(VideoWriter, "add", lambda writer, image: (gate.hold(), add(writer, image)))
     hooks = recorder.capture(**NAMES, cameras=["render"])
     playing = asyncio.create_task(rlmesh.run_async(Flipped, env, hooks=hooks))
 

@@ -1,4 +1,4 @@
-"""The progress bar."""
+"""The progress bar of a run or a suite."""
 
 from __future__ import annotations
 
@@ -11,17 +11,19 @@ from rlmesh.results import EpisodeResult, RunResult
 
 
 def progress_hooks(wanted: bool | None, counts: Sequence[int]) -> list[RunHooks]:
-    """One bar for all the tasks of a run, which have that many episodes each."""
+    """Make the hooks of one bar for tasks with that many episodes each, if a bar is wanted."""
     if wanted is None:
         in_notebook = "ipykernel" in sys.modules
         wanted = in_notebook or (sys.stderr is not None and sys.stderr.isatty())
-    return [_Progress(counts)] if wanted else []
+    return [_ProgressBar(counts)] if wanted else []
 
 
-class _Progress(RunHooks):
+class _ProgressBar(RunHooks):
+    """Counts episodes, successes and errors on a tqdm bar, which opens with the first task."""
+
     def __init__(self, counts: Sequence[int]) -> None:
         self._episodes, self._tasks_left = sum(counts), len(counts)
-        self._judged = self._succeeded = self._errors = 0
+        self._scored = self._succeeded = self._errors = 0
         self._bar: Any = None
 
     def on_run_start(self, context: RunContext | None) -> None:
@@ -33,12 +35,12 @@ class _Progress(RunHooks):
             self._bar = kind(total=self._episodes, unit="episode", miniters=1, dynamic_ncols=True)
 
     def _count(self, result: EpisodeResult) -> None:
-        self._judged += result.success is not None
+        self._scored += result.success is not None
         self._succeeded += bool(result.success)
         self._errors += result.error is not None
 
-    def _label(self) -> None:
-        parts = [f"success {self._succeeded}/{self._judged}"] * bool(self._judged)
+    def _show_counts(self) -> None:
+        parts = [f"success {self._succeeded}/{self._scored}"] * bool(self._scored)
         parts += [f"errors {self._errors}"] * bool(self._errors)
         self._bar.set_postfix_str(", ".join(parts), refresh=False)
 
@@ -48,11 +50,11 @@ class _Progress(RunHooks):
             self._count(result)
             self._bar.n = self._bar.last_print_n = self._bar.n + 1  # so the rate leaves them out
             self._bar.initial += 1
-        self._label()
+        self._show_counts()
 
     def on_episode_end(self, result: EpisodeResult) -> None:
         self._count(result)
-        self._label()
+        self._show_counts()
         self._bar.update()
 
     def on_run_end(self, result: RunResult) -> None:

@@ -1,4 +1,4 @@
-"""Recorder: results and videos of any number of runs, as one bundle."""
+"""`Recorder`, and the hooks with which it captures a run."""
 
 from __future__ import annotations
 
@@ -18,20 +18,22 @@ from rlmesh._episode.ports import uuid7
 from rlmesh._rlmesh import warn_softly
 from rlmesh._secrets import redact
 from rlmesh._watch import bundle
-from rlmesh._watch.filming import Filming
+from rlmesh._watch.bundle import Media, RecordedEpisode, Workload
+from rlmesh._watch.filming import VideoHooks
 from rlmesh._watch.hooks import RunContext, RunHooks, StepEvent, native
-from rlmesh._watch.workloads import Media, RecordedEpisode, Workload
 from rlmesh.results import EpisodeResult, RunResult
 from rlmesh.results.files import distinct_names, file_name
 from rlmesh.results.text import strict_json
 
 if TYPE_CHECKING:
-    from rlmesh._watch.clip import Clip
+    from rlmesh._watch.video_writer import VideoWriter
 
 _ARCHIVES = {"zip": True, "folder": False, "dir": False}
 
 
 class Recorder:
+    """Gathers the results and videos of any number of runs, to export as one bundle."""
+
     def __init__(
         self, *, result_set_id: str | None = None, fps: int = 30, quality: int = 60
     ) -> None:
@@ -44,8 +46,13 @@ class Recorder:
         self._staging: tempfile.TemporaryDirectory[str] | None = None
         self._closed = False
 
-    def _workload(
-        self, model: str, env: str, task: str | None, config: Any, included: bool
+    def _add_workload(
+        self,
+        model: str,
+        env: str,
+        task: str | None,
+        config: Mapping[str, object] | None,
+        included: bool,
     ) -> Workload:
         config = redact(sanitize_metadata(config or {}))
         model, env, task = (
@@ -63,12 +70,12 @@ class Recorder:
         model: str,
         env: str,
         task: str | None = None,
-        config: Mapping[str, Any] | None = None,
+        config: Mapping[str, object] | None = None,
         included_in_metrics: bool = True,
     ) -> Workload:
-        """A finished run, without videos."""
+        """Record a finished run, without videos."""
         episodes = [RecordedEpisode.of(e, e.index, included_in_metrics) for e in result.episodes]
-        workload = self._workload(model, env, task, config, included_in_metrics)
+        workload = self._add_workload(model, env, task, config, included_in_metrics)
         workload.episodes += episodes
         return workload
 
@@ -78,7 +85,7 @@ class Recorder:
         model: str,
         env: str,
         task: str | None = None,
-        config: Mapping[str, Any] | None = None,
+        config: Mapping[str, object] | None = None,
         included_in_metrics: bool = True,
         cameras: Sequence[str] | None = None,
         keep: Literal["all", "failures"] = "all",
@@ -89,9 +96,9 @@ class Recorder:
 
         `session` is for calling the hooks by hand, without `on_run_start`.
         """
-        hooks = _Capture(self, cameras, keep, included_in_metrics, video_info_keys)
+        hooks = _CaptureHooks(self, cameras, keep, included_in_metrics, video_info_keys)
         hooks.context = session
-        hooks.workload = self._workload(model, env, task, config, included_in_metrics)
+        hooks.workload = self._add_workload(model, env, task, config, included_in_metrics)
         names = (
             f"w{len(self.workloads) - 1:03d}-{file_name(hooks.workload.model)}",
             file_name(hooks.workload.task),
@@ -99,13 +106,14 @@ class Recorder:
         hooks.place = Path("media", *names)
         return hooks
 
-    def _stage(self) -> Path:
+    def _staging_folder(self) -> Path:
         if self._closed:
             raise RuntimeError("the recorder is closed, and its videos are deleted")
         self._staging = self._staging or tempfile.TemporaryDirectory(prefix="rlmesh-media-")
         return Path(self._staging.name)
 
     def to_dict(self, *, recorded_at: str | datetime.datetime | None = None) -> dict[str, Any]:
+        """Return what result.json would hold."""
         moment = recorded_at or datetime.datetime.now(datetime.timezone.utc)
         return {
             "schema": bundle.SCHEMA,
@@ -128,7 +136,7 @@ class Recorder:
         zipped = _ARCHIVES[archive] if isinstance(archive, str) else archive
         zipped = target.suffix.lower() == ".zip" if zipped is None else zipped
         episodes = (episode for workload in self.workloads for episode in workload.episodes)
-        media = {one.path: self._stage() / one.path for e in episodes for one in e.media}
+        media = {one.path: self._staging_folder() / one.path for e in episodes for one in e.media}
         document = strict_json(self.to_dict(recorded_at=recorded_at), indent=2) + "\n"
         (bundle.write_zip if zipped else bundle.write_folder)(target, document, media)
         return target
@@ -146,9 +154,12 @@ class Recorder:
         self.close()
 
 
-class _Capture(Filming):
+class _CaptureHooks(VideoHooks):
+    """Adds each episode of a run to one workload, with its videos and any that its infos name."""
+
     workload: Workload
     place: Path
+    """The folder of its media, relative to the root of the bundle."""
 
     def __init__(
         self,
@@ -161,7 +172,8 @@ class _Capture(Filming):
         super().__init__(cameras, keep, recorder.fps, recorder.quality)
         self._recorder, self._included, self._info_keys = recorder, included, tuple(info_keys)
         self._first, self._running = 0, False
-        self._named: dict[int, dict[str, Any]] = {}  # the videos that infos have named
+        self._named: dict[int, dict[str, str | os.PathLike[str]]] = {}
+        """For each episode, the video files that its infos have named, by key."""
 
     def on_run_start(self, context: RunContext) -> None:
         if self._running:
@@ -170,11 +182,11 @@ class _Capture(Filming):
         self._running = True
         super().on_run_start(context)
 
-    def _place_of(self, episode: int) -> Path:
+    def _bundle_path(self, episode: int) -> Path:
         return self.place / f"ep{self._first + episode:05d}"
 
     def folder_of(self, episode: int) -> Path:
-        return self._recorder._stage() / self._place_of(episode)
+        return self._recorder._staging_folder() / self._bundle_path(episode)
 
     @native
     async def on_step(self, event: StepEvent) -> None:
@@ -183,9 +195,12 @@ class _Capture(Filming):
             key: name for key, name in found if isinstance(name, str | os.PathLike) and name
         }:
             self._named.setdefault(event.episode, {}).update(named)
-        await self.film(event)
+        await self.record_step(event)
 
-    def _copied(self, key: str, named: Any, episode: int, taken: list[Media]) -> Media | None:
+    def _copy_named_video(
+        self, key: str, named: str | os.PathLike[str], episode: int, taken: list[Media]
+    ) -> Media | None:
+        """Copy a video that `info[key]` named into the bundle, or warn and return None."""
         try:  # an env on another machine must not be able to name any file on this one
             source = Path(named).resolve(strict=True)
             if not (source.is_file() and source.is_relative_to(Path.cwd().resolve())):
@@ -200,23 +215,25 @@ class _Capture(Filming):
             message = f"info[{key!r}] is not a readable local file, so is left out: {error}"
             warn_softly(message)
             return None
-        return Media(camera=key, path=f"{self._place_of(episode)}/{stem}.{kind}", format=kind)
+        return Media(camera=key, path=f"{self._bundle_path(episode)}/{stem}.{kind}", format=kind)
 
-    def filmed(self, result: EpisodeResult, clips: list[Clip], *, kept: bool) -> None:
-        place, fps = self._place_of(result.index), self._recorder.fps
+    def videos_finished(
+        self, result: EpisodeResult, writers: list[VideoWriter], *, kept: bool
+    ) -> None:
+        place, fps = self._bundle_path(result.index), self._recorder.fps
         media = [
             Media(
-                camera=clip.camera,
-                path=f"{place}/{clip.path.name}",
-                frame_count=clip.frames,
-                width=clip.width,
-                height=clip.height,
+                camera=writer.camera,
+                path=f"{place}/{writer.path.name}",
+                frame_count=writer.frames,
+                width=writer.width,
+                height=writer.height,
                 fps=fps,
             )
-            for clip in clips
+            for writer in writers
         ]
         for key, named in self._named.pop(result.index, {}).items():
-            if kept and (copy := self._copied(key, named, result.index, media)):
+            if kept and (copy := self._copy_named_video(key, named, result.index, media)):
                 media.append(copy)
         episode = RecordedEpisode.of(result, self._first + result.index, self._included, (*media,))
         bisect.insort(self.workload.episodes, episode, key=lambda one: one.index)
@@ -225,13 +242,13 @@ class _Capture(Filming):
     async def on_run_end(self, result: RunResult) -> None:
         self._running, self._named, first = False, {}, self._first
         # The metrics are the run's: with episodes saved before, and without any past an early stop.
-        heard = {one.index: one for one in self.workload.episodes}
+        recorded = {one.index: one for one in self.workload.episodes}
         if result.until_width is not None:
             last = first + result.num_episodes + result.num_missing
-            heard = {index: one for index, one in heard.items() if index < last}
+            recorded = {index: one for index, one in recorded.items() if index < last}
         for one in result.episodes:
-            heard.setdefault(
+            recorded.setdefault(
                 first + one.index, RecordedEpisode.of(one, first + one.index, self._included)
             )
-        self.workload.episodes[:] = (heard[index] for index in sorted(heard))
-        await self.wrap()
+        self.workload.episodes[:] = (recorded[index] for index in sorted(recorded))
+        await self.stop_recording()

@@ -1,4 +1,4 @@
-"""The viewer in a terminal: two pixels to a character, on the alternate screen."""
+"""Shows the live viewer in a terminal: two pixels to a character, on the alternate screen."""
 
 from __future__ import annotations
 
@@ -10,17 +10,13 @@ import sys
 import termios
 import threading
 import tty
-from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
-from rlmesh._watch.pictures import Picture
-from rlmesh._watch.scene import Scene
+from rlmesh._watch.display import ViewerState
+from rlmesh._watch.frames import RgbImage, StepSnapshot
 from rlmesh.results.text import printable
-
-if TYPE_CHECKING:
-    from rlmesh._watch.viewer import Viewer
 
 _ENTER, _LEAVE = b"\x1b[?1049h\x1b[?25l\x1b[?7l", b"\x1b[0m\x1b[?7h\x1b[?25h\x1b[?1049l"
 _CELL = np.frombuffer("\x1b[38;2;000;000;000;48;2;000;000;000m\u2580".encode(), np.uint8)
@@ -32,21 +28,23 @@ _KEYSTROKE = re.compile(r"\x1b(?:\[[0-9;]*.|O.|[^\x1b])?|.", re.DOTALL)
 _TEXT_ROWS = 3
 
 
-def half_blocks(picture: Picture, columns: int, rows: int) -> tuple[int, list[bytes]]:
-    """The picture as large as fits: its width, and its lines."""
-    height, width = picture.shape[:2]
+def _half_blocks(image: RgbImage, columns: int, rows: int) -> tuple[int, list[bytes]]:
+    """Draw an image as large as fits, and return its width in characters and its lines."""
+    height, width = image.shape[:2]
     scale = min(columns / width, 2 * rows / height)
     width, rows = max(int(width * scale), 1), max(int(height * scale / 2), 1)
-    small = np.asarray(Image.fromarray(picture).resize((width, 2 * rows), Image.Resampling.BOX))
+    small = np.asarray(Image.fromarray(image).resize((width, 2 * rows), Image.Resampling.BOX))
     cells = np.tile(_CELL, (rows, width, 1))
     cells[..., _DIGITS] = _DECIMAL[np.dstack([small[::2], small[1::2]])].reshape(rows, width, -1)
     return width, [line.tobytes() + b"\x1b[0m" for line in cells]
 
 
-class Terminal:
+class TerminalDisplay:
+    """Draws on standard error and reads keys from standard input, on a thread of its own."""
+
     watched = True
 
-    def __init__(self, viewer: Viewer) -> None:
+    def __init__(self, viewer: ViewerState) -> None:
         self._viewer, self._out = viewer, sys.stderr.fileno()
         if not os.isatty(self._out):
             raise OSError('standard error is not a terminal; try view="http"')
@@ -75,8 +73,8 @@ class Terminal:
                         viewer.press(_KEYS.get(key, key))
                 if viewer.version != drawn:
                     drawn = viewer.version
-                    if (scene := viewer.scene) is not None and not viewer.off:
-                        self._write(self._draw(scene))
+                    if (snapshot := viewer.latest) is not None and not viewer.off:
+                        self._write(self._draw(snapshot))
         except Exception as error:
             self.watched = False
             viewer.fail("the terminal viewer", error)
@@ -84,28 +82,28 @@ class Terminal:
             with contextlib.suppress(OSError):
                 self._write(_LEAVE)
 
-    def _draw(self, scene: Scene) -> bytes:
+    def _draw(self, snapshot: StepSnapshot) -> bytes:
         columns, rows = os.get_terminal_size(self._out)
         columns, rows = columns or 80, (rows or 24) - _TEXT_ROWS
-        pictures, source = self._viewer.pictures(scene), self._viewer.source_in(scene.studio)
-        share = (columns + 1) // max(len(pictures), 1) - 1
-        drawn = [half_blocks(picture, share, rows) for _, picture in pictures]
+        images, source = self._viewer.images(snapshot), self._viewer.source_in(snapshot.reader)
+        share = (columns + 1) // max(len(images), 1) - 1
+        drawn = [_half_blocks(image, share, rows) for _, image in images]
         lines = [
             b" ".join(own[row] if row < len(own) else b" " * width for width, own in drawn)
             for row in range(max((len(own) for _, own in drawn), default=0))
         ]
         widths = [width for width, _ in drawn[:-1]] + [columns] * bool(drawn)
         captions = (
-            printable(name)[:n].ljust(n) for (name, _), n in zip(pictures, widths, strict=True)
+            printable(name)[:n].ljust(n) for (name, _), n in zip(images, widths, strict=True)
         )
-        figures = "  ".join(f"{name} {value}" for name, value in scene.figures.items())
+        figures = "  ".join(f"{name} {value}" for name, value in snapshot.figures.items())
         sources = " ".join(
             f"[{number} {label}]" if label == source else f"{number} {label}"
-            for number, label in enumerate(scene.studio.labels, 1)
+            for number, label in enumerate(snapshot.reader.labels, 1)
         )
         texts = [
             " ".join(captions),
-            f"{scene.title}  {figures}",
+            f"{snapshot.title}  {figures}",
             f"{sources}  m model  n next  q quit",
         ]
         first, *rest = (printable(text)[:columns].rstrip().encode() for text in texts)

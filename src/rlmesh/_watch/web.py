@@ -20,14 +20,11 @@ import time
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from importlib.resources import files
-from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from rlmesh._watch.pictures import Picture
-
-if TYPE_CHECKING:
-    from rlmesh._watch.viewer import Viewer
+from rlmesh._watch.display import ViewerState
+from rlmesh._watch.frames import RgbImage
 
 _POLL_SECONDS = 1.0
 _FILES = {
@@ -45,11 +42,13 @@ _OUR_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:[0-9]+)?")  # on any port, fo
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: Web
+    """Serves the page's files and its state, and takes its keys."""
+
+    server: WebDisplay
     protocol_version, timeout, disable_nagle_algorithm = "HTTP/1.1", 5, True
     wbufsize = 1 << 20  # one write for a reply, as each costs the run a turn of the GIL
 
-    def log_message(self, *arguments: Any) -> None:
+    def log_message(self, *arguments: object) -> None:
         pass
 
     def _send(self, body: bytes, kind: str) -> None:
@@ -61,6 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def _is_ours(self) -> bool:
+        """Whether the request is addressed to this machine, and comes from no other site's page."""
         host = self.headers.get("Host", "")
         return bool(_OUR_HOST.fullmatch(host)) and self.headers.get("Origin") in (
             None,
@@ -90,11 +90,13 @@ class _Handler(BaseHTTPRequestHandler):
         self._send(b"", "text/plain")
 
 
-class Web(socketserver.ThreadingTCPServer):
+class WebDisplay(socketserver.ThreadingTCPServer):
+    """The HTTP server of the viewer's page, which long-polls it for each new snapshot."""
+
     allow_reuse_address = daemon_threads = True
 
-    def __init__(self, viewer: Viewer) -> None:
-        self.viewer, self._asked, self._broken = viewer, -math.inf, False
+    def __init__(self, viewer: ViewerState) -> None:
+        self.viewer, self._last_poll, self._broken = viewer, -math.inf, False
         try:
             super().__init__(("127.0.0.1", viewer.view.port), _Handler)
         except OSError as error:
@@ -108,41 +110,41 @@ class Web(socketserver.ThreadingTCPServer):
 
     @property
     def watched(self) -> bool:
-        return time.monotonic() - self._asked < 2 * _POLL_SECONDS
+        return time.monotonic() - self._last_poll < 2 * _POLL_SECONDS
 
-    def _encoded(self, picture: Picture) -> str:
+    def _encoded(self, image: RgbImage) -> str:
         view, data = self.viewer.view, io.BytesIO()
-        Image.fromarray(picture).save(data, view.format, quality=view.quality, compress_level=1)
+        Image.fromarray(image).save(data, view.format, quality=view.quality, compress_level=1)
         return f"data:image/{view.format};base64,{base64.b64encode(data.getbuffer()).decode()}"
 
-    def state_after(self, version: str) -> dict[str, Any]:
-        """Waits a while for something that the page has not shown yet."""
+    def state_after(self, version: str) -> dict[str, object]:
+        """Return the page's state once it differs from that version, or after a short wait."""
         viewer = self.viewer
         if not self.watched:
             viewer.wake()
-        self._asked = time.monotonic()
+        self._last_poll = time.monotonic()
         with viewer.changed:
             viewer.changed.wait_for(lambda: str(viewer.version) != version, _POLL_SECONDS)
-        state: dict[str, Any] = {"version": viewer.version, "ended": viewer.off or self._broken}
-        if (scene := viewer.scene) is None or self._broken or str(state["version"]) == version:
+        state: dict[str, object] = {"version": viewer.version, "ended": viewer.off or self._broken}
+        if (snapshot := viewer.latest) is None or self._broken or str(state["version"]) == version:
             return state
         try:
-            pictures = [(caption, self._encoded(one)) for caption, one in viewer.pictures(scene)]
+            images = [(caption, self._encoded(one)) for caption, one in viewer.images(snapshot)]
         except Exception as error:
             self._broken = True
             viewer.fail("the http viewer", error)
             return state | {"ended": True}
         return state | {
-            "title": scene.title,
-            "figures": scene.figures,
-            "sources": scene.studio.labels,
-            "source": viewer.source_in(scene.studio),
-            "model": viewer.with_model if scene.studio.model_images else None,
-            "pictures": pictures,
+            "title": snapshot.title,
+            "figures": snapshot.figures,
+            "sources": snapshot.reader.labels,
+            "source": viewer.source_in(snapshot.reader),
+            "model": viewer.with_model if snapshot.reader.model_images else None,
+            "pictures": images,
         }
 
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        """A browser hangs up whenever it likes."""
+    def handle_error(self, request: object, client_address: object) -> None:
+        """Ignore it, as a browser hangs up whenever it likes."""
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
