@@ -12,4 +12,8 @@ classes and of its functions the value that the variable has in the run's proces
   placeholder is sent, which raises that error if it is ever used.
 - A script cannot be imported without running it, so its classes and functions are pickled by value,
   with the variables that they refer to.
+
+In the run's process, variables.py finds the user's modules, references.py traces what the factory
+uses, and packing.py builds the Shipment with pickling.py and sources.py. Each worker then runs
+unpacking.py.
 """

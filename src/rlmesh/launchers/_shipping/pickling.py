@@ -1,4 +1,4 @@
-"""Pickles the values of the user's variables, and describes them so that two can be compared."""
+"""Pickles the values of the user's variables, and summarizes them so that two can be compared."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ import copyreg
 import ctypes
 import enum
 import functools
+import gc
 import importlib
 import io
+import itertools
 import logging
 import marshal
-import operator
 import os
 import pickle
 import re
@@ -20,7 +21,7 @@ import struct
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from multiprocessing.synchronize import SemLock
@@ -32,8 +33,13 @@ import cloudpickle
 import numpy as np
 import xxhash
 
-from rlmesh.launchers._shipping.caches import CachedFunction, entries_of, fill_cache, new_cache
-from rlmesh.launchers._shipping.variables import UserModules, module_of, namespace_of, owner_named
+from rlmesh.launchers._shipping.variables import (
+    LibraryObjects,
+    import_attribute,
+    module_of,
+    namespace_of,
+    owner_named,
+)
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _IMMUTABLE = (enum.Enum, logging.Logger, np.dtype, np.generic, re.Pattern, PurePath, CodeType)
@@ -41,17 +47,10 @@ _METHODS = (BuiltinFunctionType, MethodType)
 _NAMED = (type, FunctionType, BuiltinFunctionType)
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 # These hold none of the user's data, so the one that a worker's own import makes is as good.
-_TOOLS = (ctypes.CDLL, Executor, SemLock, threading.Thread, struct.Struct, weakref.ref)
+_DATALESS = (ctypes.CDLL, Executor, SemLock, threading.Thread, struct.Struct, weakref.ref)
 _FUNCTION_PARTS = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")
-# Each process has its own of these, and a copy would be cut off from the library that uses it.
-_PER_PROCESS = {
-    "random": ["_inst"],
-    "numpy.random.mtrand": ["_rand", "_rand._bit_generator"],
-    "torch": ["default_generator"],
-    "gymnasium": ["registry"],
-    "os": ["environ"],
-    "sys": ["argv", "modules", "path", "stdin", "__stdout__", "__stderr__", "stdout", "stderr"],
-}
+_CachedFunction: Any = type(functools.cache(int))
+_CacheEntries = list[tuple[tuple[object, ...], object]]
 
 
 class Unpicklable(NamedTuple):
@@ -60,7 +59,8 @@ class Unpicklable(NamedTuple):
     kind: str
     state: bytes = b""
     """A digest of as much of it as can be seen."""
-    is_tool: bool = False
+    is_dataless: bool = False
+    """It holds none of the user's data, as with a thread pool or a loaded C library."""
     is_stream: bool = False
     """It changes as it is used, as a generator or a database connection does."""
 
@@ -70,28 +70,25 @@ class Unpicklable(NamedTuple):
 
 
 @dataclass(slots=True)
-class Description:
+class ValueSummary:
     """What pickling one value came across. Equal values have equal digests in any process."""
 
     digest: bytes = b""
     failure: str | None = None
-    mutable: dict[int, Any] = field(default_factory=dict)
-    unpicklable: list[tuple[Unpicklable, Any]] = field(default_factory=list)
+    mutable: dict[int, object] = field(default_factory=dict)
+    """By id, the objects in it that another value could share, in the order in which they came."""
+    unpicklable: list[tuple[Unpicklable, object]] = field(default_factory=list)
     has_lock: bool = False
     code: list[Any] = field(default_factory=list)
     """Modules, functions that are pickled by value, and the user's classes and functions."""
     strings: set[str] = field(default_factory=set)
 
 
-def find(module: str, path: str) -> Any:
-    return operator.attrgetter(path)(importlib.import_module(module))
-
-
-def _same(value: Any) -> Any:
+def _identity(value: object) -> object:
     return value
 
 
-def _new_function(code: CodeType, module: str, cells: tuple[CellType, ...] | None) -> Any:
+def _new_function(code: CodeType, module: str, cells: tuple[CellType, ...] | None) -> FunctionType:
     return FunctionType(code, namespace_of(importlib.import_module(module)), closure=cells)
 
 
@@ -99,45 +96,30 @@ def _new_cell() -> CellType:
     return CellType()
 
 
-def _set_attributes(target: Any, attributes: dict[str, Any]) -> None:
+def _set_attributes(target: object, attributes: dict[str, object]) -> None:
     for name, value in attributes.items():
         setattr(target, name, value)
 
 
-def _set_members(target: Any, members: dict[str, Any]) -> None:
+def _set_members(target: object, members: dict[str, object]) -> None:
     object.__getattribute__(target, "__dict__").update(members)
 
 
-class Libraries:
-    """Knows the objects that belong to installed libraries, which are sent by name."""
-
-    def __init__(self, user: UserModules) -> None:
-        self.user, self.per_process = user, dict[int, tuple[str, str]]()
-        self.describing: set[int] = set()
-        self.namespaces: dict[int, dict[str, Any]] = {}
-        """cloudpickle's stand-ins for the globals of functions that belong to no module."""
-        for module, paths in _PER_PROCESS.items():
-            for path in paths if module in sys.modules else ():
-                with contextlib.suppress(AttributeError):
-                    self.per_process[id(find(module, path))] = module, path
-
-    @functools.cached_property
-    def names(self) -> dict[int, tuple[str, str]]:
-        return {
-            id(value): (module, name)
-            for module, held in reversed(sys.modules.copy().items())
-            if module not in self.user and namespace_of(held).get("__name__") == module
-            for name, value in namespace_of(held).copy().items()
-        }
-
-
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Any, libraries: Libraries, most_bytes: int | None = None) -> None:
+    """A cloudpickle that sends libraries' objects by name, and notes in `found` what it meets.
+
+    An object that cannot be pickled is replaced by an Unpicklable, and does not fail the whole
+    value.
+    """
+
+    def __init__(
+        self, file: io.BytesIO | _Hasher, libraries: LibraryObjects, max_bytes: int | None = None
+    ) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.libraries, self.found, self.most_bytes = libraries, Description(), most_bytes
+        self.libraries, self.found, self.max_bytes = libraries, ValueSummary(), max_bytes
         self.globals_ref = libraries.namespaces
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: Any) -> object:
         if type(value) is Unpicklable:
             return list(value)
         return self.libraries.per_process.get(id(value))
@@ -153,7 +135,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.found.code.append(value)
             return NotImplemented
         try:
-            reduced = None if issubclass(kind, _TOOLS) else self._reduce(value)
+            reduced = None if issubclass(kind, _DATALESS) else self._reduce(value)
         except Exception:
             reduced = None
         if reduced is NotImplemented:
@@ -162,7 +144,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             module, _, path = reduced.partition(".")
             is_full = path and module in sys.modules and owner_named(module, path) is value
             known = (module, path) if is_full else self.libraries.names.get(id(value))
-            return (find, known) if known else reduced
+            return (import_attribute, known) if known else reduced
         # An object with no state is likely a sentinel, which is compared by identity.
         is_bare = (
             reduced and reduced[0] is vars(copyreg)["__newobj__"] and reduced[2:] == (None,) * 3
@@ -170,15 +152,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if (reduced is None or is_bare or issubclass(kind, _NAMED)) and (
             known := self.libraries.names.get(id(value))
         ):
-            return find, known
+            return import_attribute, known
         if not (issubclass(kind, _IMMUTABLE + _METHODS) or kind.__module__ == "typing"):
             self.found.mutable[id(value)] = value
         if reduced is None:
             self.found.unpicklable.append((placeholder := self._placeholder(value), value))
-            return _same, (placeholder,)
+            return _identity, (placeholder,)
         return reduced
 
     def _reduce(self, value: Any) -> Any:
+        """Return pickle's reduce value for an object, or None if it cannot be pickled."""
         kind: Any = type(value)
         if kind is FunctionType:
             return self._reduce_function(value)
@@ -200,11 +183,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return kind, (), dict(vars(value)), None, None, _set_attributes
         if kind in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
             return kind, (), None, None, iter(list(value.items()))
-        if kind is CachedFunction and not self._is_in_library(value):
+        if kind is _CachedFunction and not self._is_in_library(value):
             # An entry that cannot be sent is computed again.
-            entries = [one for one in entries_of(value) if self._can_send(one[1], value)]
+            entries = [one for one in _cache_entries(value) if self._can_send(one[1], value)]
             settings = value.__wrapped__, *value.cache_parameters().values()
-            return new_cache, settings, entries, None, None, fill_cache
+            return _new_cache, settings, entries, None, None, _fill_cache
         if kind in self.dispatch_table:
             return self.dispatch_table[kind](value)
         reduced = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
@@ -235,23 +218,24 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         arguments = function.__code__, module, function.__closure__
         return _new_function, arguments, parts, None, None, _set_attributes
 
-    def _describe_part(self, part: Any, whole: Any) -> Description:
-        if id(whole) in (describing := self.libraries.describing):  # it holds itself
-            return Description()
-        describing.add(id(whole))
+    def _summarize_part(self, part: object, whole: object) -> ValueSummary:
+        if id(whole) in (summarizing := self.libraries.summarizing):  # it holds itself
+            return ValueSummary()
+        summarizing.add(id(whole))
         try:
-            return describe(part, self.libraries, self.most_bytes)
+            return summarize(part, self.libraries, self.max_bytes)
         finally:
-            describing.remove(id(whole))
+            summarizing.remove(id(whole))
 
-    def _can_send(self, result: Any, cached: Any) -> bool:
-        found = self._describe_part(result, cached)
+    def _can_send(self, result: object, cached: object) -> bool:
+        found = self._summarize_part(result, cached)
         return not (found.failure or found.unpicklable)
 
     def _placeholder(self, value: Any) -> Unpicklable:
+        """Describe an object that cannot be pickled, so that a worker can match it with its own."""
         kind = type(value)
         name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
-        if isinstance(value, _TOOLS) or (
+        if isinstance(value, _DATALESS) or (
             isinstance(value, io.IOBase) and (value.closed or not value.readable())
         ):
             label = vars(value)["_name"] if isinstance(value, ctypes.CDLL) else ""
@@ -259,14 +243,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         is_variable = isinstance(value, contextvars.ContextVar)
         state = value.get(None) if is_variable else getattr(value, "__dict__", None)
         is_stream = isinstance(value, Iterator) or kind.__module__ in ("sqlite3", "socket")
-        is_tool = is_variable or (callable(value) and not is_stream)
-        return Unpicklable(name, self._describe_part(state, value).digest, is_tool, is_stream)
+        is_dataless = is_variable or (callable(value) and not is_stream)
+        return Unpicklable(name, self._summarize_part(state, value).digest, is_dataless, is_stream)
 
 
-class _Describer(Pickler):
-    """Leaves out what differs from one process to the next, so its output cannot be loaded."""
+class _DigestPickler(Pickler):
+    """Leaves out what differs between processes, so its output is for hashing, not loading."""
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: Any) -> object:
         kind = type(value)
         if kind is str:
             self.found.strings.add(value)
@@ -289,18 +273,27 @@ class _Describer(Pickler):
         members = {
             k: v for k, v in reduced[2][0].items() if k not in ("__slotnames__", "_abc_impl")
         }
-        return _same, (value.__qualname__, value.__bases__), members, None, None, _set_attributes
+        return (
+            _identity,
+            (value.__qualname__, value.__bases__),
+            members,
+            None,
+            None,
+            _set_attributes,
+        )
 
 
 class _TooLarge(BaseException):
-    """It is no Exception, so that no object's own pickling code catches it."""
+    """Stops a pickle at its limit. It is no Exception, so no object's pickling code catches it."""
 
 
 class _Hasher:
-    def __init__(self, most_bytes: int | None) -> None:
-        self.hash, self._left = xxhash.xxh3_128(), most_bytes or sys.maxsize
+    """A file that only hashes what is written to it, up to a limit."""
 
-    def write(self, data: Any) -> None:
+    def __init__(self, max_bytes: int | None) -> None:
+        self.hash, self._left = xxhash.xxh3_128(), max_bytes or sys.maxsize
+
+    def write(self, data: bytes | memoryview | pickle.PickleBuffer) -> None:
         data = data.raw() if isinstance(data, pickle.PickleBuffer) else data
         self._left -= len(data)
         if self._left < 0:
@@ -308,13 +301,54 @@ class _Hasher:
         self.hash.update(data)
 
 
-def describe(value: Any, libraries: Libraries, most_bytes: int | None = None) -> Description:
-    describer = _Describer(hasher := _Hasher(most_bytes), libraries, most_bytes)
+def summarize(
+    value: object, libraries: LibraryObjects, max_bytes: int | None = None
+) -> ValueSummary:
+    """Pickle a value without keeping the bytes, to learn its digest and what it holds."""
+    pickler = _DigestPickler(hasher := _Hasher(max_bytes), libraries, max_bytes)
     try:
-        describer.dump(value)
+        pickler.dump(value)
     except _TooLarge:
-        return Description(failure="it is large, and no code was seen to refer to it by name")
+        return ValueSummary(failure="it is large, and no code was seen to refer to it by name")
     except Exception as error:
-        return Description(failure=f"pickling it failed: {error}")
-    describer.found.digest = hasher.hash.digest()
-    return describer.found
+        return ValueSummary(failure=f"pickling it failed: {error}")
+    pickler.found.digest = hasher.hash.digest()
+    return pickler.found
+
+
+def _cache_entries(cached: Any) -> _CacheEntries:
+    """Read the entries of a `functools.lru_cache`, which Python has no interface for.
+
+    Each key is a call's arguments, with `...` before the names and values of its keywords.
+    """
+    held, size = gc.get_referents(cached), cached.cache_info().currsize
+    tables = (one for one in held if type(one) is dict and one is not vars(cached))
+    table = next((one for one in reversed([*tables]) if len(one) == size), {})
+    if cached.cache_parameters()["maxsize"] is not None:  # each result is listed after its key
+        results = {id(key): result for key, result in reversed([*itertools.pairwise(held)])}
+        table = {key: results[id(key)] for key in table}
+    keys = (key if isinstance(key, tuple) else (key,) for key in table)
+    marked = (tuple(... if type(part) is object else part for part in key) for key in keys)
+    return list(zip(marked, table.values(), strict=True))
+
+
+def _new_cache(function: Callable[..., object], maxsize: int | None, typed: bool) -> Any:
+    """Make a cached function that first looks among `inherited` entries, as none can be set."""
+    inherited: dict[tuple[object, ...], object] = {}
+
+    def call(*arguments: object, **keywords: object) -> object:
+        key = (*arguments, *[...] * bool(keywords), *itertools.chain(*keywords.items()))
+        key += tuple(map(type, (*arguments, *keywords.values()))) if typed else ()
+        return inherited.pop(key) if key in inherited else function(*arguments, **keywords)
+
+    def cache_clear() -> None:
+        inherited.clear()
+        _CachedFunction.cache_clear(cached)
+
+    cached = functools.update_wrapper(functools.lru_cache(maxsize, typed)(call), function)
+    vars(cached).update(inherited=inherited, cache_clear=cache_clear)
+    return cached
+
+
+def _fill_cache(cached: Any, entries: _CacheEntries) -> None:
+    cached.inherited.update(entries)

@@ -21,6 +21,8 @@ _IMPORT = re.compile(rb"(?:^|[:;])[ \t]*(?:from +(\w+)|import +([\w., ]+))", re.
 
 
 class Source(NamedTuple):
+    """The file of one module or package, as it is on the run's machine."""
+
     file: str | None
     """It is None for a namespace package."""
     text: bytes
@@ -29,7 +31,7 @@ class Source(NamedTuple):
 
 
 def imported_sources(modules: Iterable[str]) -> dict[str, Source]:
-    """Those of some modules that this process has imported, and of the namespaces above them."""
+    """Read the sources of these imported modules, and of the packages above them."""
     sources = {}
     for name in modules:
         while name and name not in sources:
@@ -60,7 +62,7 @@ def _sources_under(name: str, place: Path) -> Iterator[tuple[str, Source]]:
 
 
 def importable_sources(modules: Iterable[str]) -> dict[str, Source]:
-    """Every file of the user's that these modules might import, for a worker on another machine."""
+    """Read every user file that these modules might import, for a worker on another machine."""
     sources, seen = dict[str, Source](), {"", "rlmesh", "__main__", *sys.stdlib_module_names}
     waiting = {name.partition(".")[0] for name in modules}
     while waiting := waiting - seen:
@@ -79,7 +81,7 @@ def importable_sources(modules: Iterable[str]) -> dict[str, Source]:
 
 
 class SourceFinder:
-    """An entry for `sys.meta_path`. Each import of one of the `sources` runs within `importing`."""
+    """An entry for `sys.meta_path` that imports the `sources`, each within `importing()`."""
 
     def __init__(
         self, sources: Mapping[str, Source], importing: Callable[[], AbstractContextManager[None]]
@@ -92,14 +94,16 @@ class SourceFinder:
         if source.file is None:
             (spec := ModuleSpec(name, None)).submodule_search_locations = source.folders
             return spec
-        loader = _Loader(name, source.file)
+        loader = _SourceLoader(name, source.file)
         loader.text, loader.importing = source.text, self.importing
         return importlib.util.spec_from_file_location(
             name, source.file, loader=loader, submodule_search_locations=source.folders
         )
 
 
-class _Loader(SourceFileLoader):
+class _SourceLoader(SourceFileLoader):
+    """Runs the source that was sent, whatever this machine has at its path."""
+
     text: bytes
     importing: Callable[[], AbstractContextManager[None]]
 

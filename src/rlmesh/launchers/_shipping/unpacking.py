@@ -16,52 +16,61 @@ from typing import Any, NamedTuple, NoReturn
 import gymnasium
 
 from rlmesh.launchers._shipping.packing import (
-    Code,
-    Defined,
-    Held,
-    Pickled,
-    Place,
+    DefinedByImport,
+    MarshalledCode,
+    PickledValue,
+    SharedObject,
     Shipment,
     Unsent,
+    ValueRef,
+    cannot_send_error,
     may_be_remade,
-    refusal,
 )
-from rlmesh.launchers._shipping.pickling import Description, Libraries, Unpicklable, describe, find
+from rlmesh.launchers._shipping.pickling import Unpicklable, ValueSummary, summarize
 from rlmesh.launchers._shipping.sources import SourceFinder
-from rlmesh.launchers._shipping.variables import Variable, assign, owner_named, variables_of
+from rlmesh.launchers._shipping.variables import (
+    LibraryObjects,
+    Variable,
+    assign,
+    import_attribute,
+    owner_named,
+    variables_of,
+)
 
-_USES = """getattr setattr call iter next bool len contains getitem setitem eq hash str format enter
-    exit int float index add radd sub rsub mul rmul lt le gt ge"""
+_SPECIAL_METHODS = """getattr setattr call iter next bool len contains getitem setitem eq hash str
+    format enter exit int float index add radd sub rsub mul rmul lt le gt ge"""
 
 
-def placeholder(variable: Variable, reason: str) -> Any:
-    """An object that takes the place of one that could not be sent, and says so when it is used."""
+def placeholder(variable: Variable, reason: str) -> object:
+    """Make a stand-in for a value that could not be sent, which says so when it is used."""
 
     def refuse(*arguments: object, **keywords: object) -> NoReturn:
-        raise refusal(variable, reason)
+        raise cannot_send_error(variable, reason)
 
-    return type("Unsent", (), {f"__{use}__": refuse for use in _USES.split()})()
+    return type("Unsent", (), {f"__{use}__": refuse for use in _SPECIAL_METHODS.split()})()
 
 
 class _Loaded(NamedTuple):
-    value: Any
-    objects: Mapping[int, Any]
+    """A PickledValue as this worker now has it."""
+
+    value: object
+    objects: Mapping[int, object]
     """Those within it that other values may share, by their numbers."""
 
 
-class _Values:
-    """Gives each Pickled value, as this worker's own if that is equal, or else as a copy."""
+class _ValueLoader:
+    """Gives each PickledValue, as this worker's own if that is equal, or else as a copy."""
 
-    def __init__(self, pickled: list[Pickled]) -> None:
+    def __init__(self, pickled: list[PickledValue]) -> None:
         self._pickled = pickled
-        self._own: dict[int, dict[int, tuple[Any, Description]]] = {}
+        self._own: dict[int, dict[int, tuple[object, ValueSummary]]] = {}
         self._loaded: dict[int, _Loaded] = {}
         self._errors: dict[int, Exception] = {}
 
-    def offer(self, position: int, value: Any, libraries: Libraries) -> None:
-        """An import has given `value` to a variable that should have the one at `position`."""
+    def offer(self, position: int, value: object, libraries: LibraryObjects) -> None:
+        """Note that an import gave `value` to a variable that should have the one at `position`."""
         if position not in self._loaded and id(value) not in self._own.setdefault(position, {}):
-            self._own[position][id(value)] = value, describe(value, libraries)
+            self._own[position][id(value)] = value, summarize(value, libraries)
 
     def load(self, position: int) -> _Loaded:
         if position in self._errors:
@@ -75,10 +84,11 @@ class _Values:
             self._own.pop(position, None)
         return self._loaded[position]
 
-    def _object_at(self, place: Place) -> Any:
+    def _object_at(self, place: SharedObject) -> object:
         return self.load(place.position).objects[place.number]
 
     def _equal_one(self, position: int) -> _Loaded | None:
+        """Find an offered value that is equal to the one sent, and shares the same objects."""
         pickled = self._pickled[position]
         for value, found in self._own.get(position, {}).values():
             objects = dict(enumerate(found.mutable.values()))
@@ -90,14 +100,19 @@ class _Values:
         return None
 
     def _copy(self, position: int) -> _Loaded:
+        """Unpickle a value, using this worker's own objects for unpicklable ones where it may."""
         pickled, object_at = self._pickled[position], self._object_at
         own = self._own.get(position, {}).values()
         spares = [spare for _, found in own for spare in found.unpicklable]
 
         class Unpickler(pickle.Unpickler):
-            def persistent_load(self, pid: Any) -> Any:
+            """Resolves shared objects, each process's own objects, and unpicklable ones."""
+
+            def persistent_load(self, pid: Any) -> object:
                 if isinstance(pid, tuple):
-                    return object_at(pid) if isinstance(pid, Place) else find(*pid)
+                    return (
+                        object_at(pid) if isinstance(pid, SharedObject) else import_attribute(*pid)
+                    )
                 held, kinds = Unpicklable(*pid), [kind for kind, _ in spares]
                 if held in kinds and may_be_remade(held, pickled.variable):
                     return spares.pop(kinds.index(held))[1]
@@ -107,11 +122,14 @@ class _Values:
 
 
 class Unpacker:
-    """There is one for the life of a worker, as a module's state lasts from task to task."""
+    """Imports the user's modules in a worker, and gives it the shipped factories and models.
+
+    There is one for the life of a worker, as a module's state lasts from task to task.
+    """
 
     def __init__(self, shipment: Shipment) -> None:
-        self._shipment, self._waiting = shipment, dict(shipment.modules)
-        self._values = _Values(shipment.values)
+        self._shipment, self._unrestored = shipment, dict(shipment.modules)
+        self._values = _ValueLoader(shipment.values)
         self._lock, self._depth = threading.Lock(), 0
         self._own_main = sys.modules["__main__"]  # it is still running
         for name, members in shipment.scripts.items():
@@ -129,12 +147,13 @@ class Unpacker:
         gymnasium.registry.update({spec.id: spec for spec in specs})
 
     def thing(self, index: int) -> Any:
+        """Load the factory or the model at that index of what was packed."""
         with self._importing():
-            return self._load(self._shipment.things[index])
+            return self._load(self._shipment.roots[index])
 
     @contextlib.contextmanager
     def _importing(self) -> Iterator[None]:
-        """Variables are set once the outermost import has ended, so that no import sees them."""
+        """Set variables once the outermost import has ended, so that no import sees them."""
         with self._lock:
             self._depth += 1
         try:
@@ -145,27 +164,28 @@ class Unpacker:
             with self._lock:
                 self._depth -= 1
 
-    def _load(self, entry: Held) -> Any:
+    def _load(self, entry: ValueRef) -> Any:
         return self._values.load(entry.position).value
 
     def _restore(self) -> None:
-        entries: dict[Variable, Any] = {}
-        own: dict[Variable, Any] = {}
-        owners: dict[tuple[str, str], Any] = {}
+        """Give the variables of each newly imported module the values that they have in the run."""
+        entries: dict[Variable, object] = {}
+        own: dict[Variable, object] = {}
+        owners: dict[tuple[str, str], object] = {}
         # Loading a value may import more modules.
-        while modules := [name for name in self._waiting if name in sys.modules]:
-            new: dict[Variable, Any] = {}
+        while modules := [name for name in self._unrestored if name in sys.modules]:
+            new: dict[Variable, object] = {}
             for module in modules:
-                for path, variables in pickle.loads(self._waiting.pop(module)).items():
+                for path, variables in pickle.loads(self._unrestored.pop(module)).items():
                     if (owner := owner_named(module, path)) is not None:
                         owners[module, path] = owner
                         new |= {Variable(module, path, k): v for k, v in variables.items()}
                         own |= {
                             Variable(module, path, k): v for k, v in variables_of(owner).items()
                         }
-            libraries = Libraries(self._shipment.user)
+            libraries = LibraryObjects(self._shipment.user)
             for variable, entry in new.items():
-                if isinstance(entry, Held) and variable in own:
+                if isinstance(entry, ValueRef) and variable in own:
                     self._values.offer(entry.position, own[variable], libraries)
             entries |= {key: self._value(key, entry, own) for key, entry in new.items()}
         for variable, value in entries.items():
@@ -174,17 +194,18 @@ class Unpacker:
         for variable in own.keys() - entries.keys():
             delattr(owners[variable[:2]], variable.name)
 
-    def _value(self, variable: Variable, entry: Any, own: dict[Variable, Any]) -> Any:
-        if isinstance(entry, Defined):
+    def _value(self, variable: Variable, entry: object, own: dict[Variable, object]) -> object:
+        """Turn a variable's entry into its value. `own` has the values that the import gave."""
+        if isinstance(entry, DefinedByImport):
             if variable in own:
                 return own[variable]
             return placeholder(variable, "importing its module no longer defines it")
-        if isinstance(entry, Code):  # which differs if the file was edited after its import
+        if isinstance(entry, MarshalledCode):  # it differs if the file was edited after its import
             code = marshal.loads(entry.marshalled)
             return own[variable] if own.get(variable) == code else code
         if isinstance(entry, Unsent):
             return placeholder(variable, entry.reason)
         try:
-            return self._load(entry) if isinstance(entry, Held) else entry
+            return self._load(entry) if isinstance(entry, ValueRef) else entry
         except Exception as error:
             return placeholder(variable, f"unpickling it failed: {error!r}")
