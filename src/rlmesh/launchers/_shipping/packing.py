@@ -108,7 +108,7 @@ def cannot_send_error(what: object, reason: str) -> TypeError:
 
 
 def may_be_remade(held: Unpicklable, variable: Variable) -> bool:
-    """Whether the like object that a worker's own import has made may take this one's place."""
+    """Whether an unpicklable object may be replaced by the one that a worker's import makes."""
     return held.is_dataless or (not held.is_stream and is_in_project(variable.module))
 
 
