@@ -4,33 +4,45 @@ An env tags its spaces (`EnvTags`), a model declares what it takes and gives (`M
 `resolve` pairs the two into an `Adapter` that converts observations and actions on each step.
 """
 
-from rlmesh.adapters._actions import Action, Actuator
 from rlmesh.adapters._adapter import Adapter, AdapterBase
 from rlmesh.adapters._documents import EnvTags, ModelSpec
-from rlmesh.adapters._encodings import (
-    ROTATION_DIMS,
-    CustomEncoding,
-    Rotation,
-    RotationEncoding,
-    RotationTransform,
-)
-from rlmesh.adapters._errors import AdapterResolutionError, Advisory
-from rlmesh.adapters._image_input import Image, StackSpec
 from rlmesh.adapters._inputs import (
     Concat,
     ConcatPart,
     Constant,
     Custom,
+    Image,
     InputNode,
     ModelLeaf,
     ObsTransform,
     Previous,
+    StackSpec,
     State,
     Text,
 )
-from rlmesh.adapters._reader import Reader, ReadItem, resolve_reader
-from rlmesh.adapters._resolve import check_tags, resolve, resolve_from_contract, tag
-from rlmesh.adapters._roles import (
+from rlmesh.adapters._plan import AdapterResolutionError, Advisory
+from rlmesh.adapters._resolve import (
+    Reader,
+    ReadItem,
+    check_tags,
+    resolve,
+    resolve_from_contract,
+    resolve_reader,
+    tag,
+)
+from rlmesh.adapters._tags import (
+    Action,
+    Actuator,
+    Field,
+    ImageTag,
+    ObservationRoles,
+    ObsLeaf,
+    ObsNode,
+    Split,
+    StateTag,
+    TextTag,
+)
+from rlmesh.adapters._vocabulary import (
     ACTION_DELTA_POS,
     ACTION_DELTA_ROT,
     ACTION_EEF_POS,
@@ -61,24 +73,19 @@ from rlmesh.adapters._roles import (
     PARTS,
     RIGHT_ARM,
     RIGHT_LEG,
+    ROTATION_DIMS,
     TORSO,
+    CustomEncoding,
     FitMode,
     Frame,
     ImageLayout,
     Provenance,
     Reference,
     Resample,
+    Rotation,
+    RotationEncoding,
+    RotationTransform,
     StackPad,
-)
-from rlmesh.adapters._tags import (
-    Field,
-    ImageTag,
-    ObservationRoles,
-    ObsLeaf,
-    ObsNode,
-    Split,
-    StateTag,
-    TextTag,
 )
 
 __all__ = [

@@ -12,11 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlmesh._core.leaf import Episode
-from rlmesh.adapters._compile import compile_action, compile_payload
+from rlmesh.adapters._compile import Bridge, compile_action, compile_payload
 from rlmesh.adapters._describe import describe
-from rlmesh.adapters._errors import Advisory
-from rlmesh.adapters._host import Bridge
-from rlmesh.adapters._plan import CustomPlan, ImagePlan, LeafPlan, Placed, Plan, StatePlan, TextPlan
+from rlmesh.adapters._plan import (
+    Advisory,
+    CustomPlan,
+    ImagePlan,
+    LeafPlan,
+    Placed,
+    Plan,
+    StatePlan,
+    TextPlan,
+)
 
 ActionT = TypeVar("ActionT")
 

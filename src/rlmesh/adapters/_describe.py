@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from rlmesh.adapters import _plan as plans
-from rlmesh.adapters._roles import Range
+from rlmesh.adapters._vocabulary import Range
 
 
 def describe(plan: plans.Plan) -> str:

@@ -10,13 +10,12 @@ from typing import Any, ClassVar, TypeVar, get_args
 
 from rlmesh._data.values import value_leaves
 from rlmesh.adapters import _json
-from rlmesh.adapters._actions import Action
-from rlmesh.adapters._errors import AdapterResolutionError
+from rlmesh.adapters._declaration import assign, checked_copy, hashable
 from rlmesh.adapters._format import check_action, check_tree
-from rlmesh.adapters._freeze import assign
 from rlmesh.adapters._inputs import InputNode, ModelLeaf
-from rlmesh.adapters._roles import ENV_METADATA_KEY, MODEL_METADATA_KEY
+from rlmesh.adapters._plan import AdapterResolutionError
 from rlmesh.adapters._tags import (
+    Action,
     ImageTag,
     ObservationRoles,
     ObsLeaf,
@@ -27,7 +26,7 @@ from rlmesh.adapters._tags import (
     _LaterTag,
     refuse_repeats,
 )
-from rlmesh.adapters._tree import checked_copy, hashable
+from rlmesh.adapters._vocabulary import ENV_METADATA_KEY, MODEL_METADATA_KEY
 
 D = TypeVar("D", bound="_Document")
 

@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 
 from rlmesh._data.values import value_leaves
-from rlmesh.adapters import _limits
-from rlmesh.adapters._actions import Action, Actuator
-from rlmesh.adapters._encodings import ROTATION_DIMS, CustomEncoding, Rotation
-from rlmesh.adapters._freeze import is_count, is_number, listed
-from rlmesh.adapters._image_input import Image
-from rlmesh.adapters._inputs import Concat, Text, parts_of
-from rlmesh.adapters._roles import ROLE_PREFIXES, role_name
-from rlmesh.adapters._tags import Field, Split, StateTag, _LaterTag
-from rlmesh.adapters._tree import path_name
+from rlmesh.adapters._declaration import MAX_STACK, is_count, is_number, listed, path_name
+from rlmesh.adapters._inputs import Concat, Image, Text, parts_of
+from rlmesh.adapters._tags import Action, Actuator, Field, Split, StateTag, _LaterTag
+from rlmesh.adapters._vocabulary import (
+    ROLE_PREFIXES,
+    ROTATION_DIMS,
+    CustomEncoding,
+    Rotation,
+    role_name,
+)
 
 Rule = tuple[str, Callable[[Any], bool]]
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -89,7 +90,7 @@ _RULES: dict[str, Rule] = {
     "layout": _one_of("hwc", "chw"),
     "container": _one_of("array", "list"),
     "stack_pad": _one_of("first", "black"),
-    "stack": _count(1, _limits.STACK),
+    "stack": _count(1, MAX_STACK),
     "offsets": ("a list of integers", lambda value: _all(value, is_count)),
     "reshape": (
         "a list of sizes with at most one -1",

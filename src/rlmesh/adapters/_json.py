@@ -4,12 +4,28 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from rlmesh.adapters._actions import Action, Actuator
-from rlmesh.adapters._encodings import CustomEncoding, Rotation
-from rlmesh.adapters._image_input import Image
-from rlmesh.adapters._inputs import VECTOR_OPTIONS, Concat, Constant, Custom, State, Text, parts_of
-from rlmesh.adapters._tags import Field, ImageTag, Split, StateTag, TextTag, _LaterTag
-from rlmesh.adapters._tree import Keys, check_depth, map_tree, path_name
+from rlmesh.adapters._declaration import Keys, check_depth, map_tree, path_name
+from rlmesh.adapters._inputs import (
+    VECTOR_OPTIONS,
+    Concat,
+    Constant,
+    Custom,
+    Image,
+    State,
+    Text,
+    parts_of,
+)
+from rlmesh.adapters._tags import (
+    Action,
+    Actuator,
+    Field,
+    ImageTag,
+    Split,
+    StateTag,
+    TextTag,
+    _LaterTag,
+)
+from rlmesh.adapters._vocabulary import CustomEncoding, Rotation
 
 _TAGS: dict[str, type] = {"image": ImageTag, "state": StateTag, "split": Split, "text": TextTag}
 _INPUTS: dict[str, type] = {"image": Image, "state": Concat, "text": Text, "custom": Custom}

@@ -1,28 +1,49 @@
 """What an env offers: its tags, checked against its spaces."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import NDArray
 
-from rlmesh.adapters import _limits
-from rlmesh.adapters._actions import Action, Actuator
-from rlmesh.adapters._encodings import ROTATION_DIMS, CustomEncoding, known_encodings
-from rlmesh.adapters._errors import AdapterResolutionError, Notes
-from rlmesh.adapters._plan import Camera, Load, Placed, Vector
-from rlmesh.adapters._ranges import Ranges, bounds_of, shared_bounds
-from rlmesh.adapters._roles import ROLE_WIDTHS, Range, is_ad_hoc, role_name
-from rlmesh.adapters._tags import Field, ImageTag, Split, StateTag, TextTag, _LaterTag
-from rlmesh.adapters._tree import Keys, path_name
+from rlmesh.adapters._declaration import MAX_VECTOR_WIDTH, Keys, path_name
+from rlmesh.adapters._plan import (
+    AdapterResolutionError,
+    Camera,
+    Load,
+    Notes,
+    Placed,
+    Vector,
+)
+from rlmesh.adapters._tags import (
+    Action,
+    Actuator,
+    Field,
+    ImageTag,
+    Split,
+    StateTag,
+    TextTag,
+    _LaterTag,
+)
+from rlmesh.adapters._vocabulary import (
+    ROLE_WIDTHS,
+    ROTATION_DIMS,
+    CustomEncoding,
+    Range,
+    is_ad_hoc,
+    known_encodings,
+    role_name,
+)
 
 Tag = TypeVar("Tag", bound=ImageTag | StateTag | Field | TextTag | Actuator, covariant=True)
 Source = TypeVar("Source", covariant=True)
-
 _NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
 _CONTAINERS = (spaces.Dict, spaces.Tuple, spaces.Sequence, spaces.Graph, spaces.OneOf)
+Ranges: TypeAlias = Sequence[Range | None]
+"""One for each element, or a single one for them all. None stands for no range."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,9 +113,9 @@ def env_actuators(action: Action, space: Any, notes: Notes) -> list[Offer[Actuat
 
 
 def actuators(action: Action, side: str) -> Iterator[Offer[Actuator, Load]]:
-    if action.dim > _limits.VECTOR_WIDTH:
+    if action.dim > MAX_VECTOR_WIDTH:
         raise AdapterResolutionError(
-            f"the {side}'s action has {action.dim} elements; the limit is {_limits.VECTOR_WIDTH}"
+            f"the {side}'s action has {action.dim} elements; the limit is {MAX_VECTOR_WIDTH}"
         )
     start = 0
     for actuator in action.components:
@@ -204,3 +225,38 @@ def _brief(space: Any) -> str:
         return f"a {type(space).__name__} of {len(space)}"
     shape = getattr(space, "shape", None)
     return f"{type(space).__name__}{shape or ''}"
+
+
+def bounds_of(space: Any, elements: slice) -> Ranges:
+    """The finite bounds that a Box gives to each of these elements."""
+    if not isinstance(space, spaces.Box):
+        return (None,)
+    low, high = space.low.ravel()[elements], space.high.ravel()[elements]
+    return _ranges(low[:1], high[:1]) if _is_uniform(low, high) else _ranges(low, high)
+
+
+def shared_bounds(box: spaces.Box) -> Range | None:
+    """The finite bounds that all of its elements have in common."""
+    low, high = box.low.ravel(), box.high.ravel()
+    return _ranges(low[:1], high[:1])[0] if _is_uniform(low, high) else None
+
+
+def _is_uniform(low: NDArray[Any], high: NDArray[Any]) -> bool:
+    return bool((low == low[:1]).all() and (high == high[:1]).all())
+
+
+def _ranges(low: NDArray[Any], high: NDArray[Any]) -> Ranges:
+    finite = _is_bound(low) & _is_bound(high)
+    if not finite.any():
+        return (None,)
+    pairs = zip(low.astype(float).tolist(), high.astype(float).tolist(), strict=True)
+    return [pair if is_finite else None for pair, is_finite in zip(pairs, finite, strict=True)]
+
+
+def _is_bound(ends: NDArray[Any]) -> NDArray[np.bool_]:
+    """Envs often write "no bound" as the largest number, and float32's even in a float64 Box."""
+    largest = float(np.finfo(np.float16 if ends.dtype == np.float16 else np.float32).max)
+    if ends.dtype.kind in "iu" and ends.itemsize >= 4:
+        largest = float(np.iinfo(ends.dtype).max)
+    sizes: NDArray[np.float64] = np.abs(ends.astype(float))
+    return sizes < largest

@@ -4,13 +4,34 @@ The only code that a plan holds is the user's own, in `CustomPlan` and `Rewrite`
 """
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
-from rlmesh.adapters._encodings import CustomEncoding, Rotation
-from rlmesh.adapters._errors import Advisory
+from rlmesh.adapters._declaration import Keys, path_name
 from rlmesh.adapters._inputs import ObsTransform
-from rlmesh.adapters._roles import Range
-from rlmesh.adapters._tree import Keys, path_name
+from rlmesh.adapters._vocabulary import CustomEncoding, Range, Rotation
+
+
+class AdapterResolutionError(ValueError):
+    """An env's tags, its spaces and a model's spec do not fit together."""
+
+
+@dataclass(frozen=True, slots=True)
+class Advisory:
+    """A "caution" marks data that is made up or unchecked; "info" marks a choice made for you."""
+
+    severity: Literal["info", "caution"]
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class Notes(list[Advisory]):
+    def info(self, message: str) -> None:
+        self.append(Advisory("info", message))
+
+    def caution(self, message: str) -> None:
+        self.append(Advisory("caution", message))
 
 
 @dataclass(frozen=True, slots=True)

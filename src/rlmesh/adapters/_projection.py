@@ -21,10 +21,10 @@ from rlmesh.adapters import _json
 from rlmesh.adapters._adapter import Adapter
 from rlmesh.adapters._binding import Context
 from rlmesh.adapters._compile import compile_payload
+from rlmesh.adapters._declaration import Keys, path_name
 from rlmesh.adapters._documents import ModelSpec, read_observation_tags
-from rlmesh.adapters._errors import Notes
 from rlmesh.adapters._format import check_tree
-from rlmesh.adapters._image_input import Image
+from rlmesh.adapters._inputs import Image
 from rlmesh.adapters._offers import observation_offers
 from rlmesh.adapters._plan import (
     Axis,
@@ -32,13 +32,13 @@ from rlmesh.adapters._plan import (
     ImagePlan,
     LeafPlan,
     Load,
+    Notes,
     StatePlan,
     TextPlan,
     Tone,
 )
 from rlmesh.adapters._resolve import Contract, tags_entry
 from rlmesh.adapters._resolve_image import plan_image
-from rlmesh.adapters._tree import Keys, path_name
 
 _MOST_IMAGES = 64
 _WORTH_SAVING = 1024  # bytes

@@ -4,12 +4,15 @@ import pkgutil
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
+from rlmesh._core.leaf import Episode
 from rlmesh._data.metadata import metadata_of
 from rlmesh._data.values import value_leaves
 from rlmesh.adapters._adapter import Adapter
 from rlmesh.adapters._binding import Context, no_counterpart
+from rlmesh.adapters._compile import compile_payload
+from rlmesh.adapters._declaration import Keys, path_name
 from rlmesh.adapters._documents import (
     EnvTags,
     ModelSpec,
@@ -17,19 +20,27 @@ from rlmesh.adapters._documents import (
     check_tags_format,
     metadata_entry,
     read_env_tags,
+    read_observation_tags,
 )
-from rlmesh.adapters._errors import AdapterResolutionError, Advisory, Notes
-from rlmesh.adapters._image_input import Image
-from rlmesh.adapters._inputs import Concat, Custom, ModelLeaf, Text, parts_of
-from rlmesh.adapters._offers import actuators, env_actuators, observation_offers
-from rlmesh.adapters._plan import CustomPlan, LeafPlan, Plan, TextPlan
+from rlmesh.adapters._format import check_tree
+from rlmesh.adapters._inputs import Concat, Custom, Image, ModelLeaf, State, Text, parts_of
+from rlmesh.adapters._offers import Offers, actuators, env_actuators, observation_offers
+from rlmesh.adapters._plan import (
+    AdapterResolutionError,
+    Advisory,
+    CustomPlan,
+    LeafPlan,
+    Notes,
+    Plan,
+    TextPlan,
+)
 from rlmesh.adapters._resolve_action import plan_action
 from rlmesh.adapters._resolve_image import plan_image
 from rlmesh.adapters._resolve_state import plan_state
-from rlmesh.adapters._roles import ENV_METADATA_KEY, is_ad_hoc
-from rlmesh.adapters._tree import Keys, path_name
+from rlmesh.adapters._vocabulary import ENV_METADATA_KEY, is_ad_hoc
 
 Env = TypeVar("Env")
+ReadItem: TypeAlias = str | Image | State | Text
 
 
 class Contract(Protocol):
@@ -193,3 +204,57 @@ def _load(what: str, entrypoint: str, context: Context) -> Any:
     if not callable(transform):
         raise AdapterResolutionError(f"{what} names {entrypoint!r}, which is not callable")
     return transform
+
+
+class Reader:
+    """Called with an observation, gives `{role: value}`. It keeps nothing between calls."""
+
+    def __init__(self, plans: dict[str, LeafPlan]) -> None:
+        self.roles = tuple(plans)
+        self._kernel, self._episode = compile_payload(list(plans.values())), Episode()
+
+    def __call__(self, observation: Any) -> dict[str, Any]:
+        values = self._kernel.transform(self._episode, observation)
+        return {role: values[role] for role in self.roles if role in values}
+
+    def __repr__(self) -> str:
+        return f"Reader{self.roles}"
+
+
+def resolve_reader(contract: Contract, *items: ReadItem) -> Reader:
+    """A role keeps the env's layout and encoding, and is upright. A leaf converts as it says."""
+    if not items:
+        raise TypeError("a reader needs at least one role or input leaf")
+    notes = Notes()
+    with as_resolution_error():
+        tags = read_observation_tags(tags_entry(contract))
+    offers = observation_offers(tags, contract.observation_space, notes)
+    context = Context(offers=offers, notes=notes, substitute_camera=False)
+    plans = {}
+    for item in items:
+        leaf = _native_leaf(item, offers) if isinstance(item, str) else item
+        if not isinstance(leaf, Image | State | Text):
+            raise TypeError(f"can read a role, an Image, a State or a Text, got {item!r}")
+        with as_resolution_error():
+            check_tree(leaf, "read item")
+        if leaf.role in plans:
+            raise AdapterResolutionError(f"role {leaf.role!r} is read twice; use a second reader")
+        if getattr(leaf, "stack", 1) > 1 or getattr(leaf, "source", None) == "action":
+            raise AdapterResolutionError(
+                f"cannot read {leaf.role!r} from earlier steps; a reader sees one observation"
+            )
+        plans[leaf.role] = plan_input((leaf.role,), leaf, context)
+    return Reader(plans)
+
+
+def _native_leaf(role: str, offers: Offers) -> Image | State | Text:
+    # A leaf with no part is the one that binds; failing that, there must be only one.
+    for image in sorted(offers.images, key=lambda offer: offer.tag.part is not None):
+        if image.tag.role == role:
+            return Image(role, layout=image.tag.layout)
+    for state in sorted(offers.states, key=lambda offer: offer.tag.part is not None):
+        if state.tag.role == role:
+            return State(role, state.tag.encoding)
+    if any(text.tag.role == role for text in offers.texts):
+        return Text(role)
+    raise no_counterpart("the read", Text(role), offers.all(), "roles", "Read one of those")

@@ -2,23 +2,29 @@
 
 from collections.abc import Sequence
 
-from rlmesh.adapters._actions import Action, Actuator
 from rlmesh.adapters._binding import (
     Context,
     check_conventions,
+    check_custom,
     check_labels,
+    collapsed,
     find,
+    lacking,
     no_counterpart,
+    paired_encodings,
+    picked,
+    remap,
     reorder,
+    scale_and_offset,
 )
-from rlmesh.adapters._encodings import CustomEncoding
-from rlmesh.adapters._errors import AdapterResolutionError, Notes
 from rlmesh.adapters._offers import Offer
 from rlmesh.adapters._plan import (
     ActionPlan,
+    AdapterResolutionError,
     Clamp,
     Fill,
     Load,
+    Notes,
     Op,
     Pick,
     Piece,
@@ -28,9 +34,8 @@ from rlmesh.adapters._plan import (
     Shift,
     Sign,
 )
-from rlmesh.adapters._ranges import collapsed, lacking, picked, remap
-from rlmesh.adapters._resolve_vector import check_custom, paired_encodings, scale_and_offset
-from rlmesh.adapters._roles import Range, role_name
+from rlmesh.adapters._tags import Action, Actuator
+from rlmesh.adapters._vocabulary import CustomEncoding, Range, role_name
 
 Side = Offer[Actuator, Load]
 

@@ -3,31 +3,39 @@
 import math
 from collections.abc import Sequence
 
-from rlmesh.adapters import _limits
 from rlmesh.adapters._binding import (
+    DTYPES,
     Context,
     check_conventions,
-    check_labels,
-    find,
-    no_counterpart,
-    reorder,
-)
-from rlmesh.adapters._encodings import ROTATION_DIMS, CustomEncoding
-from rlmesh.adapters._errors import AdapterResolutionError, Notes
-from rlmesh.adapters._inputs import Concat, Constant, State, options_set, parts_of
-from rlmesh.adapters._offers import Offer
-from rlmesh.adapters._plan import Fill, Load, Op, Pick, Piece, Rewrite, Rotate, StatePlan
-from rlmesh.adapters._ranges import Ranges, lacking, picked, remap
-from rlmesh.adapters._resolve_vector import (
-    DTYPES,
     check_custom,
+    check_labels,
     encodings_of,
+    find,
+    lacking,
+    no_counterpart,
     paired_encodings,
+    picked,
+    remap,
+    reorder,
     scale_and_offset,
 )
-from rlmesh.adapters._roles import Range, role_name
+from rlmesh.adapters._declaration import MAX_AXES, MAX_VECTOR_WIDTH, Keys
+from rlmesh.adapters._inputs import Concat, Constant, State, options_set, parts_of
+from rlmesh.adapters._offers import Offer, Ranges
+from rlmesh.adapters._plan import (
+    AdapterResolutionError,
+    Fill,
+    Load,
+    Notes,
+    Op,
+    Pick,
+    Piece,
+    Rewrite,
+    Rotate,
+    StatePlan,
+)
 from rlmesh.adapters._tags import Field, StateTag
-from rlmesh.adapters._tree import Keys
+from rlmesh.adapters._vocabulary import ROTATION_DIMS, CustomEncoding, Range, role_name
 
 
 def plan_state(what: str, keys: Keys, leaf: State | Concat, context: Context) -> StatePlan:
@@ -69,10 +77,8 @@ def plan_state(what: str, keys: Keys, leaf: State | Concat, context: Context) ->
     size = width if leaf.pad_to is None else leaf.pad_to
     if size < width:
         raise AdapterResolutionError(f"{what} has {width} elements, over its pad_to={size}")
-    if size > _limits.VECTOR_WIDTH:
-        raise AdapterResolutionError(
-            f"{what} has {size} elements; the limit is {_limits.VECTOR_WIDTH}"
-        )
+    if size > MAX_VECTOR_WIDTH:
+        raise AdapterResolutionError(f"{what} has {size} elements; the limit is {MAX_VECTOR_WIDTH}")
     return StatePlan(
         keys,
         pieces=tuple(pieces),
@@ -183,8 +189,8 @@ def _check_custom(
 def _shape(what: str, leaf: State | Concat, size: int) -> tuple[int, ...]:
     if leaf.reshape is None:
         return (size,)
-    if len(leaf.reshape) > _limits.AXES:
-        raise AdapterResolutionError(f"{what} reshapes to more than {_limits.AXES} axes")
+    if len(leaf.reshape) > MAX_AXES:
+        raise AdapterResolutionError(f"{what} reshapes to more than {MAX_AXES} axes")
     rest = math.prod(n for n in leaf.reshape if n != -1)
     shape = tuple(size // max(rest, 1) if n == -1 else n for n in leaf.reshape)
     if math.prod(shape) != size:

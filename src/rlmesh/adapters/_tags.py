@@ -1,12 +1,19 @@
 """What an env says about the leaves of its observation."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import TypeAlias
 
-from rlmesh.adapters._encodings import RotationEncoding
-from rlmesh.adapters._freeze import assign, freeze, is_count
-from rlmesh.adapters._roles import Frame, ImageLayout, Provenance, Range
+from rlmesh.adapters._declaration import assign, freeze, is_count, is_number
+from rlmesh.adapters._vocabulary import (
+    CustomEncoding,
+    Frame,
+    ImageLayout,
+    Provenance,
+    Range,
+    Reference,
+    RotationEncoding,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +105,8 @@ class ObservationRoles:
 
 
 ObsLeaf: TypeAlias = ImageTag | StateTag | Split | TextTag
+
+
 ObsNode: TypeAlias = "ObsLeaf | Mapping[str, ObsNode] | tuple[ObsNode, ...]"
 
 
@@ -111,3 +120,65 @@ def refuse_repeats(tags: Sequence[ImageTag | StateTag | Field | TextTag]) -> Non
                 f"role {tag.role!r} is declared twice; give each leaf its own part or provenance"
             )
         seen.add(key)
+
+
+@dataclass(frozen=True, slots=True)
+class Actuator:
+    """The next `dim` elements of an action. Without a role, an env gets `fill` there."""
+
+    role: str | None = None
+    dim: int = 0
+    encoding: RotationEncoding | CustomEncoding | None = None
+    range: Range | None = None
+    binary: bool = False
+    scale: float | Sequence[float] | None = None
+    invert: bool = False
+    threshold: float | None = None
+    clip: bool = False
+    fill: float = 0.0
+    optional: bool = False
+    _: KW_ONLY
+    frame: Frame | None = None
+    reference: Reference | None = None
+    part: str | None = None
+    offset: float | Sequence[float] | None = None
+    labels: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        freeze(self)
+        what = f"Actuator {self.role!r}"
+        if not is_count(self.dim) or self.dim < 1:
+            raise ValueError(f"{what} needs a dim of at least 1, got {self.dim!r}")
+        if not is_number(self.fill):
+            raise ValueError(f"{what} needs one number for fill, got {self.fill!r}")
+        assign(self, fill=float(self.fill))
+        if self.role is None:
+            extra = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
+            if set(extra) - {"dim", "fill"}:
+                raise ValueError(f"an Actuator without a role takes only dim and fill, got {extra}")
+        elif self.fill and not self.optional:
+            raise ValueError(f"{what} would never use its fill; pass optional=True")
+        if self.clip and self.range is None:
+            raise ValueError(f"{what} needs a range to clip to")
+        if isinstance(self.encoding, CustomEncoding) and self.encoding.width != self.dim:
+            raise ValueError(f"{what} has dim={self.dim}, its encoding {self.encoding.width}")
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Action:
+    """Actuators in the order of the vector. An env's `clip` bounds the whole of it."""
+
+    components: tuple[Actuator, ...]
+    clip: Range | None = None
+
+    def __init__(self, *components: Actuator, clip: Range | None = None) -> None:
+        if not components:
+            raise ValueError("an Action needs at least one Actuator")
+        if not all(isinstance(component, Actuator) for component in components):
+            raise TypeError(f"an Action takes Actuators, got {components!r}")
+        assign(self, components=components, clip=clip)
+        freeze(self)
+
+    @property
+    def dim(self) -> int:
+        return sum(component.dim for component in self.components)

@@ -1,11 +1,25 @@
-"""Puts a declaration's arguments in one canonical, hashable form."""
+"""What all declarations share."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import fields
 from numbers import Real
-from typing import Any, TypeGuard
+from typing import Any, Final, TypeGuard
 
 import numpy as np
+
+from rlmesh._data.values import value_leaves
+
+# A declaration past these sizes is refused before anything is allocated for it.
+MAX_NESTING: Final = 32
+MAX_AXES: Final = 16  # of a reshaped state, and of an image's lead_dims
+MAX_VECTOR_WIDTH: Final = 2**24
+MAX_IMAGE_SIDE: Final = 16384
+MAX_IMAGE_ROW: Final = 2**20  # width times channels
+MAX_LEAF_BYTES: Final = 2**31  # of a frame, a stack, or the window of frames behind a stack
+MAX_STACK: Final = 64
+MAX_STACK_SPAN: Final = 128
+MAX_RENDER_SIDE: Final = 4096
+Keys = tuple[str | int, ...]
 
 
 def is_number(value: object) -> TypeGuard[float]:
@@ -93,3 +107,47 @@ _RULES: dict[str, Callable[[Any, str], Any]] = {
     "labels": _labels,
     "dtype": _dtype,
 }
+
+
+def path_name(keys: Keys) -> str:
+    name = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
+    return name.removeprefix(".") if keys else "<root>"
+
+
+def check_depth(keys: Keys) -> None:
+    if len(keys) > MAX_NESTING:
+        raise ValueError(f"{path_name(keys[:3])}... is nested deeper than {MAX_NESTING} levels")
+
+
+def map_tree(
+    node: Any,
+    convert: Callable[[Keys, Any], Any],
+    sequence: Callable[[Any], Any] = tuple,
+    keys: Keys = (),
+) -> Any:
+    """A copy of the tree with each leaf converted."""
+    check_depth(keys)
+    if isinstance(node, Mapping):
+        if not all(isinstance(key, str) for key in node):
+            raise TypeError(f"the keys of {path_name(keys)} must be strings, got {list(node)}")
+        return {key: map_tree(node[key], convert, sequence, (*keys, key)) for key in node}
+    if isinstance(node, tuple):
+        return sequence([map_tree(v, convert, sequence, (*keys, i)) for i, v in enumerate(node)])
+    return convert(keys, node)
+
+
+def checked_copy(tree: Any, kinds: tuple[type, ...], what: str) -> Any:
+    def check(keys: Keys, leaf: Any) -> Any:
+        if not isinstance(leaf, kinds):
+            names = ", ".join(kind.__name__ for kind in kinds if not kind.__name__.startswith("_"))
+            raise TypeError(
+                f"{what} {path_name(keys)} must be a dict, a tuple or one of {names}; "
+                f"got {type(leaf).__name__}"
+            )
+        return leaf
+
+    return map_tree(tree, check)
+
+
+def hashable(tree: Any) -> Hashable:
+    return frozenset(value_leaves(tree))
