@@ -13,7 +13,8 @@ from functools import partial
 
 import numpy as np
 
-from rlmesh.results import strata, verdicts
+from rlmesh.results import intervals as strata
+from rlmesh.results import verdicts
 from rlmesh.results.matching import Outcomes
 
 TASKS, EPISODES, LEVEL = (2, 3, 10, 50, 90), (1, 2, 3, 10, 50), 0.95

@@ -12,7 +12,7 @@ from ._data.contract import (
     current_workflow_edition,
     trial_index,
 )
-from ._data.metadata import sanitize_metadata
+from ._data.values import sanitize_metadata
 from ._models.core import NO_ADAPTER, RANDOM_SAMPLE
 from ._random_streams import predict_seed
 from ._remote.options import ServeOptions

@@ -231,7 +231,7 @@ def test_a_renewed_key_resumes_and_is_never_saved(resume, tmp_path):
 
 
 def test_a_run_that_is_not_saved_reads_no_content(monkeypatch):
-    monkeypatch.setattr("rlmesh._identity.reader.ContentReader.__call__", lambda _: sys.exit())
+    monkeypatch.setattr("rlmesh._identity.provenance.ContentReader.__call__", lambda _: sys.exit())
     assert rlmesh.run(rlmesh.Model(Stateless()), Drifts, retries=1, fingerprint=True).identity
 
 

@@ -16,7 +16,7 @@ from rigs import RLMESH
 
 import rlmesh
 from rlmesh._runtime import machine
-from rlmesh.results import lock
+from rlmesh.results import journal as lock
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")
 
@@ -111,7 +111,7 @@ def test_a_video_that_cannot_be_written_fails_the_run_and_is_made_on_resuming(wr
 
 HOLDER = """
 import fcntl, pathlib, socket, sys, time
-from rlmesh.results import lock
+from rlmesh.results import journal as lock
 def refuse(*arguments):
     raise OSError(37, "No locks available")
 fcntl.flock, lock._LEASE_SECONDS = refuse, 1.0

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from rlmesh._data.contract import EDITIONS, current_workflow_edition, space_to_dict
-from rlmesh._data.metadata import sanitize
+from rlmesh._data.values import sanitize
 from rlmesh._envs.builder import EnvBuilder, is_factory
 from rlmesh._models.core import ModelCore, methods_of, overridden
 from rlmesh._models.methods import NAMES

@@ -13,9 +13,9 @@ from rlmesh._api.describe import DESCRIBE_SCHEMA_VERSION
 from rlmesh._api.describe import describe as describe_object
 from rlmesh._cli.stdout import stdout_aside
 from rlmesh._cli.targets import parse_address
-from rlmesh._data.metadata import sanitize
+from rlmesh._data.values import sanitize
 from rlmesh._envs.env import is_env
-from rlmesh._envs.wrappers import core_of
+from rlmesh._envs.foreign import core_of
 from rlmesh._remote.address import Address
 from rlmesh._remote.options import ConnectOptions
 from rlmesh._targets.lookup import find, is_address

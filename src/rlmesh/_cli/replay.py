@@ -18,13 +18,13 @@ from rlmesh._cli.compare import SAVED
 from rlmesh._cli.playing import prepare_to_play
 from rlmesh._cli.recall import recall, with_secrets
 from rlmesh._cli.targets import json_object, load_env, load_model
+from rlmesh._identity.provenance import brief, differences
 from rlmesh._options import seed_in_identity
 from rlmesh._rlmesh import unknown_name
 from rlmesh._secrets import redact, remember
 from rlmesh._watch.hooks import RunHooks, StepEvent
 from rlmesh._watch.view import as_view
 from rlmesh.results import EpisodeResult, RunResult, SuiteResult
-from rlmesh.results.differences import brief, differences
 from rlmesh.results.text import printable
 
 _SETTINGS = (
@@ -48,7 +48,7 @@ class _Pace(RunHooks):
 
 
 def _saved(folder: Path, task: str | None, index: int) -> tuple[RunResult, EpisodeResult]:
-    from rlmesh.results.store import load
+    from rlmesh.results.suite import load
 
     if isinstance(run := load(folder), SuiteResult):
         if task not in run:

@@ -8,10 +8,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from rlmesh import spaces
-from rlmesh._data.values import children, digest, space_leaves
+from rlmesh._data.values import (
+    children,
+    digest,
+    space_leaves,
+)
 
 ENV_RESET_OPTIONS_KEY = "rlmesh.env.v1.reset_options"
 SUCCESS_RULE_KEY = "x.success_rule.v1"
@@ -136,3 +141,15 @@ def choose_edition(keyword: str | None, *fallbacks: str | None) -> str:
     if edition not in EDITIONS:
         raise ValueError(f"unknown workflow_edition {edition!r}; this version has {EDITIONS}")
     return edition
+
+
+def metadata_of(env: Any) -> dict[str, Any]:
+    """A copy of the env's metadata, without a mode that another env may have left there.
+
+    Some vector envs write their mode into the dict that all envs inherit from Gymnasium's classes.
+    """
+    metadata = getattr(env, "metadata", None) or {}
+    inherited = (
+        metadata is gymnasium.Env.metadata or metadata is gymnasium.vector.VectorEnv.metadata
+    )
+    return {k: v for k, v in metadata.items() if not (inherited and k == "autoreset_mode")}

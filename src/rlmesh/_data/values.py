@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import enum
 from collections import UserDict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import IntEnum
@@ -23,9 +24,9 @@ Payload: TypeAlias = Any
 """An observation as a model takes it."""
 Action: TypeAlias = Any
 Info: TypeAlias = dict[str, Any]
-
 Path = tuple[Any, ...]
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
+_PLAIN: tuple[type[Any], ...] = (bool, int, float, str, bytes)
 
 
 def path_name(root: str, path: Path) -> str:
@@ -146,3 +147,41 @@ def signature(value: Any) -> str:
 
 def shape_error(name: str, shape: Sequence[int], wanted: Sequence[int]) -> ValueError:
     return ValueError(f"{name} has shape {tuple(shape)}, but its space has {tuple(wanted)}")
+
+
+def sanitize_metadata(info: Mapping[Any, Any]) -> dict[str, Any]:
+    """A copy of `info` made of None, bools, numbers, strings, bytes, lists and str-keyed dicts.
+
+    Named tuples become dicts, arrays lists, enums their values, and all else its `str`.
+    """
+    if not isinstance(info, Mapping):
+        raise TypeError(f"sanitize_metadata needs a mapping, got {type(info).__name__}")
+    plain: dict[str, Any] = sanitize(info, ())
+    return plain
+
+
+def sanitize(value: Any, path: tuple[Any, ...], enclosing: tuple[int, ...] = ()) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.value if isinstance(value.value, _PLAIN) else value.name
+    if value is None or type(value) in _PLAIN:
+        return value
+    if id(value) in enclosing or len(enclosing) > MAX_NESTING:
+        fault = "holds itself" if id(value) in enclosing else f"nests deeper than {MAX_NESTING}"
+        raise ValueError(f"metadata {fault} at {'.'.join(map(str, path))}")
+    enclosing = (*enclosing, id(value))
+    if isinstance(value, Mapping):
+        return {str(key): sanitize(item, (*path, key), enclosing) for key, item in value.items()}
+    if not isinstance(value, type):
+        for method in ("_asdict", "tolist", "item"):
+            try:
+                unwrapped = getattr(value, method)()
+            except Exception:  # it has no such method, or one that means something else
+                continue
+            if type(unwrapped) is not type(value):
+                return sanitize(unwrapped, path, enclosing)
+    if isinstance(value, list | tuple):
+        return [sanitize(item, (*path, i), enclosing) for i, item in enumerate(value)]
+    for kind in _PLAIN:
+        if isinstance(value, kind):
+            return kind(value)
+    return str(value)

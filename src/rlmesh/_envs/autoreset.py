@@ -9,8 +9,8 @@ from typing import Any
 
 import gymnasium
 
-from rlmesh._data.metadata import metadata_of
-from rlmesh._envs.wrappers import comes_from, core_of, layers_of
+from rlmesh._data.contract import metadata_of
+from rlmesh._envs.foreign import comes_from, core_of, layers_of
 
 NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
 UNDECLARED = "Undeclared"

@@ -10,8 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from rlmesh._data.contract import ENV_RESET_OPTIONS_KEY, SUCCESS_RULE_KEY
-from rlmesh._data.metadata import metadata_of
+from rlmesh._data.contract import ENV_RESET_OPTIONS_KEY, SUCCESS_RULE_KEY, metadata_of
 from rlmesh._envs.success import SuccessRule, check_success_rule
 from rlmesh.adapters import ENV_BRANCH_METADATA_KEY, EnvTags
 from rlmesh.params import ParamSpec, keywords_of

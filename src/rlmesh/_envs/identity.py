@@ -10,9 +10,17 @@ import gymnasium
 
 from rlmesh._envs.builder import EnvBuilder
 from rlmesh._envs.env import Env
-from rlmesh._envs.wrappers import core_of
-from rlmesh._identity.provenance import Facts, Reporter, arguments_of, defaults_of, plain, reporter
-from rlmesh._identity.reader import ContentReader, Parameters
+from rlmesh._envs.foreign import core_of
+from rlmesh._identity.provenance import (
+    ContentReader,
+    Facts,
+    Reporter,
+    arguments_of,
+    defaults_of,
+    plain,
+    reporter,
+)
+from rlmesh._identity.tree import Parameters
 from rlmesh._origin import definition_of, is_installed, own_classes, qualified_name, source_file
 
 _UNSEEN_WRAPPERS = (gymnasium.wrappers.PassiveEnvChecker, gymnasium.wrappers.OrderEnforcing)

@@ -13,15 +13,15 @@ from rlmesh._core.checked_env import CheckedEnv
 from rlmesh._core.tally import as_reward
 from rlmesh._data.values import snapshot
 from rlmesh._envs.env import Env
+from rlmesh._envs.foreign import core_of
 from rlmesh._envs.leaf_rules import checker_for
 from rlmesh._envs.validator import ValueValidator, validation_policy
-from rlmesh._envs.wrappers import core_of
 from rlmesh._episode.ports import SHARED_ENV, EnvPort, Episode, Transition, VectorEnvPort
 from rlmesh._runtime.attached import Attached
 from rlmesh._runtime.driver import Driver
 from rlmesh._runtime.future import AwaitInTask
 from rlmesh._runtime.owner_thread import OwnerThread
-from rlmesh.results.advisories import Advisories
+from rlmesh.results.run import Advisories
 
 
 @types.coroutine

@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 
 from rlmesh._core.streams import Stream
-from rlmesh._envs.wrappers import core_of, layers_of
+from rlmesh._envs.foreign import core_of, layers_of
 from rlmesh._random_streams import RandomStreams, seed_globally
 
 _SEEDER = "_rlmesh_seed_globally"

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 
 from rlmesh._core.tally import truth
-from rlmesh._envs.wrappers import comes_from, core_of
+from rlmesh._envs.foreign import comes_from, core_of
 from rlmesh.results import EpisodeResult
 
 _METAWORLD_METHODS = ("evaluate_state", "set_task")

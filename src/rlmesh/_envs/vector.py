@@ -13,7 +13,7 @@ from rlmesh._data.values import children
 from rlmesh._envs.autoreset import DISABLED as DISABLED
 from rlmesh._envs.autoreset import NEXT_STEP, autoreset_mode
 from rlmesh._envs.autoreset import SAME_STEP as SAME_STEP
-from rlmesh._envs.wrappers import comes_from, core_of
+from rlmesh._envs.foreign import comes_from, core_of
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rlmesh._runtime.cleanup import CleanupStack
-from rlmesh.results.advisories import Advisories
+from rlmesh.results.run import Advisories
 from rlmesh.results.telemetry import Telemetry
 
 

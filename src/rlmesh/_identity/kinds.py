@@ -23,7 +23,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from rlmesh._identity.code import users_file_of
-from rlmesh._identity.reader import Parameters
+from rlmesh._identity.tree import Parameters
 from rlmesh._origin import own_classes, package_of, qualified_name
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})

@@ -15,7 +15,7 @@ import linecache
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -23,13 +23,16 @@ from typing import Any
 import numpy as np
 
 from rlmesh._data.values import digest
-from rlmesh._identity.files import WEIGHTS
+from rlmesh._identity.digests import WEIGHTS, TensorDigests
+from rlmesh._identity.tree import Content
 from rlmesh._origin import definition_of, is_installed, qualified_name, source_file
+from rlmesh._rlmesh import ProtocolException
 from rlmesh._secrets import redact
 from rlmesh._version import runtime_versions
 
 Facts = dict[str, Any]
 _DEEPEST, _LONGEST = 6, 200
+_MAX_BRIEF_LENGTH = 100
 
 
 def source_digest(things: Iterable[Any]) -> str | None:
@@ -184,3 +187,46 @@ def reporter(identity: Facts, file: str | None, *, pin_git: bool = True) -> Repo
     """The code may be edited while a server runs, so git is asked now unless that is too dear."""
     identity, git = redact(identity), git_state(file) if pin_git else None
     return lambda: Provenance(identity, software(git if pin_git else git_state(file)))
+
+
+def differences(
+    one: Any, other: Any, *, shared_only: bool = False, path: str = ""
+) -> Iterator[tuple[str, Any, Any]]:
+    """The dotted name of each field that differs, and its two values. A missing one is None."""
+    if not (isinstance(one, Mapping) and isinstance(other, Mapping)):
+        if one != other:
+            yield path, one, other
+        return
+    for key in {**one, **other}:
+        if not shared_only or (key in one and key in other):
+            name = f"{path}.{key}" if path else str(key)
+            yield from differences(one.get(key), other.get(key), shared_only=shared_only, path=name)
+
+
+def brief(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= _MAX_BRIEF_LENGTH else f"{text[: _MAX_BRIEF_LENGTH - 3]}..."
+
+
+def refuse_another(server: object, before: Any, now: Any) -> None:
+    """Given a server's identity as it was, and as it is after dialling again."""
+    for name, old, new in differences(before, now):
+        raise ProtocolException(
+            f"{server} now serves something else: its {name} was {brief(old)} and is now "
+            f"{brief(new)}"
+        )
+
+
+class ContentReader:
+    """Each call gives the content of the objects that `roots` names, as they are then."""
+
+    def __init__(
+        self, roots: Callable[[], Mapping[str, Any]], *, files: Mapping[str, str | None] = {}
+    ) -> None:
+        """`files` gives the digest to use for some paths, whatever they hold by now."""
+        self._roots, self._files, self._tensors = roots, files, TensorDigests()
+
+    def __call__(self) -> Content:
+        from rlmesh._identity.walk import Walk
+
+        return Walk(self._tensors, self._files).read(self._roots())

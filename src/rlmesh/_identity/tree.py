@@ -106,3 +106,10 @@ class ContentTracker:
         return self._first and replace(
             self._first, changing=sorted(self._changing), states=self._states
         )
+
+
+@dataclass(frozen=True, slots=True)
+class Parameters:
+    """Values that a user passed by name. Any text among them may name a file or a folder."""
+
+    values: Mapping[str, Any]

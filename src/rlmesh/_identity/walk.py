@@ -23,16 +23,22 @@ import gymnasium
 import numpy as np
 
 from rlmesh._identity import kinds
-from rlmesh._identity.arrays import TensorDigests, array_digest, bytes_digest, is_tensor
 from rlmesh._identity.code import absolute_name, imported_files, read_code
-from rlmesh._identity.files import holds_data, path_digest
+from rlmesh._identity.digests import (
+    TensorDigests,
+    array_digest,
+    bytes_digest,
+    holds_data,
+    is_tensor,
+    path_digest,
+)
 from rlmesh._identity.kinds import SCALARS, Soft
-from rlmesh._identity.reader import Parameters
 from rlmesh._identity.tree import (
     MOST_CHILDREN,
     SOFT,
     Content,
     Node,
+    Parameters,
     branch,
     digest_of,
     hard_part,

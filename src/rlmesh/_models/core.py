@@ -18,10 +18,16 @@ from typing import Any, ClassVar, TypeGuard, TypeVar
 from rlmesh._data.arguments import check_horizon, whole_number
 from rlmesh._data.contract import choose_edition
 from rlmesh._data.frameworks import Framework
-from rlmesh._identity.files import path_digest
-from rlmesh._identity.provenance import Facts, arguments_of, defaults_of, plain, source_digest
-from rlmesh._identity.reader import ContentReader, Parameters
-from rlmesh._identity.tree import text_digest
+from rlmesh._identity.digests import path_digest
+from rlmesh._identity.provenance import (
+    ContentReader,
+    Facts,
+    arguments_of,
+    defaults_of,
+    plain,
+    source_digest,
+)
+from rlmesh._identity.tree import Parameters, text_digest
 from rlmesh._models.methods import NAMES, PredictMethod
 from rlmesh._origin import qualified_name
 from rlmesh._secrets import remember

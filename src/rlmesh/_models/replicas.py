@@ -8,8 +8,7 @@ from functools import partial
 from rlmesh._data.arguments import MAX_HORIZON
 from rlmesh._data.contract import EnvContract
 from rlmesh._episode.resources import LaneCounter
-from rlmesh._identity.provenance import Reporter, reporter
-from rlmesh._identity.reader import ContentReader
+from rlmesh._identity.provenance import ContentReader, Reporter, reporter
 from rlmesh._identity.tree import Content
 from rlmesh._models.adapting import BoundSpec
 from rlmesh._models.binding import ModelBinding

@@ -14,8 +14,7 @@ from rlmesh._envs.success import SuccessRule
 from rlmesh._episode.lane import Lane
 from rlmesh._episode.ports import EnvPort
 from rlmesh._episode.resources import TaskResources
-from rlmesh._identity.provenance import Provenance
-from rlmesh._identity.reader import ContentReader
+from rlmesh._identity.provenance import ContentReader, Provenance
 from rlmesh._identity.tree import Content
 from rlmesh._options import RunOptions, SessionOptions
 from rlmesh._runner.resources import RunResources

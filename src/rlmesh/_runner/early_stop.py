@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from rlmesh.results import EpisodeResult, intervals
-from rlmesh.results.repeats import Repeats
+from rlmesh.results.episode import Repeats
 
 
 class EarlyStop:

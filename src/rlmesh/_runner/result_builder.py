@@ -14,7 +14,7 @@ import numpy as np
 
 from rlmesh._core.tally import Tally
 from rlmesh._data.contract import EXTRAS_KEY, SUCCESS_RULE_KEY, EnvContract
-from rlmesh._data.metadata import sanitize_metadata
+from rlmesh._data.values import sanitize_metadata
 from rlmesh._envs.success import (
     NoVerdictError,
     SuccessRule,
@@ -29,7 +29,7 @@ from rlmesh._rlmesh import without_trace
 from rlmesh._runner.early_stop import EarlyStop
 from rlmesh._secrets import redact
 from rlmesh.results import EpisodeResult, RunResult, TelemetryRow
-from rlmesh.results.advisories import Advisories
+from rlmesh.results.run import Advisories
 
 CUT_SHORT = "episodes were cut short from the viewer, and count as they ended"
 UNSEEDABLE = (

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from rlmesh._episode.lane import Lane
-from rlmesh._identity.provenance import Facts, Provenance
+from rlmesh._identity.provenance import Facts, Provenance, brief, differences
 from rlmesh._identity.tree import Content, ContentTracker, pruned
 from rlmesh._options import PlayOptions
 from rlmesh._rlmesh import ProtocolException, RetryableError
@@ -23,9 +23,8 @@ from rlmesh._runner.result_builder import CUT_SHORT, Attempt
 from rlmesh._runner.sameness import comparable, content_differences, identity_differences
 from rlmesh._secrets import redact
 from rlmesh.results import EpisodeResult, RunResult
-from rlmesh.results.advisories import Advisories
-from rlmesh.results.differences import brief, differences
 from rlmesh.results.journal import Journal
+from rlmesh.results.run import Advisories
 from rlmesh.results.store import VERSION, FirstAction, Header
 
 _MOST_REASONS = 4

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rlmesh._identity.provenance import Facts
+from rlmesh._identity.provenance import Facts, brief, differences
 from rlmesh._identity.tree import Content, Node, changes, digest_of, hard_part
 from rlmesh._origin import module_name
 from rlmesh._secrets import redact
-from rlmesh.results.differences import brief, differences
 from rlmesh.results.store import Header
 
 DEFAULT_SEEDS = "from base 0"

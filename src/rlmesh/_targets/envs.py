@@ -13,15 +13,14 @@ from rlmesh._data.contract import choose_edition
 from rlmesh._data.frameworks import Framework
 from rlmesh._envs.autoreset import DISABLED, UNDECLARED, agreed_mode, refuse_undeclared
 from rlmesh._envs.builder import EnvBuilder, is_factory
-from rlmesh._envs.env import Env, is_env
+from rlmesh._envs.env import Env, has_current_context, is_env
+from rlmesh._envs.foreign import core_of
 from rlmesh._envs.identity import builder_reader, env_reporter, objects_reader
 from rlmesh._envs.local import LocalEnvPort
 from rlmesh._envs.lockstep import Lockstep, LockstepPort
-from rlmesh._envs.thread_affinity import has_current_context
-from rlmesh._envs.wrappers import core_of
 from rlmesh._episode.ports import EnvPort
 from rlmesh._episode.resources import TaskResources
-from rlmesh._identity.provenance import Provenance
+from rlmesh._identity.provenance import Provenance, brief, differences
 from rlmesh._identity.tree import Content
 from rlmesh._options import RunOptions, SessionOptions
 from rlmesh._remote.address import Address
@@ -32,7 +31,6 @@ from rlmesh._runtime.driver import Driver
 from rlmesh._runtime.owner_thread import OwnerThread, owner_thread_of
 from rlmesh._runtime.scheduler import gather
 from rlmesh._targets.lookup import is_address, named_env
-from rlmesh.results.differences import brief, differences
 
 if TYPE_CHECKING:
     from rlmesh._remote.client.env_client import EnvClient

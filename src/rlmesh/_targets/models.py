@@ -13,8 +13,7 @@ from rlmesh._data.contract import EnvContract
 from rlmesh._data.values import Action, Observation
 from rlmesh._episode.ports import Episode, ModelPort
 from rlmesh._episode.resources import Capacity, TaskResources
-from rlmesh._identity.provenance import Facts, Provenance, git_state, software
-from rlmesh._identity.reader import ContentReader
+from rlmesh._identity.provenance import ContentReader, Facts, Provenance, git_state, software
 from rlmesh._identity.tree import Content
 from rlmesh._models.adapting import BoundSpec
 from rlmesh._models.binding import ModelBinding

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from rlmesh._data.arguments import whole_number
-from rlmesh._data.metadata import sanitize_metadata
+from rlmesh._data.values import sanitize_metadata
 from rlmesh._episode.ports import uuid7
 from rlmesh._rlmesh import warn_softly
 from rlmesh._secrets import redact

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from rlmesh._core.leaf import Episode
-from rlmesh._data.metadata import metadata_of
+from rlmesh._data.contract import metadata_of
 from rlmesh._data.values import value_leaves
 from rlmesh.adapters._adapter import Adapter
 from rlmesh.adapters._binding import Context, no_counterpart

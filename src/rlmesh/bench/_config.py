@@ -11,14 +11,12 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rlmesh._data.metadata import sanitize
-from rlmesh._data.values import MAX_NESTING
-from rlmesh._identity.provenance import function_digest
+from rlmesh._data.values import MAX_NESTING, sanitize
+from rlmesh._identity.provenance import brief, differences, function_digest
 from rlmesh._origin import qualified_name
 from rlmesh._rlmesh import TargetError, unknown_name
 from rlmesh._secrets import redact
 from rlmesh.bench._protocol import Protocol
-from rlmesh.results.differences import brief, differences
 
 
 def as_data(value: Any, depth: int = 0) -> Any:

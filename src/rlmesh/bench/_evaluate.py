@@ -22,7 +22,7 @@ from rlmesh.bench._referee import FINDINGS_KEY, Brief, Referee, RefereeFactory
 from rlmesh.bench._registry import get_protocol, protocol_names
 from rlmesh.bench._timestep import unpacked
 from rlmesh.results import EpisodeResult, RunResult, intervals
-from rlmesh.results.repeats import distinct
+from rlmesh.results.episode import distinct
 from rlmesh.results.text import VERDICTS, percent_range, printable
 
 _FIXED = ("seeds", "base_seed", "trial_index_base", "until_width", "close_env")

@@ -8,13 +8,12 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from rlmesh._identity.provenance import brief, differences
 from rlmesh.results import intervals, matching, verdicts
-from rlmesh.results.differences import brief, differences
-from rlmesh.results.intervals import Interval
+from rlmesh.results.intervals import Interval, mean_of
 from rlmesh.results.matching import Matched
 from rlmesh.results.run import RunResult, forced_resume
-from rlmesh.results.strata import mean_of
-from rlmesh.results.suite import SuiteResult
+from rlmesh.results.suite import SuiteResult, load
 from rlmesh.results.text import aligned, printable
 
 Comparable = RunResult | SuiteResult | str | os.PathLike[str]
@@ -141,8 +140,6 @@ def compare(
 
 
 def _loaded(side: Comparable) -> RunResult | SuiteResult:
-    from rlmesh.results.store import load
-
     return side if isinstance(side, RunResult | SuiteResult) else load(side)
 
 

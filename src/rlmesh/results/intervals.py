@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 Interval = tuple[float, float]
+Sample = Counter[float]
+"""How often each value came up."""
+_ENOUGH_FOR_A_RANGE = 6  # the fewest values whose range holds their median 95% of the time
 
 
 def normal_quantile(level: float) -> float:
@@ -75,3 +80,124 @@ def holm(p_values: Sequence[float]) -> list[float]:
     for rank, place in enumerate(np.argsort(p_values, kind="stable")):
         adjusted[place] = floor = max(floor, min(1.0, (len(p_values) - rank) * p_values[place]))
     return adjusted
+
+
+def mean_of(sample: Sample) -> float:
+    total = sample.total()
+    if len(sample) == 1:
+        return next(iter(sample))
+    return math.fsum(value * times for value, times in sample.items()) / total
+
+
+def variance_of(sample: Sample) -> float:
+    """The unbiased estimate, or zero for a single value."""
+    mean = mean_of(sample)
+    squares = sum((value - mean) * (value - mean) * times for value, times in sample.items())
+    return squares / max(sample.total() - 1, 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Stratum:
+    """A sample whose mean enters the sum with this weight, and the range of its values."""
+
+    sample: Sample
+    weight: float
+    bounds: Interval = (0.0, 1.0)
+
+    @property
+    def variance(self) -> float:
+        """Of its term in the sum."""
+        return self.weight**2 * variance_of(self.sample) / self.sample.total()
+
+
+def _pooled(strata: Sequence[Stratum]) -> list[Stratum]:
+    """Strata of one value show no spread, so they are taken together, which can only widen."""
+    kept, singles = [], dict[tuple[float, Interval], Sample]()
+    for one in strata:
+        if one.sample.total() > 1:
+            kept.append(one)
+        else:
+            singles.setdefault((one.weight, one.bounds), Counter()).update(one.sample)
+    return kept + [
+        Stratum(sample, weight * sample.total(), bounds)
+        for (weight, bounds), sample in singles.items()
+    ]
+
+
+def _lower_end(strata: Sequence[Stratum], sign: int, tail: float) -> tuple[float, float]:
+    """For `sign` times the sum: its quantile at `tail`, and the chance that it is 0 or less."""
+    from scipy import special
+
+    floor = span = height = variance = drop = 0.0
+    for one in strata:
+        weight = sign * one.weight
+        least, most = sorted(weight * bound for bound in one.bounds)
+        above, count = weight * mean_of(one.sample) - least, one.sample.total()
+        floor, span, height = floor + least, span + most - least, height + above
+        variance += one.variance
+        drop = max(drop, above / (count + abs(weight)))
+    if drop <= 0:
+        return floor, float(floor <= 0)
+    mean, variance = (height - drop) / span, variance / span / span + (drop / span) ** 2
+    size = mean * (1 - mean) / variance + 1
+    shape = mean * size, (1 - mean) * size
+    at_zero = min(max(-floor / span, 0.0), 1.0)
+    quantile = floor + span * float(special.betaincinv(*shape, tail))
+    return quantile, float(special.betainc(*shape, at_zero))
+
+
+def bounded(strata: Sequence[Stratum], level: float) -> tuple[Interval, float]:
+    """An interval that stays within the strata's bounds, and the p-value of a sum of zero.
+
+    This is a stratified bootstrap in closed form: a beta distribution with the sum's mean and
+    variance. Alone that would claim certainty from 50 successes of 50, so for each end one more
+    episode is imagined, as extreme as can be and in the task where it matters most. For one task's
+    successes, that is close to Clopper and Pearson's interval.
+    """
+    normal_quantile(level)
+    pooled = _pooled(strata)
+    (low, below), (high, above) = (_lower_end(pooled, sign, (1 - level) / 2) for sign in (1, -1))
+    return (low, 0.0 - high), min(1.0, 2 * below, 2 * above)
+
+
+def mean_interval(samples: Sequence[Sample], level: float, *, rates: bool) -> Interval:
+    """For the mean of the samples' means. Only rewards that were seen are known to be possible."""
+    normal_quantile(level)
+    if not all(math.isfinite(value) for sample in samples for value in sample):
+        return math.nan, math.nan
+    if not rates and sum(sample.total() for sample in samples) < 2:
+        return -math.inf, math.inf
+    ranges = [(0.0, 1.0) if rates else (min(sample), max(sample)) for sample in samples]
+    widest = hull(ranges)
+    tasks = [
+        Stratum(sample, 1 / len(samples), own if sample.total() >= _ENOUGH_FOR_A_RANGE else widest)
+        for sample, own in zip(samples, ranges, strict=True)
+    ]
+    mean = math.fsum(map(mean_of, samples)) / len(samples)
+    parts = [bounded(tasks, level)[0], (mean, mean)]
+    if not rates and (found := student(tasks, level)):  # a few rewards understate their range
+        parts.append(found[0])
+    least, most = (math.fsum(one.bounds[end] for one in tasks) / len(tasks) for end in (0, 1))
+    return clipped(clipped(hull(parts), (least, most)), widest)
+
+
+def student(strata: Sequence[Stratum], level: float) -> tuple[Interval, float] | None:
+    """Welch and Satterthwaite's t-test of a sum of zero. None if there is no spread to go by."""
+    from scipy import special
+
+    pooled = _pooled(strata)
+    counts, shares = [one.sample.total() for one in pooled], []
+    for one, count in zip(pooled, counts, strict=True):
+        # A value that is still alone may owe all its distance from the middle to chance.
+        distance = one.weight * (mean_of(one.sample) - sum(one.bounds) / 2)
+        shares.append(one.variance if count > 1 else distance * distance)
+    total, variance = math.fsum(one.weight * mean_of(one.sample) for one in pooled), sum(shares)
+    if not 1e-24 * total * total < variance < math.inf:
+        return None
+    freedom = 1 / sum(
+        (share / variance) ** 2 / max(count - 1, 1)
+        for share, count in zip(shares, counts, strict=True)
+    )
+    error = math.sqrt(variance)
+    half = float(special.stdtrit(freedom, (1 + level) / 2)) * error
+    return (total - half, total + half), 2 * float(special.stdtr(freedom, -abs(total) / error))

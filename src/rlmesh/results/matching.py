@@ -8,10 +8,9 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
-from rlmesh.results.episode import EpisodeResult
-from rlmesh.results.repeats import counted, distinct, ended_by_itself
+from rlmesh.results.episode import EpisodeResult, counted, distinct, ended_by_itself
+from rlmesh.results.intervals import Sample, mean_of
 from rlmesh.results.run import RunResult
-from rlmesh.results.strata import Sample, mean_of
 
 Episodes = Sequence[EpisodeResult]
 Pair = tuple[EpisodeResult, EpisodeResult]

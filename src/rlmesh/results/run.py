@@ -5,24 +5,68 @@ from __future__ import annotations
 import dataclasses
 import operator
 import os
+import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from rlmesh.results import intervals, strata
-from rlmesh.results.advisories import RunAdvisory
-from rlmesh.results.episode import EpisodeResult
+from rlmesh._secrets import redact
+from rlmesh.results import intervals
+from rlmesh.results.episode import EpisodeResult, distinct
 from rlmesh.results.files import write_whole
 from rlmesh.results.intervals import Interval
-from rlmesh.results.repeats import distinct
 from rlmesh.results.telemetry import TelemetryRow, format_rows
 from rlmesh.results.text import csv_text, html_table, percent_range, printable
 
+_MOST = 200  # infos with ever new keys must not grow this without end
 _COLUMNS = tuple(column.name for column in dataclasses.fields(EpisodeResult))
 _TABLE_COLUMNS = ("index", "seed", "steps", "reward", "terminated", "truncated", "success")
 _TABLE_ROWS = 20
 _row_of = operator.attrgetter(*_COLUMNS)
+
+
+class RunAdvisory(str):
+    """A message, with a `severity` of "caution" or "info"."""
+
+    severity = "caution"
+
+    @property
+    def message(self) -> str:
+        return str(self)
+
+
+class Advisories:
+    """Collects advisories, each kind once."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, RunAdvisory] = {}
+
+    def __iter__(self) -> Iterator[RunAdvisory]:
+        return iter(list(self._seen.values()))
+
+    def __len__(self) -> int:
+        return len(self._seen)
+
+    def add(self, message: str, *, once: Hashable = None, severity: str = "caution") -> bool:
+        """Returns whether it is the first of its kind, which is `once` or else the message."""
+        key = once or message
+        if key in self._seen or len(self._seen) >= _MOST:
+            return False
+        self._seen[key] = RunAdvisory(redact(message))
+        self._seen[key].severity = severity
+        return True
+
+    def report(self, severity: str, message: str) -> None:
+        if severity == "warning":
+            self.warn(message)
+        else:
+            self.add(message, severity=severity)
+
+    def warn(self, message: str, *, once: Hashable = None) -> None:
+        if self.add(message, once=once):
+            warnings.warn(redact(message), stacklevel=2)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -59,9 +103,41 @@ class RunResult:
     @staticmethod
     def load(out: str | os.PathLike[str]) -> RunResult:
         """Read a saved run, finished or not."""
-        from rlmesh.results.store import load_run
+        from rlmesh.results import store  # a run that is not saved never imports msgspec
 
-        return load_run(out)
+        folder = Path(out).expanduser()
+        if (folder / store.SUITE).is_file():
+            raise ValueError(
+                f"{folder} holds a suite; use SuiteResult.load, or name one task's folder"
+            )
+        if not (folder / store.HEADER).is_file():
+            raise FileNotFoundError(f"{folder} is not a saved run: it has no {store.HEADER}")
+        header = store.read_document(folder / store.HEADER, store.Header)
+        episodes, _ = store.read_journal(folder / store.JOURNAL)
+        planned = header.stopped_at or header.planned
+        identity = redact(header.identity)  # a run that an earlier version saved may hold secrets
+        counted = tuple(
+            dataclasses.replace(one, error=redact(one.error)) if one.error else one
+            for index, one in sorted(episodes.items())
+            if index < planned
+        )
+        advisories = Advisories()
+        for severity, message in header.advisories:
+            advisories.add(message, severity=severity)
+        return RunResult(
+            counted,
+            tuple(header.telemetry),
+            tuple(advisories),
+            success_rule=header.identity["success_rule"],
+            success_rule_declared=header.success_rule_declared,
+            num_missing=planned - len(counted),
+            until_width=header.until_width,
+            identity=identity,
+            fingerprint=header.fingerprint,
+            execution_horizon=header.execution_horizon,
+            shares=header.shares,
+            overruled=tuple(header.overruled),
+        )
 
     @property
     def num_episodes(self) -> int:
@@ -233,7 +309,7 @@ def interval_over_tasks(runs: Sequence[RunResult], metric: str, level: float) ->
     every = [run.scored for run in runs]
     counted = [distinct(episodes) for episodes in every]
     return intervals.hull(
-        strata.mean_interval(
+        intervals.mean_interval(
             [Counter(float(getattr(one, metric)) for one in episodes) for episodes in tasks],
             level,
             rates=metric == "success",

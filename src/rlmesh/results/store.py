@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import os
 from pathlib import Path
@@ -11,19 +10,13 @@ from typing import Any, TypeVar
 import msgspec
 
 from rlmesh._identity.tree import Content
-from rlmesh._secrets import redact
-from rlmesh.results.advisories import Advisories
 from rlmesh.results.episode import EpisodeResult
 from rlmesh.results.files import file_name, write_whole
-from rlmesh.results.run import RunResult
-from rlmesh.results.suite import SuiteResult
 from rlmesh.results.telemetry import TelemetryRow
 
 VERSION = 2
 HEADER, JOURNAL, SUITE = "run.json", "episodes.jsonl", "suite.json"
-
 D = TypeVar("D", bound="Document")
-
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(EpisodeResult, strict=False).decode  # which takes "nan" for a float
 
@@ -115,56 +108,9 @@ def read_journal(path: Path) -> tuple[dict[int, EpisodeResult], int]:
     return episodes, size
 
 
-def load(out: str | os.PathLike[str]) -> RunResult | SuiteResult:
-    return load_suite(out) if (Path(out).expanduser() / SUITE).is_file() else load_run(out)
-
-
-def load_run(out: str | os.PathLike[str]) -> RunResult:
-    folder = Path(out).expanduser()
-    if (folder / SUITE).is_file():
-        raise ValueError(f"{folder} holds a suite; use SuiteResult.load, or name one task's folder")
-    if not (folder / HEADER).is_file():
-        raise FileNotFoundError(f"{folder} is not a saved run: it has no {HEADER}")
-    header = read_document(folder / HEADER, Header)
-    episodes, _ = read_journal(folder / JOURNAL)
-    planned = header.stopped_at or header.planned
-    identity = redact(header.identity)  # a run that an earlier version saved may hold secrets
-    counted = tuple(
-        dataclasses.replace(one, error=redact(one.error)) if one.error else one
-        for index, one in sorted(episodes.items())
-        if index < planned
-    )
-    advisories = Advisories()
-    for severity, message in header.advisories:
-        advisories.add(message, severity=severity)
-    return RunResult(
-        counted,
-        tuple(header.telemetry),
-        tuple(advisories),
-        success_rule=header.identity["success_rule"],
-        success_rule_declared=header.success_rule_declared,
-        num_missing=planned - len(counted),
-        until_width=header.until_width,
-        identity=identity,
-        fingerprint=header.fingerprint,
-        execution_horizon=header.execution_horizon,
-        shares=header.shares,
-        overruled=tuple(header.overruled),
-    )
-
-
 def task_folders(out: str | os.PathLike[str]) -> dict[str, tuple[Path, int]]:
     """For each task of a saved suite, its folder and how many episodes it is to have."""
     if not (path := Path(out).expanduser() / SUITE).is_file():
         raise FileNotFoundError(f"{out} is not a saved suite: it has no {SUITE}")
     tasks = read_document(path, SuiteHeader).tasks.items()
     return {name: (path.parent / file_name(task.folder), task.episodes) for name, task in tasks}
-
-
-def load_suite(out: str | os.PathLike[str]) -> SuiteResult:
-    return SuiteResult(
-        {
-            name: load_run(folder) if (folder / HEADER).exists() else RunResult(num_missing=count)
-            for name, (folder, count) in task_folders(out).items()
-        }
-    )

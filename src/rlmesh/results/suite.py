@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from rlmesh.results import text
@@ -21,9 +22,15 @@ class SuiteResult(Mapping[str, RunResult]):
     @staticmethod
     def load(out: str | os.PathLike[str]) -> SuiteResult:
         """Read a saved suite, finished or not."""
-        from rlmesh.results.store import load_suite
+        from rlmesh.results import store  # a run that is not saved never imports msgspec
 
-        return load_suite(out)
+        def load_task(folder: Path, planned: int) -> RunResult:
+            has_begun = (folder / store.HEADER).exists()
+            return RunResult.load(folder) if has_begun else RunResult(num_missing=planned)
+
+        return SuiteResult(
+            {name: load_task(*task) for name, task in store.task_folders(out).items()}
+        )
 
     def __getitem__(self, task: str) -> RunResult:
         return self._results[task]
@@ -145,3 +152,11 @@ class SuiteResult(Mapping[str, RunResult]):
     def _repr_html_(self) -> str:
         notes = [[note] for note in self.notes()]
         return text.html_table(self.table()) + text.html_table(notes, headed=False)
+
+
+def load(out: str | os.PathLike[str]) -> RunResult | SuiteResult:
+    """Read whichever of a run and a suite is saved in that folder."""
+    from rlmesh.results import store
+
+    is_suite = (Path(out).expanduser() / store.SUITE).is_file()
+    return SuiteResult.load(out) if is_suite else RunResult.load(out)

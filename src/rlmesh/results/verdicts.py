@@ -14,10 +14,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlmesh.results import intervals, strata
-from rlmesh.results.intervals import Interval
+from rlmesh.results import intervals
+from rlmesh.results.intervals import Interval, Sample, Stratum, mean_of
 from rlmesh.results.matching import Matched, Outcomes
-from rlmesh.results.strata import Sample, Stratum, mean_of
 
 Evidence = tuple[Interval, float]
 """An interval for a difference, and the p-value of there being none."""
@@ -113,7 +112,7 @@ def of_successes(tasks: Tasks, level: float) -> Evidence:
     if len(tasks) == 1:
         [task] = tasks
         return _unpaired(task, level) if task.gaps is None else _paired(task.gaps, level)
-    interval, p_value = strata.bounded(_strata(tasks), level)
+    interval, p_value = intervals.bounded(_strata(tasks), level)
     gaps = [one for task in tasks if (one := _gaps(task)) is not None]
     if len(gaps) == len(tasks) and len({one.total() for one in gaps}) == 1:  # all weigh the same
         p_value = _mcnemar(sum(one[1] for one in gaps), sum(one[-1] for one in gaps))
@@ -153,7 +152,7 @@ def of_rewards(tasks: Tasks, level: float) -> Evidence:
         task if n > 1 else Outcomes(task.a, task.b, Counter([task.difference]))
         for task, n in zip(tasks, pairs, strict=True)
     ]
-    if (found := strata.student(_strata(whole), level)) is None:  # so only signs count
+    if (found := intervals.student(_strata(whole), level)) is None:  # so only signs count
         difference = mean_difference(tasks)
         agree = sum(n for x, n in zip(tasks, pairs, strict=True) if x.difference * difference > 0)
         differ = sum(n for x, n in zip(tasks, pairs, strict=True) if x.difference * difference < 0)
@@ -166,7 +165,7 @@ def of_rewards(tasks: Tasks, level: float) -> Evidence:
 def _variance(task: Outcomes) -> float:
     """Of the difference, were there one episode on each side."""
     samples = [task.a, task.b] if task.gaps is None else [task.gaps]
-    return sum(strata.variance_of(sample) * (1 - 1 / sample.total()) for sample in samples)
+    return sum(intervals.variance_of(sample) * (1 - 1 / sample.total()) for sample in samples)
 
 
 def _episodes_needed(tasks: Tasks, level: float, *, rates: bool) -> int | None:

@@ -18,7 +18,7 @@ from google.protobuf.message import DecodeError
 from rlmesh._core.tally import Meter
 from rlmesh._data.contract import EDITIONS
 from rlmesh._episode.ports import uuid7
-from rlmesh._identity.provenance import Facts, Provenance, fingerprint_of
+from rlmesh._identity.provenance import Facts, Provenance, fingerprint_of, refuse_another
 from rlmesh._identity.tree import Content
 from rlmesh._remote.address import Address
 from rlmesh._remote.client.multiplexer import Reply, RequestMultiplexer
@@ -41,7 +41,6 @@ from rlmesh._remote.wire.schema import (
 from rlmesh._rlmesh import LostConnectionError, ProtocolException, RetryableError
 from rlmesh._runtime.future import Future, SingleFlight
 from rlmesh._runtime.timers import DeadlineTimer
-from rlmesh.results.differences import refuse_another
 
 
 class _Next(Future[bytes]):

@@ -14,7 +14,7 @@ import time
 from collections.abc import Coroutine, Mapping
 from typing import Any, TypeVar
 
-from rlmesh._identity.provenance import Provenance, plain
+from rlmesh._identity.provenance import Provenance, differences, plain, refuse_another
 from rlmesh._models.episode_lock import turn_taking_advice
 from rlmesh._remote.address import WebAddress
 from rlmesh._remote.openpi.codec import (
@@ -35,7 +35,6 @@ from rlmesh._rlmesh import (
 )
 from rlmesh._runtime.asyncio_bridge import on_background_loop
 from rlmesh._secrets import redact
-from rlmesh.results.differences import differences, refuse_another
 
 T = TypeVar("T")
 _log = logging.getLogger("rlmesh")

@@ -13,10 +13,9 @@ from rlmesh._data.contract import EnvContract
 from rlmesh._data.frameworks import Framework
 from rlmesh._envs.autoreset import refuse_undeclared
 from rlmesh._envs.builder import EnvBuilder, is_factory
-from rlmesh._envs.env import Env, is_env
+from rlmesh._envs.env import Env, has_current_context, is_env
+from rlmesh._envs.foreign import core_of
 from rlmesh._envs.identity import builder_reader, env_reporter, objects_reader
-from rlmesh._envs.thread_affinity import has_current_context
-from rlmesh._envs.wrappers import core_of
 from rlmesh._remote.address import Address
 from rlmesh._remote.options import ServeOptions
 from rlmesh._remote.server.server import Server

@@ -10,8 +10,7 @@ import numpy as np
 from rlmesh._core.codec import ValueCodec
 from rlmesh._core.meta import MetaWriter
 from rlmesh._data.contract import EnvContract
-from rlmesh._data.metadata import sanitize
-from rlmesh._data.values import path_name, space_leaves
+from rlmesh._data.values import path_name, sanitize, space_leaves
 from rlmesh._envs.leaf_rules import branch_for, leaf_for
 from rlmesh._remote.wire.schema import DTYPES
 
