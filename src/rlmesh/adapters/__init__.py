@@ -2,6 +2,12 @@
 
 An env tags its spaces (`EnvTags`), a model declares what it takes and gives (`ModelSpec`), and
 `resolve` pairs the two into an `Adapter` that converts observations and actions on each step.
+
+The modules form a pipeline. `_tags`, `_inputs` and `_documents` hold the declarations, which
+`_format` checks and `_json` reads and writes. `_offers` checks an env's tags against its spaces,
+`_binding` finds the offer for each thing that a model wants, and `_resolve` and its siblings choose
+the steps between the two. The choices are a `_plan`, which `_compile` turns into the kernel objects
+that an `_adapter` runs.
 """
 
 from rlmesh.adapters._adapter import Adapter, AdapterBase

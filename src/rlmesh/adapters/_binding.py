@@ -1,19 +1,34 @@
-"""Finds the counterpart of a declaration by role, part and provenance, and checks the pair."""
+"""Binds a declaration to its counterpart on the other side, and reconciles the two.
+
+The counterpart is found by role, part and provenance. States and actuators then share the checks of
+conventions and labels, and the steps between orders, encodings and ranges. Throughout, `what` is
+the declaration's name in messages.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Final, TypeVar, get_args
+from typing import Final, TypeAlias, TypeVar, get_args
 
 import numpy as np
 
-from rlmesh.adapters._declaration import listed
-from rlmesh.adapters._inputs import State
-from rlmesh.adapters._offers import Offer, Offers, Ranges
-from rlmesh.adapters._plan import AdapterResolutionError, Load, Notes, Op, Pick, Remap, Scale, Shift
-from rlmesh.adapters._tags import Actuator
+from rlmesh.adapters._declaration import as_tuple
+from rlmesh.adapters._inputs import Image, State, Text
+from rlmesh.adapters._offers import AnyTag, Offer, Offers, Ranges
+from rlmesh.adapters._plan import (
+    AdapterResolutionError,
+    AdvisoryLog,
+    Load,
+    Op,
+    Pick,
+    Remap,
+    Scale,
+    Shift,
+)
+from rlmesh.adapters._tags import Actuator, Field, StateTag, TextTag
 from rlmesh.adapters._vocabulary import (
     ROTATION_DIMS,
     CustomEncoding,
+    EncodingChoice,
     Frame,
     Provenance,
     Range,
@@ -22,7 +37,12 @@ from rlmesh.adapters._vocabulary import (
     role_name,
 )
 
-Found = TypeVar("Found", bound=Offer[Any, Any])
+Consumer: TypeAlias = Image | State | Text | Actuator
+"""A declaration that needs a counterpart: a model's input, or an env's actuator."""
+VectorOffer: TypeAlias = Offer[StateTag | Field | Actuator, Load]
+OfferT = TypeVar("OfferT", bound=Offer[AnyTag, object])
+T = TypeVar("T")
+
 _CONVENTIONS = {
     "frame": get_args(Frame),
     "reference": get_args(Reference),
@@ -32,7 +52,7 @@ DTYPES: Final = (
     *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
     *("float16", "float32", "float64"),
 )
-_PROBES: Final = {
+_ROUND_TRIP_SAMPLES: Final = {
     "quat_xyzw": (0, 0, 0, 1),
     "quat_wxyz": (1, 0, 0, 0),
     "gravity_xyz": (0, 0, -1),
@@ -40,76 +60,99 @@ _PROBES: Final = {
     "rot6d_rows": (1, 0, 0, 0, 1, 0),
     "rot6d_rowmajor": (1, 0, 0, 1, 0, 0),
 }
-T = TypeVar("T")
-_AS_IT_IS = (0.0, 1.0), (0.0, 1.0)
+_IDENTITY_MAP = (0.0, 1.0), (0.0, 1.0)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Context:
-    """What every model input is resolved against."""
+class ResolveContext:
+    """What every model input is resolved against: the env's offers, and the caller's options."""
 
     offers: Offers
-    notes: Notes
+    notes: AdvisoryLog
     outputs: Sequence[Offer[Actuator, Load]] = ()
+    """The model's own actuators."""
     instruction: str | None = None
     trust_entrypoints: bool = False
     check_inverse: bool = True
     substitute_camera: bool = True
+    """Whether an env's only camera may stand in for one of another role."""
 
-    def find(self, what: str, seeker: Any, offers: Sequence[Found]) -> Found | None:
-        found = find(what, seeker, offers, self.notes)
+    def find_offer(
+        self, what: str, declaration: Consumer, offers: Sequence[OfferT]
+    ) -> OfferT | None:
+        """As the function `find_offer`, but a role that only an unknown tag has is an error."""
+        found = find_offer(what, declaration, offers, self.notes)
         if found is not None:
             return found
-        for tag in self.offers.later:
-            if tag.role == seeker.role:
+        for tag in self.offers.unknown:
+            if tag.role == declaration.role:
                 raise AdapterResolutionError(
-                    f"{what} wants {seeker.role!r}, which the env tags with the unknown type "
+                    f"{what} wants {declaration.role!r}, which the env tags with the unknown type "
                     f"{tag.type!r}; upgrade rlmesh on this side"
                 )
         return None
 
 
-def find(what: str, seeker: Any, offers: Sequence[Found], notes: Notes) -> Found | None:
-    part = getattr(seeker, "part", None)
-    same_role = [offer for offer in offers if offer.tag.role == seeker.role]
-    parts = list(dict.fromkeys(getattr(offer.tag, "part", None) for offer in same_role))
+def _part_of(declaration: Consumer | AnyTag) -> str | None:
+    return None if isinstance(declaration, Text | TextTag) else declaration.part
+
+
+def _provenance_of(declaration: Consumer | AnyTag) -> str | Sequence[str] | None:
+    return declaration.provenance if isinstance(declaration, State | StateTag | Field) else None
+
+
+def find_offer(
+    what: str, declaration: Consumer, offers: Sequence[OfferT], notes: AdvisoryLog
+) -> OfferT | None:
+    """The offer with the declaration's role, part and provenance, or None.
+
+    A declaration that names no part takes the role's only one. Any other ambiguity is an error.
+    """
+    part = _part_of(declaration)
+    same_role = [offer for offer in offers if offer.tag.role == declaration.role]
+    parts = list(dict.fromkeys(_part_of(offer.tag) for offer in same_role))
     if part is None and parts and None not in parts:
         if len(parts) > 1:
             raise AdapterResolutionError(
-                f"{what} wants {seeker.role!r}, which is offered for the parts {parts}; "
+                f"{what} wants {declaration.role!r}, which is offered for the parts {parts}; "
                 "choose one with part="
             )
         part = parts[0]
-        notes.info(f"{what} names no part, and takes the only one of {seeker.role!r}: {part!r}")
-    found = [offer for offer in same_role if getattr(offer.tag, "part", None) == part]
-    for provenance in listed(getattr(seeker, "provenance", None)):
+        notes.info(
+            f"{what} names no part, and takes the only one of {declaration.role!r}: {part!r}"
+        )
+    found = [offer for offer in same_role if _part_of(offer.tag) == part]
+    for provenance in as_tuple(_provenance_of(declaration)):
         for offer in found:
-            if offer.tag.provenance == provenance:
+            if _provenance_of(offer.tag) == provenance:
                 return offer
     if len(found) > 1:
         raise AdapterResolutionError(
-            f"{what} wants {seeker.role!r}, which is offered with the provenances "
-            f"{[offer.tag.provenance for offer in found]}; choose one with provenance="
+            f"{what} wants {declaration.role!r}, which is offered with the provenances "
+            f"{[_provenance_of(offer.tag) for offer in found]}; choose one with provenance="
         )
     return found[0] if found else None
 
 
 def no_counterpart(
-    what: str, seeker: Any, offers: Sequence[Offer[Any, Any]], kind: str, fix: str
+    what: str, declaration: Consumer, offers: Sequence[Offer[AnyTag, object]], kind: str, fix: str
 ) -> AdapterResolutionError:
+    """The error for a declaration that nothing on offer fits. It lists what is on offer."""
     tags = [offer.tag for offer in offers if offer.tag.role is not None]
-    names = dict.fromkeys(role_name(tag.role, getattr(tag, "part", None)) for tag in tags)
-    wanted = role_name(seeker.role, getattr(seeker, "part", None))
+    names = dict.fromkeys(role_name(tag.role, _part_of(tag)) for tag in tags)
+    wanted = role_name(declaration.role, _part_of(declaration))
     return AdapterResolutionError(
         f"{what} has no usable counterpart for {wanted}; "
         f"{kind} on offer: {', '.join(names) or 'none'}. {fix}"
     )
 
 
-def check_conventions(what: str, model: Any, env: Offer[Any, Any], notes: Notes) -> None:
-    """Frames, references and provenances are never converted, so they have to agree."""
+def check_conventions(
+    what: str, model: State | Actuator, env: VectorOffer, notes: AdvisoryLog
+) -> None:
+    """Raise unless frames, references and provenances agree, as they are never converted."""
     for name, known in _CONVENTIONS.items():
-        wanted, offered = listed(getattr(model, name, None)), getattr(env.tag, name, None)
+        wanted, offered = as_tuple(getattr(model, name, None)), getattr(env.tag, name, None)
         if wanted and not set(wanted) & set(known):
             raise AdapterResolutionError(f"{what} has {name} {wanted[0]!r}; use one of {known}")
         if offered is not None and offered not in known:
@@ -124,7 +167,8 @@ def check_conventions(what: str, model: Any, env: Offer[Any, Any], notes: Notes)
             )
 
 
-def check_labels(what: str, labels: Sequence[str], other: Offer[Any, Any]) -> None:
+def check_labels(what: str, labels: Sequence[str], other: VectorOffer) -> None:
+    """Raise unless the other side has the same set of labels, in any order."""
     offered = other.tag.labels
     if offered is None or set(offered) != set(labels):
         raise AdapterResolutionError(
@@ -134,13 +178,15 @@ def check_labels(what: str, labels: Sequence[str], other: Offer[Any, Any]) -> No
 
 
 def reorder(source: Sequence[str], target: Sequence[str]) -> list[Pick]:
+    """The step from one order of labels to another. There is none if they are the same."""
     places = {label: index for index, label in enumerate(source)}
     if tuple(source) == tuple(target):
         return []
     return [Pick(tuple(places[label] for label in target), tuple(target))]
 
 
-def encodings_of(what: str, encoding: Any) -> list[str]:
+def encodings_of(what: str, encoding: EncodingChoice) -> list[str]:
+    """As `known_encodings`, but it is an error if all that it names are unknown."""
     known = known_encodings(encoding)
     if encoding is not None and not known:
         raise AdapterResolutionError(
@@ -149,7 +195,9 @@ def encodings_of(what: str, encoding: Any) -> list[str]:
     return known
 
 
-def paired_encodings(what: str, encoding: Any, env: Offer[Any, Any]) -> tuple[str, str] | None:
+def paired_encodings(
+    what: str, encoding: EncodingChoice, env: VectorOffer
+) -> tuple[str, str] | None:
     """The env's encoding and the model's, or None if neither side has one."""
     wanted, offered = encodings_of(what, encoding), encodings_of(env.what, env.tag.encoding)
     if bool(wanted) != bool(offered):
@@ -163,6 +211,7 @@ def paired_encodings(what: str, encoding: Any, env: Offer[Any, Any]) -> tuple[st
 
 
 def scale_and_offset(what: str, declaration: State | Actuator, width: int) -> list[Op]:
+    """The steps for a declaration's `scale` and `offset`, checked against its width."""
     ops: list[Op] = []
     for name, op in (("scale", Scale), ("offset", Shift)):
         values = getattr(declaration, name)
@@ -176,16 +225,23 @@ def scale_and_offset(what: str, declaration: State | Actuator, width: int) -> li
     return ops
 
 
-def check_custom(what: str, encoding: CustomEncoding, arm: str, check_inverse: bool) -> None:
+def check_custom_encoding(
+    what: str, encoding: CustomEncoding, direction: str, check_inverse: bool
+) -> None:
+    """Raise unless the function for `direction`, "from_base" or "to_base", can be called.
+
+    With `check_inverse`, an encoding that has both must also bring a sample rotation back
+    unchanged.
+    """
     what = f"custom encoding {encoding.name!r} of {what}"
-    if not callable(getattr(encoding, arm)):
+    if not callable(getattr(encoding, direction)):
         raise AdapterResolutionError(
-            f"{what} needs a callable {arm}, got {getattr(encoding, arm)!r}; code does not travel "
-            "in JSON, so resolve where the model's spec is defined"
+            f"{what} needs a callable {direction}, got {getattr(encoding, direction)!r}; code does "
+            "not travel in JSON, so resolve where the model's spec is defined"
         )
     if not (check_inverse and callable(encoding.from_base) and callable(encoding.to_base)):
         return
-    probe = np.array(_PROBES.get(encoding.base, (0.1, -0.2, 0.3)), float)
+    probe = np.array(_ROUND_TRIP_SAMPLES.get(encoding.base, (0.1, -0.2, 0.3)), float)
     back = np.asarray(encoding.to_base(np.asarray(encoding.from_base(probe.copy()))))
     if back.shape != probe.shape or not np.allclose(back, probe, atol=1e-5):
         raise AdapterResolutionError(
@@ -194,24 +250,30 @@ def check_custom(what: str, encoding: CustomEncoding, arm: str, check_inverse: b
         )
 
 
-def collapsed(values: Iterable[T]) -> tuple[T, ...]:
+def collapse_uniform(values: Iterable[T]) -> tuple[T, ...]:
     """A value for each element, or just one if they are all the same."""
     each = tuple(values)
     return each[:1] if len(set(each)) == 1 else each
 
 
-def picked(ranges: Ranges, ops: Iterable[Op]) -> Ranges:
+def ranges_picked(ranges: Ranges, ops: Iterable[Op]) -> Ranges:
     """The ranges of the elements that `ops` keep, in their new order."""
     for op in ops:
         if isinstance(op, Pick) and len(ranges) > 1:
-            ranges = collapsed(ranges[index] for index in op.indices)
+            ranges = collapse_uniform(ranges[index] for index in op.indices)
     return ranges
 
 
 def remap(what: str, pairs: Iterable[tuple[Range | None, Range | None]]) -> list[Op]:
-    """Maps each element from its first range to its second. One that lacks either is kept."""
-    each = [(old, new) if old and new else _AS_IT_IS for old, new in pairs]
-    sources, targets = collapsed(old for old, _ in each), collapsed(new for _, new in each)
+    """The step that maps each element from its first range to its second.
+
+    An element that lacks either range is kept as it is.
+    """
+    each = [(old, new) if old and new else _IDENTITY_MAP for old, new in pairs]
+    sources, targets = (
+        collapse_uniform(old for old, _ in each),
+        collapse_uniform(new for _, new in each),
+    )
     with np.errstate(over="ignore", invalid="ignore"):
         widths = np.diff(np.array([*sources, *targets], np.float32)).ravel()
     usable = np.isfinite(widths)
@@ -227,6 +289,6 @@ def remap(what: str, pairs: Iterable[tuple[Range | None, Range | None]]) -> list
     return [] if sources == targets else [Remap(sources, targets)]
 
 
-def lacking(ranges: Ranges) -> list[int]:
+def unbounded_indices(ranges: Ranges) -> list[int]:
     """Which elements have no range, if only some have none."""
     return [index for index, one in enumerate(ranges) if one is None] if any(ranges) else []

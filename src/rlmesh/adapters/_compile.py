@@ -1,4 +1,7 @@
-"""Turns plans into the kernel's objects."""
+"""Turns plans into the Cython kernel's objects.
+
+Text, image codecs and a user's own code stay in Python, as functions that the kernel calls.
+"""
 
 import io
 from collections.abc import Callable, Mapping, Sequence
@@ -13,34 +16,41 @@ from rlmesh._core.leaf import Episode, HostLeaf, Leaf
 from rlmesh._core.payload import ABSENT, PayloadKernel
 from rlmesh._core.program import Program
 from rlmesh._core.vectors import ActionKernel, StateLeaf
+from rlmesh._data.values import Observation
 from rlmesh.adapters import _plan as plans
 from rlmesh.adapters._vocabulary import Range
 
-Bridge = Callable[[Any], Any]  # converts a tree of values to or from a framework
-Maker = Callable[[Any, Bridge | None], Any]
+Bridge = Callable[[Any], Any]
+"""Converts a tree of values to or from a framework, such as torch."""
+_LeafFunction = Callable[[Observation, Bridge | None], object]
 
 
 def compile_payload(inputs: Sequence[plans.LeafPlan], action_width: int = 0) -> PayloadKernel:
+    """The kernel that makes these inputs from an observation.
+
+    `action_width` is that of the model's output, for inputs that read the previous one.
+    """
     leaves: list[Leaf] = []
     for plan in inputs:
         if isinstance(plan, plans.ImagePlan):
-            leaves.append(_image(plan))
+            leaves.append(_compile_image(plan))
         elif isinstance(plan, plans.StatePlan):
-            leaves.append(_state(plan, action_width))
+            leaves.append(_compile_state(plan, action_width))
         elif isinstance(plan, plans.TextPlan):
-            leaves.append(HostLeaf(plan.name, text_reader(plan)))
+            leaves.append(HostLeaf(plan.name, _text_reader(plan)))
         else:
-            leaves.append(HostLeaf(plan.name, custom_caller(plan)))
+            leaves.append(HostLeaf(plan.name, _custom_caller(plan)))
     return PayloadKernel(leaves, _tree(list(enumerate(inputs)), 0))
 
 
 def compile_action(plan: plans.ActionPlan, *, records: bool) -> ActionKernel:
-    program = _program(plan.pieces, plan.clip, [None], plan.model_width)
-    prepare = rewriter(plan.rewrites, "to_base") if plan.rewrites else None
+    """The kernel for the env's action. With `records`, it keeps each output for `Previous`."""
+    program = _compile_program(plan.pieces, plan.clip, [None], plan.model_width)
+    prepare = _rewriter(plan.rewrites, "to_base") if plan.rewrites else None
     return ActionKernel(program, prepare, records)
 
 
-def _tree(placed: list[tuple[int, plans.LeafPlan]], depth: int) -> Any:
+def _tree(placed: list[tuple[int, plans.LeafPlan]], depth: int) -> object:
     """The payload's shape, with each leaf's index at its place. Keys are sorted, Custom last."""
     if len(placed) == 1 and len(placed[0][1].keys) == depth:
         return placed[0][0]
@@ -52,9 +62,9 @@ def _tree(placed: list[tuple[int, plans.LeafPlan]], depth: int) -> Any:
     return {key: _tree(items, depth + 1) for key, items in children.items()}
 
 
-def _image(plan: plans.ImagePlan) -> ImageLeaf:
+def _compile_image(plan: plans.ImagePlan) -> ImageLeaf:
     camera, quality = plan.camera, plan.jpeg_quality
-    decode = decoder(camera)
+    decode = _decoder(camera)
     if plan.blank is not None:
         blank = np.full((camera.height, camera.width, camera.channels), plan.blank, np.uint8)
         return ImageLeaf(plan, decode, lambda observation: blank)
@@ -72,28 +82,32 @@ def _image(plan: plans.ImagePlan) -> ImageLeaf:
     upright, episode = compile_payload([before]), Episode()
     after = replace(plan, camera=replace(camera, layout="hwc"), flip_rows=False, flip_columns=False)
     return ImageLeaf(
-        after, decode, lambda obs: jpeg_round_trip(upright.transform(episode, obs), quality)
+        after, decode, lambda obs: _jpeg_round_trip(upright.transform(episode, obs), quality)
     )
 
 
-def _state(plan: plans.StatePlan, action_width: int) -> StateLeaf:
+def _compile_state(plan: plans.StatePlan, action_width: int) -> StateLeaf:
     sources = plan.sources
-    program = _program(plan.pieces, plan.clip, sources, action_width)
+    program = _compile_program(plan.pieces, plan.clip, sources, action_width)
     if plan.padding:
         program.fill(0.0, plan.padding)
-    finish: Callable[[Any], Any] | None = as_floats if plan.as_list else None
+    finish: Callable[[Any], Any] | None = _as_floats if plan.as_list else None
     if plan.rewrites:
-        finish = rewriter(plan.rewrites, "from_base")
+        finish = _rewriter(plan.rewrites, "from_base")
     places = [(source.keys, source.name) if source else None for source in sources]
     return StateLeaf(plan.name, program, places, plan.shape, plan.dtype, finish)
 
 
-def _program(
+def _compile_program(
     pieces: Sequence[plans.Piece],
     clip: Range | None,
     sources: list[plans.Vector | None],
     action_width: int,
 ) -> Program:
+    """The float32 program that builds a vector from these pieces.
+
+    A source of None is the model's output, which has `action_width` elements.
+    """
     program = Program([source.width if source else action_width for source in sources])
     for op in (op for piece in pieces for op in piece.ops):
         match op:
@@ -123,10 +137,10 @@ def _program(
     return program
 
 
-def text_reader(plan: plans.TextPlan) -> Maker:
+def _text_reader(plan: plans.TextPlan) -> _LeafFunction:
     source, fill, as_list = plan.source, plan.fill, plan.as_list
 
-    def look_up(observation: Any) -> Any:
+    def look_up(observation: Observation) -> str | None:
         if source is None:
             return fill
         value = observation
@@ -143,47 +157,54 @@ def text_reader(plan: plans.TextPlan) -> Maker:
             )
         return str(value)
 
-    def read(observation: Any, bridge: Bridge | None) -> Any:
+    def read(observation: Observation, bridge: Bridge | None) -> object:
         text = look_up(observation)
         return ABSENT if text is None else [text] if as_list else text
 
     return read
 
 
-def custom_caller(plan: plans.CustomPlan) -> Maker:
-    def call(observation: Any, bridge: Bridge | None) -> Any:
+def _custom_caller(plan: plans.CustomPlan) -> _LeafFunction:
+    def call(observation: Observation, bridge: Bridge | None) -> object:
         # A copy, so that the result cannot alias arrays that the env will overwrite.
-        own = _copy(observation if isinstance(observation, Mapping) else {"<obs>": observation})
+        own = _copy_arrays(
+            observation if isinstance(observation, Mapping) else {"<obs>": observation}
+        )
         return plan.transform(own if bridge is None else bridge(own))
 
     return call
 
 
-def _copy(value: Any) -> Any:
+def _copy_arrays(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.copy()
     if isinstance(value, Mapping):
-        return {key: _copy(item) for key, item in value.items()}
+        return {key: _copy_arrays(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_copy, value))
+        return type(value)(map(_copy_arrays, value))
     return value
 
 
-def as_floats(values: NDArray[Any]) -> Any:
+def _as_floats(values: NDArray[Any]) -> object:
     return values.ravel().astype(float).tolist()
 
 
-def rewriter(rewrites: Sequence[plans.Rewrite], arm: str) -> Callable[[NDArray[Any]], NDArray[Any]]:
-    """Applies one arm of each custom encoding to its slice of a flat array, in place."""
+def _rewriter(
+    rewrites: Sequence[plans.Rewrite], direction: str
+) -> Callable[[NDArray[Any]], NDArray[Any]]:
+    """A function that rewrites, in place, the slice of a flat array for each custom encoding.
+
+    `direction` is "from_base" or "to_base".
+    """
 
     def rewrite(values: NDArray[Any]) -> NDArray[Any]:
         for item in rewrites:
             piece = values[item.start : item.start + item.encoding.width]
-            result = np.asarray(getattr(item.encoding, arm)(piece.copy()))
+            result = np.asarray(getattr(item.encoding, direction)(piece.copy()))
             if result.shape != piece.shape:
                 raise ValueError(
-                    f"{arm} of custom encoding {item.encoding.name!r} on {item.title} must return "
-                    f"shape {piece.shape}, got {result.shape}"
+                    f"{direction} of custom encoding {item.encoding.name!r} on {item.title} must "
+                    f"return shape {piece.shape}, got {result.shape}"
                 )
             if values.dtype.kind != "f" and (result.astype(values.dtype) != result).any():
                 raise ValueError(f"{item.title} becomes {result}, which {values.dtype} cannot hold")
@@ -193,7 +214,9 @@ def rewriter(rewrites: Sequence[plans.Rewrite], arm: str) -> Callable[[NDArray[A
     return rewrite
 
 
-def decoder(camera: plans.Camera) -> Callable[[bytes], NDArray[Any]]:
+def _decoder(camera: plans.Camera) -> Callable[[bytes], NDArray[Any]]:
+    """A function that turns a camera's PNG or JPEG bytes into an HWC frame of uint8."""
+
     def decode(data: bytes) -> NDArray[Any]:
         import PIL.Image
 
@@ -220,7 +243,7 @@ def decoder(camera: plans.Camera) -> Callable[[bytes], NDArray[Any]]:
     return decode
 
 
-def jpeg_round_trip(frame: NDArray[Any], quality: int) -> NDArray[Any]:
+def _jpeg_round_trip(frame: NDArray[Any], quality: int) -> NDArray[Any]:
     import PIL.Image
 
     stream = io.BytesIO()

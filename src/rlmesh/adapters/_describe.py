@@ -7,6 +7,7 @@ from rlmesh.adapters._vocabulary import Range
 
 
 def describe(plan: plans.Plan) -> str:
+    """A line for each model input and each env actuator, naming the steps applied."""
     lines = ["observation:"]
     lines += [f"  {leaf.name} <- {_leaf(leaf)}" for leaf in plan.inputs]
     lines.append("action:")
@@ -113,7 +114,7 @@ def _clip(bounds: Range | None) -> list[str]:
 
 
 def _each(values: Sequence[float | Range]) -> str:
-    """One value that is for all the elements, or the list of their own."""
+    """Show one value that is for all the elements, or the list of their own."""
     text = ", ".join(map(_numbers, values))
     return text if len(values) == 1 else f"[{text}]"
 

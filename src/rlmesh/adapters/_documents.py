@@ -10,12 +10,13 @@ from typing import Any, ClassVar, TypeVar, get_args
 
 from rlmesh._data.values import value_leaves
 from rlmesh.adapters import _json
-from rlmesh.adapters._declaration import assign, checked_copy, hashable
+from rlmesh.adapters._declaration import assign, checked_copy, hashable_tree
 from rlmesh.adapters._format import check_action, check_tree
 from rlmesh.adapters._inputs import InputNode, ModelLeaf
 from rlmesh.adapters._plan import AdapterResolutionError
 from rlmesh.adapters._tags import (
     Action,
+    Field,
     ImageTag,
     ObservationRoles,
     ObsLeaf,
@@ -23,7 +24,7 @@ from rlmesh.adapters._tags import (
     Split,
     StateTag,
     TextTag,
-    _LaterTag,
+    _UnknownTag,
     refuse_repeats,
 )
 from rlmesh.adapters._vocabulary import ENV_METADATA_KEY, MODEL_METADATA_KEY
@@ -33,7 +34,7 @@ D = TypeVar("D", bound="_Document")
 
 @contextmanager
 def _parsing(what: str) -> Iterator[None]:
-    """Documents come from outside, so one of any wrong shape is a ValueError."""
+    """Raise ValueError for a document of any wrong shape, since documents come from outside."""
     try:
         yield
     except (TypeError, OverflowError, RecursionError) as error:
@@ -41,6 +42,8 @@ def _parsing(what: str) -> Iterator[None]:
 
 
 class _Document:
+    """A declaration that can be written to, and read from, JSON or an env's metadata."""
+
     __slots__ = ()
     _METADATA_KEY: ClassVar[str]
 
@@ -55,6 +58,7 @@ class _Document:
         return json.dumps(self.to_dict(), sort_keys=True)
 
     def to_metadata(self) -> dict[str, Any]:
+        """The entry that publishes it, to be merged into a `metadata` dict."""
         return {self._METADATA_KEY: self.to_dict()}
 
     @classmethod
@@ -64,12 +68,13 @@ class _Document:
 
     @classmethod
     def from_metadata(cls: type[D], metadata: Mapping[str, Any] | None) -> D | None:
-        """None if the metadata holds no such entry."""
+        """Read what `to_metadata` gave. Returns None if the metadata holds no such entry."""
         entry = metadata_entry(metadata, cls._METADATA_KEY)
         return None if entry is None else cls.from_dict(entry)
 
 
 def metadata_entry(metadata: Mapping[str, Any] | None, key: str) -> Mapping[str, Any] | None:
+    """The document under this key of the metadata, not yet parsed, or None."""
     entry = (metadata or {}).get(key)
     if entry is not None and not isinstance(entry, Mapping):
         raise AdapterResolutionError(
@@ -92,18 +97,19 @@ class EnvTags(_Document):
     _METADATA_KEY: ClassVar[str] = ENV_METADATA_KEY
 
     def __post_init__(self) -> None:
-        kinds = (*get_args(ObsLeaf), _LaterTag)
+        kinds = (*get_args(ObsLeaf), _UnknownTag)
         assign(self, observation=checked_copy(self.observation, kinds, "observation tag"))
         _require_action(self.action, "an env's action")
         for tags in self._by_kind():
             refuse_repeats(tags)
 
     def __hash__(self) -> int:
-        return hash((hashable(self.observation), self.action))
+        return hash((hashable_tree(self.observation), self.action))
 
-    def _by_kind(self) -> tuple[list[Any], list[Any], list[Any]]:
+    def _by_kind(self) -> tuple[list[ImageTag], list[StateTag | Field], list[TextTag]]:
+        """The tags of its images, of its states that have a role, and of its texts."""
         images, texts = [], []
-        states: list[Any] = []
+        states: list[StateTag | Field] = []
         for _, tag in value_leaves(self.observation):
             if isinstance(tag, ImageTag):
                 images.append(tag)
@@ -115,7 +121,9 @@ class EnvTags(_Document):
 
     @property
     def observation_roles(self) -> ObservationRoles:
-        return ObservationRoles(*(tuple(tag.role for tag in tags) for tags in self._by_kind()))
+        return ObservationRoles(
+            *(tuple(tag.role for tag in tags if tag.role is not None) for tags in self._by_kind())
+        )
 
     def to_dict(self) -> dict[str, Any]:
         check_tags_format(self)
@@ -130,8 +138,13 @@ class EnvTags(_Document):
 
 
 def read_env_tags(data: Mapping[str, Any], *, keep_unknown: bool) -> EnvTags:
+    """Parse and check an env's tags.
+
+    With `keep_unknown`, a tag of a type from a later release is kept as a placeholder, and is not
+    an error.
+    """
     with _parsing("env tags"):
-        given = _json.entries(data, ["observation", "action"], "env tags")
+        given = _json.known_entries(data, ["observation", "action"], "env tags")
         observation = _json.read_tags(given.get("observation"), keep_unknown=keep_unknown)
         tags = EnvTags(observation, _json.read_action(given.get("action"), "env action"))
     check_tags_format(tags)
@@ -139,7 +152,7 @@ def read_env_tags(data: Mapping[str, Any], *, keep_unknown: bool) -> EnvTags:
 
 
 def read_observation_tags(data: Mapping[str, Any]) -> ObsNode:
-    """Half of an env's tags, whatever the other half holds."""
+    """Parse and check only the observation's half of an env's tags, whatever the action's holds."""
     with _parsing("env tags"):
         observation: ObsNode = _json.read_tags(data.get("observation"), keep_unknown=True)
     check_tree(observation, "env leaf")
@@ -164,7 +177,7 @@ class ModelSpec(_Document):
         _require_action(self.output, "a model's output")
 
     def __hash__(self) -> int:
-        return hash((hashable(self.input), self.output))
+        return hash((hashable_tree(self.input), self.output))
 
     def to_dict(self) -> dict[str, Any]:
         check_spec_format(self)
@@ -173,7 +186,7 @@ class ModelSpec(_Document):
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> ModelSpec:
         with _parsing("model spec"):
-            given = _json.entries(data, ["input", "output"], "a model spec")
+            given = _json.known_entries(data, ["input", "output"], "a model spec")
             output = _json.read_action(given.get("output"), "model output")
             spec = cls(_json.read_inputs(given.get("input")), output)
         check_spec_format(spec)

@@ -1,4 +1,4 @@
-"""What a model takes."""
+"""The inputs that a model may declare: images, state vectors, text and code of its own."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -8,11 +8,11 @@ from typing import Any, Final, Literal, TypeAlias
 from rlmesh.adapters._declaration import (
     MAX_RENDER_SIDE,
     MAX_STACK,
+    as_tuple,
     assign,
     freeze,
-    is_count,
+    is_int,
     is_number,
-    listed,
 )
 from rlmesh.adapters._vocabulary import (
     ROTATION_DIMS,
@@ -88,7 +88,7 @@ class Image:
             self._require(stride >= 1, f"a stride of at least 1, not {stride}")
             if self.stack <= MAX_STACK:  # a larger one is refused with the rest of the format
                 assign(self, offsets=tuple(range((1 - self.stack) * stride, 1, stride)))
-        if is_count(self.render):
+        if is_int(self.render):
             assign(self, render=(self.render, self.render))
 
         self._require(self.crop is None or self.crop_area is None, "crop or crop_area, not both")
@@ -112,6 +112,7 @@ class Image:
         )
 
     def _require(self, holds: bool, what: str) -> None:
+        """Raise ValueError unless the condition holds. `what` says what an Image takes."""
         if not holds:
             raise ValueError(f"Image {self.role!r} takes {what}")
 
@@ -125,10 +126,11 @@ def _is_pair(value: object) -> bool:
 
 
 def _counts_up_to(most: int, *values: object) -> bool:
-    return all(is_count(value) and 1 <= value <= most for value in values)
+    """Whether all the values are integers from 1 to `most`."""
+    return all(is_int(value) and 1 <= value <= most for value in values)
 
 
-def options_set(declaration: Any, names: Sequence[str]) -> list[str]:
+def options_set(declaration: "State | Concat", names: Sequence[str]) -> list[str]:
     """Those of `names` that do not have their defaults."""
     chosen = (field for field in fields(declaration) if field.name in names)
     return [field.name for field in chosen if getattr(declaration, field.name) != field.default]
@@ -178,7 +180,7 @@ class State:
             raise ValueError(f'{what} needs source "observation" or "action", got {self.source!r}')
         elif self.fill and not self.optional:
             raise ValueError(f"{what} would never use its fill; pass optional=True")
-        if self.post_rotate is not None and not set(listed(self.encoding)) & set(ROTATION_DIMS):
+        if self.post_rotate is not None and not set(as_tuple(self.encoding)) & set(ROTATION_DIMS):
             raise ValueError(f"{what} needs a built-in encoding to take post_rotate")
 
 
@@ -236,6 +238,7 @@ class Concat:
 
 
 def parts_of(leaf: State | Concat) -> list[State | Constant]:
+    """The parts of a vector input, with each bare role as a State. A State is its own part."""
     parts = leaf.parts if isinstance(leaf, Concat) else (leaf,)
     return [State(part) if isinstance(part, str) else part for part in parts]
 

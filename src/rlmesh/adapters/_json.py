@@ -1,13 +1,14 @@
 """The JSON forms of declarations. A key is the name of the argument that it carries."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from rlmesh.adapters._declaration import Keys, check_depth, map_tree, path_name
 from rlmesh.adapters._inputs import (
     VECTOR_OPTIONS,
     Concat,
+    ConcatPart,
     Constant,
     Custom,
     Image,
@@ -23,7 +24,7 @@ from rlmesh.adapters._tags import (
     Split,
     StateTag,
     TextTag,
-    _LaterTag,
+    _UnknownTag,
 )
 from rlmesh.adapters._vocabulary import CustomEncoding, Rotation
 
@@ -49,16 +50,18 @@ _ALWAYS: dict[type, tuple[str, ...]] = {
 _PER_AXIS = {"scale": "axis_scale", "offset": "axis_offset"}
 
 
-def write_tree(tree: Any) -> Any:
+def write_tree(tree: object) -> Any:
+    """The JSON form of an env's observation tags, or of a model's inputs."""
     return map_tree(tree, _write_leaf, list)
 
 
-def write(value: Any) -> Any:
+def write(value: object) -> Any:
+    """The JSON form of one declaration, or of one of its fields. Code is written as "<local>"."""
     if isinstance(value, tuple):
         return [write(item) for item in value]
     if callable(value):
         return "<local>"
-    if not hasattr(value, "__dataclass_fields__"):
+    if not is_dataclass(value):
         return value
     written = {}
     for field in fields(value):
@@ -68,7 +71,7 @@ def write(value: Any) -> Any:
     return written
 
 
-def _write_leaf(keys: Keys, leaf: Any) -> dict[str, Any]:
+def _write_leaf(keys: Keys, leaf: object) -> dict[str, Any]:
     if isinstance(leaf, Custom):
         raise ValueError(f"model input {path_name(keys)!r} is Custom code, which has no JSON form")
     if not isinstance(leaf, State | Concat):
@@ -81,29 +84,33 @@ def _write_leaf(keys: Keys, leaf: Any) -> dict[str, Any]:
     return {"type": "state", "components": components, "dtype": leaf.dtype, **options}
 
 
-def read_tags(node: Any, *, keep_unknown: bool = False) -> Any:
+def read_tags(node: object, *, keep_unknown: bool = False) -> Any:
+    """The tree of an env's observation tags that this JSON stands for."""
+
     def read_leaf(data: Mapping[str, Any], where: str) -> Any:
         if keep_unknown and isinstance(data["type"], str) and data["type"] not in _TAGS:
-            return _LaterTag(
+            return _UnknownTag(
                 data["type"], role if isinstance(role := data.get("role"), str) else None
             )
         kind, given = _leaf_type(data, _TAGS, where)
         if kind is not Split:
             return _read(kind, given, where)
-        items = _items(entries(given, ["fields"], where), "fields", where)
+        items = _items(known_entries(given, ["fields"], where), "fields", where)
         return Split(*(_read(Field, item, where) for item in items))
 
     return _read_tree(node, read_leaf, "env leaf", ())
 
 
-def read_inputs(node: Any) -> Any:
+def read_inputs(node: object) -> Any:
+    """The tree of a model's inputs that this JSON stands for."""
+
     def read_leaf(data: Mapping[str, Any], where: str) -> Any:
         kind, given = _leaf_type(data, _INPUTS, where)
         if kind is Custom:
-            return Custom(entrypoint=entries(given, ["transform"], where).get("transform"))
+            return Custom(entrypoint=known_entries(given, ["transform"], where).get("transform"))
         if kind is not Concat:
             return _read(kind, given, where)
-        options = entries(given, ["components", *VECTOR_OPTIONS], where)
+        options = known_entries(given, ["components", *VECTOR_OPTIONS], where)
         parts = [_read_part(item, where) for item in _items(options, "components", where)]
         del options["components"]
         whole = Concat(*parts, **options)
@@ -114,14 +121,14 @@ def read_inputs(node: Any) -> Any:
     return _read_tree(node, read_leaf, "model input", ())
 
 
-def read_action(data: Any, where: str) -> Action:
-    given = entries(data, ["components", "clip"], where)
+def read_action(data: object, where: str) -> Action:
+    given = known_entries(data, ["components", "clip"], where)
     components = (_read(Actuator, item, where) for item in _items(given, "components", where))
     return Action(*components, clip=given.get("clip"))
 
 
-def entries(data: Any, known: Sequence[str], where: str) -> dict[str, Any]:
-    """An object's entries, less those that `x-` marks as someone's own."""
+def known_entries(data: object, known: Sequence[str], where: str) -> dict[str, Any]:
+    """An object's entries, less extensions, whose keys begin `x-`. Any unknown key is an error."""
     if not isinstance(data, Mapping):
         raise ValueError(f"{where} must be an object, got {type(data).__name__}")
     given = {key: value for key, value in data.items() if not str(key).startswith("x-")}
@@ -138,8 +145,9 @@ def _items(given: Mapping[str, Any], key: str, where: str) -> Sequence[Any]:
 
 
 def _read_tree(
-    node: Any, read_leaf: Callable[[Mapping[str, Any], str], Any], side: str, keys: Keys
+    node: object, read_leaf: Callable[[Mapping[str, Any], str], Any], side: str, keys: Keys
 ) -> Any:
+    """Read a tree in which an object with a "type" key is a leaf."""
     check_depth(keys)
     where = f"{side} {path_name(keys)!r}"
     if isinstance(node, list | tuple):
@@ -154,20 +162,26 @@ def _read_tree(
 def _leaf_type(
     data: Mapping[str, Any], kinds: dict[str, type], where: str
 ) -> tuple[type, dict[str, Any]]:
+    """The class that a leaf's "type" names, and the leaf's other entries."""
     if not isinstance(data["type"], str) or data["type"] not in kinds:
         raise ValueError(f"{where}: type must be one of {list(kinds)}, got {data['type']!r}")
     return kinds[data["type"]], {key: value for key, value in data.items() if key != "type"}
 
 
-def _read_part(item: Any, where: str) -> Any:
+def _read_part(item: object, where: str) -> ConcatPart:
     if isinstance(item, str):
         return item
-    return _read(State if isinstance(item, Mapping) and "role" in item else Constant, item, where)
+    kind = State if isinstance(item, Mapping) and "role" in item else Constant
+    part: State | Constant = _read(kind, item, where)
+    return part
 
 
-def _read(kind: Any, data: Any, where: str) -> Any:
+def _read(kind: type[Any], data: object, where: str) -> Any:
+    """Construct a declaration of this class from a JSON object of its arguments."""
     names = [field.name for field in fields(kind)]
-    given = entries(data, names + [_PER_AXIS[name] for name in names if name in _PER_AXIS], where)
+    given = known_entries(
+        data, names + [_PER_AXIS[name] for name in names if name in _PER_AXIS], where
+    )
     for name, per_axis in _PER_AXIS.items():
         if (values := given.pop(per_axis, None)) is not None:
             if given.get(name) is not None:

@@ -1,6 +1,8 @@
-"""A resolved adapter as plain frozen data: every choice made, and nothing compiled.
+"""The outcome of resolving an adapter: a plan and its advisories, or an error.
 
-The only code that a plan holds is the user's own, in `CustomPlan` and `Rewrite`.
+A plan is plain frozen data, with every choice made and nothing compiled. The only code that it
+holds is the user's own, in `CustomPlan` and `Rewrite`. The Cython kernel reads the attributes of
+`ImagePlan` and its parts by name.
 """
 
 from dataclasses import dataclass
@@ -17,7 +19,10 @@ class AdapterResolutionError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Advisory:
-    """A "caution" marks data that is made up or unchecked; "info" marks a choice made for you."""
+    """A note on a conversion that loses or invents data.
+
+    A "caution" marks data that is made up or unchecked; "info" marks a choice made for you.
+    """
 
     severity: Literal["info", "caution"]
     message: str
@@ -26,7 +31,9 @@ class Advisory:
         return self.message
 
 
-class Notes(list[Advisory]):
+class AdvisoryLog(list[Advisory]):
+    """Collects the advisories of one resolution, in order."""
+
     def info(self, message: str) -> None:
         self.append(Advisory("info", message))
 
@@ -36,7 +43,7 @@ class Notes(list[Advisory]):
 
 @dataclass(frozen=True, slots=True)
 class Placed:
-    """Something at a place in the observation or in the payload."""
+    """Something at a path in the observation or in the payload."""
 
     keys: Keys
 
@@ -47,6 +54,8 @@ class Placed:
 
 @dataclass(frozen=True, slots=True)
 class Camera(Placed):
+    """An image leaf of the env's observation, as its tag and its space describe it."""
+
     role: str
     height: int
     width: int
@@ -63,7 +72,11 @@ class Camera(Placed):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Axis:
-    """One image axis: slice, zoom, resize, keep a part, pad."""
+    """What is done along one axis of an image, in the order of the fields.
+
+    `length` pixels are sliced from `start`, and the central `zoom` share of them is resized to
+    `resized`. Of those, `keep` are taken after `skip`, and padded with `before` and `after` more.
+    """
 
     start: int = 0
     length: int
@@ -76,6 +89,7 @@ class Axis:
 
     @classmethod
     def whole(cls, length: int) -> "Axis":
+        """An axis that is left as it is."""
         return cls(length=length, resized=length, keep=length)
 
     @property
@@ -96,6 +110,8 @@ class Tone:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ImagePlan(Placed):
+    """The steps from one camera's frames to one image input of the model."""
+
     camera: Camera
     blank: int | None = None  # the level of every pixel, when the env has no such camera
     flip_rows: bool = False
@@ -122,6 +138,7 @@ class ImagePlan(Placed):
 
     @property
     def span(self) -> int:
+        """How many steps its stack of frames reaches over, the present one included."""
         return 1 - self.offsets[0]
 
 
@@ -134,7 +151,10 @@ class Vector(Placed):
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """Elements of an env leaf or, with no source, of the model's output (`absent` before one)."""
+    """Begins a piece with elements of an env leaf or, with no source, of the model's output.
+
+    Until the model has given an output, its elements are `absent`.
+    """
 
     source: Vector | None
     start: int
@@ -144,18 +164,24 @@ class Load:
 
 @dataclass(frozen=True, slots=True)
 class Fill:
+    """Begins a piece with `count` copies of a value."""
+
     value: float
     count: int
 
 
 @dataclass(frozen=True, slots=True)
 class Pick:
+    """Keeps the elements at these indices, in this order. `labels` name them, for `describe`."""
+
     indices: tuple[int, ...] | range
     labels: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Rotate:
+    """Converts a rotation from one encoding to another, and turns it by `post`."""
+
     source: str
     target: str
     post: Rotation | None = None
@@ -163,9 +189,10 @@ class Rotate:
 
 @dataclass(frozen=True, slots=True)
 class Remap:
-    """Each side has a range for each element, or one for all.
+    """Maps each element linearly from its source range to its target range.
 
-    An element whose source has no width goes to the middle of its target.
+    Each side has a range for each element, or one for all. An element whose source has no width
+    goes to the middle of its target.
     """
 
     sources: tuple[Range, ...]
@@ -174,23 +201,32 @@ class Remap:
 
 @dataclass(frozen=True, slots=True)
 class Scale:
+    """Multiplies by one number, or by one for each element."""
+
     by: float | tuple[float, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Shift:
+    """Adds one number, or one for each element."""
+
     by: float | tuple[float, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Sign:
-    """The values emitted below zero, at it and above it: for each element, or once for all."""
+    """Replaces each element by a value that depends on its sign.
+
+    `outputs` has the values for below zero, at it and above it, for each element or once for all.
+    """
 
     outputs: tuple[tuple[float, float, float], ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Clamp:
+    """Clips every element to the bounds."""
+
     bounds: Range
 
 
@@ -217,6 +253,8 @@ class Rewrite:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StatePlan(Placed):
+    """The steps that make one vector input: its pieces end to end, then clipping and shaping."""
+
     pieces: tuple[Piece, ...]
     clip: Range | None
     padding: int
@@ -227,12 +265,15 @@ class StatePlan(Placed):
 
     @property
     def sources(self) -> list[Vector | None]:
+        """The env leaves that it reads, each once. None stands for the model's last output."""
         loads = (op for piece in self.pieces for op in piece.ops if isinstance(op, Load))
         return list(dict.fromkeys(load.source for load in loads))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TextPlan(Placed):
+    """Where one text input comes from: an env leaf or, failing that, the fixed text `fill`."""
+
     role: str
     source: Placed | None
     fill: str | None
@@ -241,6 +282,8 @@ class TextPlan(Placed):
 
 @dataclass(frozen=True, slots=True)
 class CustomPlan(Placed):
+    """An input that the user's function computes from the whole observation."""
+
     transform: ObsTransform
 
 
@@ -249,6 +292,8 @@ LeafPlan: TypeAlias = ImagePlan | StatePlan | TextPlan | CustomPlan
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ActionPlan:
+    """The steps from the model's output to the env's action, with a piece for each actuator."""
+
     model_width: int
     pieces: tuple[Piece, ...]
     clip: Range | None
@@ -257,6 +302,8 @@ class ActionPlan:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Plan:
+    """All that an adapter does, to observations and to actions."""
+
     inputs: tuple[LeafPlan, ...]
     action: ActionPlan
     advisories: tuple[Advisory, ...]

@@ -1,13 +1,14 @@
 """Plans an image input: which camera, what geometry, what numbers and how many frames."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 
-from rlmesh.adapters._binding import DTYPES, Context, no_counterpart
+from rlmesh.adapters._binding import DTYPES, ResolveContext, no_counterpart
 from rlmesh.adapters._declaration import (
     MAX_AXES,
     MAX_IMAGE_ROW,
@@ -15,11 +16,11 @@ from rlmesh.adapters._declaration import (
     MAX_LEAF_BYTES,
     MAX_STACK_SPAN,
     Keys,
-    listed,
+    as_tuple,
 )
 from rlmesh.adapters._inputs import Image
 from rlmesh.adapters._offers import Offer
-from rlmesh.adapters._plan import AdapterResolutionError, Axis, Camera, ImagePlan, Notes, Tone
+from rlmesh.adapters._plan import AdapterResolutionError, AdvisoryLog, Axis, Camera, ImagePlan, Tone
 from rlmesh.adapters._tags import ImageTag
 from rlmesh.adapters._vocabulary import FitMode, Resample, is_ad_hoc
 
@@ -33,7 +34,7 @@ Size = tuple[int, int]
 _SMALLEST_CROP = 1e-6  # a narrower span is lost in the rounding of pixel positions
 
 
-def plan_image(what: str, keys: Keys, image: Image, context: Context) -> ImagePlan:
+def plan_image(what: str, keys: Keys, image: Image, context: ResolveContext) -> ImagePlan:
     for name, choices in _CHOICES.items():
         if getattr(image, name) not in choices:
             raise AdapterResolutionError(
@@ -42,21 +43,28 @@ def plan_image(what: str, keys: Keys, image: Image, context: Context) -> ImagePl
     if 0 in (image.height, image.width, image.channels):
         raise AdapterResolutionError(f"{what} has a size of 0; leave it out to keep the camera's")
     offer = _find_camera(what, image, context)
-    plan = _blank(what, keys, image) if offer is None else _view(what, keys, image, offer, context)
+    plan = (
+        _plan_blank(what, keys, image)
+        if offer is None
+        else _plan_from_camera(what, keys, image, offer, context)
+    )
     plan = replace(
         plan,
-        tone=_tone(what, image, plan.camera.channels),
+        tone=_plan_tone(what, image, plan.camera.channels),
         lead_dims=image.lead_dims,
-        offsets=_offsets(what, image),
+        offsets=_stack_offsets(what, image),
         stack_pad=image.stack_pad,
     )
     _check_size(what, plan)
     return plan
 
 
-def _find_camera(what: str, image: Image, context: Context) -> Offer[ImageTag, Camera] | None:
+def _find_camera(
+    what: str, image: Image, context: ResolveContext
+) -> Offer[ImageTag, Camera] | None:
+    """The camera that feeds this input, or None if it is optional and gets blank frames."""
     cameras = context.offers.images
-    if (offer := context.find(what, image, cameras)) is not None:
+    if (offer := context.find_offer(what, image, cameras)) is not None:
         return offer
     if image.optional:
         context.notes.caution(f"{what} gets blank frames, since the env has no {image.role!r}")
@@ -75,7 +83,8 @@ def _find_camera(what: str, image: Image, context: Context) -> Offer[ImageTag, C
     raise no_counterpart(what, image, cameras, "cameras", fix)
 
 
-def _blank(what: str, keys: Keys, image: Image) -> ImagePlan:
+def _plan_blank(what: str, keys: Keys, image: Image) -> ImagePlan:
+    """The geometry of the constant frames that stand in for a camera which the env lacks."""
     if image.height is None or image.width is None or image.channels is None:
         raise AdapterResolutionError(
             f"{what} is optional and the env has no {image.role!r}; "
@@ -90,9 +99,10 @@ def _blank(what: str, keys: Keys, image: Image) -> ImagePlan:
     )
 
 
-def _view(
-    what: str, keys: Keys, image: Image, offer: Offer[ImageTag, Camera], context: Context
+def _plan_from_camera(
+    what: str, keys: Keys, image: Image, offer: Offer[ImageTag, Camera], context: ResolveContext
 ) -> ImagePlan:
+    """Check that the camera can give what the input asks, and plan its flips and geometry."""
     camera, swap = offer.source, image.channel_order == "bgr"
     needs = {
         f"channels={image.channels}": image.channels,
@@ -116,7 +126,7 @@ def _view(
             f"{what} expects frames rendered at {image.render}, but {offer.what} is "
             f"{camera.height}x{camera.width}; render the camera at that size"
         )
-    rows, columns = plan_axes(what, image, camera, context.notes)
+    rows, columns = _plan_axes(what, image, camera, context.notes)
     turn = image.upside_down != offer.tag.upside_down
     return ImagePlan(
         keys,
@@ -131,20 +141,24 @@ def _view(
     )
 
 
-def _tone(what: str, image: Image, channels: int) -> Tone:
-    def per_channel(name: str, given: Any, default: float) -> tuple[float, ...]:
-        if not isinstance(given, tuple):
+def _plan_tone(what: str, image: Image, channels: int) -> Tone:
+    """Plan how uint8 levels become the model's numbers, and check that its dtype holds them."""
+
+    def per_channel(
+        name: str, given: float | Sequence[float] | None, default: float
+    ) -> tuple[float, ...]:
+        if not isinstance(given, Sequence):
             return (default if given is None else given,) * min(channels, MAX_IMAGE_ROW)
         if len(given) != channels:
             raise AdapterResolutionError(
                 f"{what} has {len(given)} values for {name}, but {channels} channels"
             )
-        return given
+        return tuple(given)
 
     span = (0.0, 1.0) if image.normalize is True else image.normalize or None
     tone = Tone(normalize=span, dtype=image.dtype, layout=image.layout)
     if image.mean is not None or image.std is not None:
-        if not all(np.float32(std) > 0 for std in listed(image.std)):
+        if not all(np.float32(std) > 0 for std in as_tuple(image.std)):
             raise AdapterResolutionError(f"{what} needs a positive std, got {image.std}")
         mean, std = per_channel("mean", image.mean, 0.0), per_channel("std", image.std, 1.0)
         tone = replace(tone, mean=mean, std=std)
@@ -156,13 +170,15 @@ def _tone(what: str, image: Image, channels: int) -> Tone:
 
 
 def _stays_whole(span: tuple[float, float], tone: Tone) -> bool:
+    """Whether every level, once normalised to `span`, fits the integer dtype exactly."""
     low, high = np.array(span, np.float32)
     values = low + np.arange(256, dtype=np.float32) / np.float32(255) * (high - low)
     with np.errstate(invalid="ignore"):
         return bool((values.astype(tone.dtype) == values).all())
 
 
-def _offsets(what: str, image: Image) -> tuple[int, ...]:
+def _stack_offsets(what: str, image: Image) -> tuple[int, ...]:
+    """The steps whose frames are stacked, counted back from the present one, which is 0."""
     offsets = tuple(range(1 - image.stack, 1) if image.offsets is None else image.offsets)
     if len(offsets) != image.stack or offsets[-1] != 0 or any(a >= b for a, b in pairwise(offsets)):
         raise AdapterResolutionError(
@@ -198,7 +214,8 @@ def _check_size(what: str, plan: ImagePlan) -> None:
             )
 
 
-def plan_axes(what: str, image: Image, camera: Camera, notes: Notes) -> tuple[Axis, Axis]:
+def _plan_axes(what: str, image: Image, camera: Camera, notes: AdvisoryLog) -> tuple[Axis, Axis]:
+    """Turn an image's crop, size and fit into what happens to its rows and to its columns."""
     share = image.crop or math.sqrt(image.crop_area or 1)
     if share < _SMALLEST_CROP:
         raise AdapterResolutionError(f"{what} crops to {share:g} of a side, which leaves nothing")
@@ -214,24 +231,29 @@ def plan_axes(what: str, image: Image, camera: Camera, notes: Notes) -> tuple[Ax
     target = (image.height or full[0], image.width or full[1])
     fit = _choose_fit(what, image, camera, cut, target)
     spans = [axis.length * axis.zoom for axis in axes]
-    resized = _fitted(fit, spans, target)
+    resized = _resized_size(fit, spans, target)
     if fit in ("crop", "pad") or resized != target:
         verb = "crops" if fit == "crop" else "pads"
         notes.info(f"{what} {verb} {cut[0]}x{cut[1]} frames to fit {target[0]}x{target[1]}")
-    rows, columns = map(_place, axes, resized, target)
+    rows, columns = map(_centred, axes, resized, target)
     return rows, columns
 
 
-def _round(value: float) -> int:
+def _round_half_up(value: float) -> int:
     return math.floor(value + 0.5)
 
 
 def _pixels(length: float, most: int) -> int:
-    return min(max(_round(length), 1), most)
+    """A length in whole pixels, from 1 to `most`."""
+    return min(max(_round_half_up(length), 1), most)
 
 
 def _choose_fit(what: str, image: Image, camera: Camera, cut: Size, target: Size) -> str:
-    fits = [fit for fit in listed(image.fit) if fit in get_args(FitMode)]
+    """The first of the input's fits that needs no upscaling, unless it allows that.
+
+    `cut` is the size of the frame once it is cropped.
+    """
+    fits = [fit for fit in as_tuple(image.fit) if fit in get_args(FitMode)]
     if image.fit is not None and not fits:
         raise AdapterResolutionError(
             f"{what} has the unknown fit {image.fit!r}; use one of {get_args(FitMode)}"
@@ -254,11 +276,12 @@ def _choose_fit(what: str, image: Image, camera: Camera, cut: Size, target: Size
     raise AdapterResolutionError(f"{sizes}; render the camera larger, or pass allow_upscale=True")
 
 
-def _fitted(fit: str, spans: list[float], target: Size) -> Size:
+def _resized_size(fit: str, spans: list[float], target: Size) -> Size:
+    """The size to resize to under this fit, before cropping or padding to the target."""
     (height, width), (h, w) = spans, target
     if fit == "crop":
         scale = max(h / height, w / width)
-        return max(h, _round(height * scale)), max(w, _round(width * scale))
+        return max(h, _round_half_up(height * scale)), max(w, _round_half_up(width * scale))
     if fit == "pad":
         scale = min(h / height, w / width)
         return _pixels(height * scale, h), _pixels(width * scale, w)
@@ -268,8 +291,8 @@ def _fitted(fit: str, spans: list[float], target: Size) -> Size:
     return target
 
 
-def _place(axis: Axis, resized: int, size: int) -> Axis:
-    """Centres the resized axis on `size`. An odd pixel is cut from, or added to, the far end."""
+def _centred(axis: Axis, resized: int, size: int) -> Axis:
+    """Centre the resized axis on `size`. An odd pixel is cut from, or added to, the far end."""
     keep = min(resized, size)
     before = (size - keep) // 2
     return replace(

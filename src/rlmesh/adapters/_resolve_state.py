@@ -5,28 +5,28 @@ from collections.abc import Sequence
 
 from rlmesh.adapters._binding import (
     DTYPES,
-    Context,
+    ResolveContext,
     check_conventions,
-    check_custom,
+    check_custom_encoding,
     check_labels,
     encodings_of,
-    find,
-    lacking,
+    find_offer,
     no_counterpart,
     paired_encodings,
-    picked,
+    ranges_picked,
     remap,
     reorder,
     scale_and_offset,
+    unbounded_indices,
 )
 from rlmesh.adapters._declaration import MAX_AXES, MAX_VECTOR_WIDTH, Keys
 from rlmesh.adapters._inputs import Concat, Constant, State, options_set, parts_of
 from rlmesh.adapters._offers import Offer, Ranges
 from rlmesh.adapters._plan import (
     AdapterResolutionError,
+    AdvisoryLog,
     Fill,
     Load,
-    Notes,
     Op,
     Pick,
     Piece,
@@ -38,7 +38,7 @@ from rlmesh.adapters._tags import Field, StateTag
 from rlmesh.adapters._vocabulary import ROTATION_DIMS, CustomEncoding, Range, role_name
 
 
-def plan_state(what: str, keys: Keys, leaf: State | Concat, context: Context) -> StatePlan:
+def plan_state(what: str, keys: Keys, leaf: State | Concat, context: ResolveContext) -> StatePlan:
     if leaf.dtype not in DTYPES:
         raise AdapterResolutionError(
             f"{what} has the unknown dtype {leaf.dtype!r}; use one of {DTYPES}"
@@ -49,18 +49,18 @@ def plan_state(what: str, keys: Keys, leaf: State | Concat, context: Context) ->
         if isinstance(part, Constant):
             piece = Piece("constant", part.dim, (Fill(part.fill, part.dim),))
         elif part.source == "action":
-            piece = _previous(what, part, context)
+            piece = _plan_previous(what, part, context)
         else:
             name = what if part is leaf else f"{what} ({part.role})"
             if isinstance(part.encoding, CustomEncoding):
-                _check_custom(name, leaf, part, part.encoding, context)
+                _check_custom_part(name, leaf, part, part.encoding, context)
                 rewrites.append(Rewrite(name, width, part.encoding))
-            offer = context.find(what, part, context.offers.states)
+            offer = context.find_offer(what, part, context.offers.states)
             if offer is None:
-                piece = _absent(what, part, context)
+                piece = _plan_absent(what, part, context)
                 absent.append(part.role)
             else:
-                piece = _observed(name, part, offer, context)
+                piece = _plan_observed(name, part, offer, context)
                 if part.range and not any(_ranges_after(piece.ops, offer)):
                     unmapped.append(part.role)
                 if part.range and float in (type(part.scale), type(part.offset)):
@@ -91,9 +91,10 @@ def plan_state(what: str, keys: Keys, leaf: State | Concat, context: Context) ->
     )
 
 
-def _observed(
-    what: str, part: State, env: Offer[StateTag | Field, Load], context: Context
+def _plan_observed(
+    what: str, part: State, env: Offer[StateTag | Field, Load], context: ResolveContext
 ) -> Piece:
+    """The piece for a part that the env offers."""
     check_conventions(what, part, env, context.notes)
     ops: list[Op] = [env.source]
     width = env.source.count
@@ -127,14 +128,17 @@ def _observed(
 
 
 def _ranges_after(ops: Sequence[Op], env: Offer[StateTag | Field, Load]) -> Ranges:
-    """The elements of a converted rotation are new ones, so only a range shared by all holds."""
+    """The ranges of the env's elements after these steps.
+
+    The elements of a converted rotation are new ones, so only a range shared by all holds.
+    """
     is_converted = any(isinstance(op, Rotate) for op in ops)
-    return (None,) if is_converted and len(env.ranges) > 1 else picked(env.ranges, ops)
+    return (None,) if is_converted and len(env.ranges) > 1 else ranges_picked(env.ranges, ops)
 
 
-def _to_range(what: str, ranges: Ranges, target: Range, notes: Notes) -> list[Op]:
+def _to_range(what: str, ranges: Ranges, target: Range, notes: AdvisoryLog) -> list[Op]:
     ops = remap(what, ((source, target) for source in ranges))
-    if unbounded := lacking(ranges):
+    if unbounded := unbounded_indices(ranges):
         notes.caution(f"{what} has a range, but its elements {unbounded} have none to map from")
     if fixed := [index for index, one in enumerate(ranges) if one and one[0] == one[1]]:
         notes.caution(
@@ -143,7 +147,8 @@ def _to_range(what: str, ranges: Ranges, target: Range, notes: Notes) -> list[Op
     return ops
 
 
-def _absent(what: str, part: State, context: Context) -> Piece:
+def _plan_absent(what: str, part: State, context: ResolveContext) -> Piece:
+    """The piece that fills in for an optional part which the env lacks."""
     if not part.optional:
         fix = "Tag such a leaf, or pass optional=True to have it filled in"
         raise no_counterpart(what, part, context.offers.states, "state roles", fix)
@@ -158,8 +163,9 @@ def _absent(what: str, part: State, context: Context) -> Piece:
     return Piece(f"absent {role_name(part.role, part.part)}", width, ops)
 
 
-def _previous(what: str, part: State, context: Context) -> Piece:
-    own = find(what, part, context.outputs, context.notes)
+def _plan_previous(what: str, part: State, context: ResolveContext) -> Piece:
+    """The piece for a part that reads the model's own output of the last step."""
+    own = find_offer(what, part, context.outputs, context.notes)
     if own is None:
         fix = "Previous reads an actuator of the model's own output"
         raise no_counterpart(what, part, context.outputs, "model actuators", fix)
@@ -172,8 +178,8 @@ def _previous(what: str, part: State, context: Context) -> Piece:
     return Piece(f"previous {role_name(part.role, own.tag.part)}", own.tag.dim, tuple(ops))
 
 
-def _check_custom(
-    what: str, leaf: State | Concat, part: State, encoding: CustomEncoding, context: Context
+def _check_custom_part(
+    what: str, leaf: State | Concat, part: State, encoding: CustomEncoding, context: ResolveContext
 ) -> None:
     extra = options_set(part, ("index", "optional")) + options_set(leaf, ("reshape", "container"))
     if part.dim not in (None, encoding.width):
@@ -183,7 +189,7 @@ def _check_custom(
             f"{what} has a custom encoding, which rewrites a whole rotation within a flat array; "
             f"drop {extra}"
         )
-    check_custom(what, encoding, "from_base", context.check_inverse)
+    check_custom_encoding(what, encoding, "from_base", context.check_inverse)
 
 
 def _shape(what: str, leaf: State | Concat, size: int) -> tuple[int, ...]:

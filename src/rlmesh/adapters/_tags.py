@@ -1,10 +1,13 @@
-"""What an env says about the leaves of its observation."""
+"""The tags that say what an env's observation means, and the layout of an action vector.
+
+Envs and models describe their actions in the same terms.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import TypeAlias
 
-from rlmesh.adapters._declaration import assign, freeze, is_count, is_number
+from rlmesh.adapters._declaration import assign, freeze, is_int, is_number
 from rlmesh.adapters._vocabulary import (
     CustomEncoding,
     Frame,
@@ -18,7 +21,10 @@ from rlmesh.adapters._vocabulary import (
 
 @dataclass(frozen=True, slots=True)
 class ImageTag:
-    """A camera. `upside_down` is a half turn; `flip_vertical` means rows stored bottom first."""
+    """Marks a leaf as a camera's frames.
+
+    `upside_down` means a half turn, and `flip_vertical` that rows are stored bottom first.
+    """
 
     role: str
     layout: ImageLayout = "hwc"
@@ -30,7 +36,7 @@ class ImageTag:
 
 @dataclass(frozen=True, slots=True)
 class StateTag:
-    """A leaf of numbers. Without `range`, uniform finite Box bounds serve as its range."""
+    """Marks a leaf as numbers. Without `range`, uniform finite Box bounds serve as its range."""
 
     role: str
     encoding: RotationEncoding | Sequence[RotationEncoding] | None = None
@@ -61,7 +67,7 @@ class Field:
 
     def __post_init__(self) -> None:
         freeze(self)
-        if not is_count(self.dim) or self.dim < 1:
+        if not is_int(self.dim) or self.dim < 1:
             raise ValueError(f"Field {self.role!r} needs a dim of at least 1, got {self.dim!r}")
 
 
@@ -82,13 +88,13 @@ class Split:
 
 @dataclass(frozen=True, slots=True)
 class TextTag:
-    """A leaf whose values are strings."""
+    """Marks a leaf as a string."""
 
     role: str
 
 
 @dataclass(frozen=True, slots=True)
-class _LaterTag:
+class _UnknownTag:
     """A tag of a type that this release does not know, met in a served contract."""
 
     type: str
@@ -111,10 +117,11 @@ ObsNode: TypeAlias = "ObsLeaf | Mapping[str, ObsNode] | tuple[ObsNode, ...]"
 
 
 def refuse_repeats(tags: Sequence[ImageTag | StateTag | Field | TextTag]) -> None:
-    """Two leaves of one kind that a model could not tell apart."""
+    """Raise ValueError if a model could not tell two of these leaves of one kind apart."""
     seen = set()
     for tag in tags:
-        key = (tag.role, getattr(tag, "part", None), getattr(tag, "provenance", None))
+        part = None if isinstance(tag, TextTag) else tag.part
+        key = tag.role, part, tag.provenance if isinstance(tag, StateTag | Field) else None
         if tag.role is not None and key in seen:
             raise ValueError(
                 f"role {tag.role!r} is declared twice; give each leaf its own part or provenance"
@@ -147,7 +154,7 @@ class Actuator:
     def __post_init__(self) -> None:
         freeze(self)
         what = f"Actuator {self.role!r}"
-        if not is_count(self.dim) or self.dim < 1:
+        if not is_int(self.dim) or self.dim < 1:
             raise ValueError(f"{what} needs a dim of at least 1, got {self.dim!r}")
         if not is_number(self.fill):
             raise ValueError(f"{what} needs one number for fill, got {self.fill!r}")

@@ -1,4 +1,4 @@
-"""The vocabulary that envs and models share: roles, body parts and the names of options."""
+"""The vocabulary that envs and models share: roles, body parts, options and rotation encodings."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Final, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from rlmesh.adapters._declaration import freeze, listed
+from rlmesh.adapters._declaration import as_tuple, freeze
 
 IMAGE_PRIMARY: Final = "image/primary"
 IMAGE_SECONDARY: Final = "image/secondary"
@@ -30,6 +31,7 @@ ACTION_EEF_ROT: Final = "action/eef_rot"
 ACTION_GRIPPER: Final = "action/gripper"
 ACTION_JOINT_POS: Final = "action/joint_pos"
 ACTION_JOINT_VEL: Final = "action/joint_vel"
+
 LEFT_ARM: Final = "left_arm"
 RIGHT_ARM: Final = "right_arm"
 HEAD: Final = "head"
@@ -38,9 +40,11 @@ BASE: Final = "base"
 LEFT_LEG: Final = "left_leg"
 RIGHT_LEG: Final = "right_leg"
 PARTS: Final = (LEFT_ARM, RIGHT_ARM, HEAD, TORSO, BASE, LEFT_LEG, RIGHT_LEG)
+
 ENV_METADATA_KEY: Final = "rlmesh.adapters.v1.env_tags"
 MODEL_METADATA_KEY: Final = "rlmesh.adapters.v1.model_spec"
 ENV_BRANCH_METADATA_KEY: Final = "rlmesh.adapters.v1.env_branch"
+
 ImageLayout = Literal["hwc", "chw"]
 FitMode = Literal["stretch", "crop", "pad", "pad_floor"]
 Resample = Literal["bilinear", "bilinear_aa", "bicubic_aa", "lanczos3_aa", "area"]
@@ -48,7 +52,10 @@ StackPad = Literal["first", "black"]
 Frame = Literal["world", "robot_base", "tool"]
 Reference = Literal["current", "target"]
 Provenance = Literal["sensed", "estimated", "privileged"]
+
 Range = tuple[float, float]
+"""The lowest and the highest value."""
+
 ROLE_PREFIXES: Final = ("image/", "proprio/", "text/", "action/", "command/", "x/")
 ROLE_WIDTHS: Final[dict[str, int]] = {
     EEF_POS: 3,
@@ -58,11 +65,13 @@ ROLE_WIDTHS: Final[dict[str, int]] = {
     ACTION_DELTA_POS: 3,
     ACTION_EEF_POS: 3,
 }
+"""The number of elements, for the roles that fix it."""
 _REGISTERED: Final = frozenset(ROLE_WIDTHS) | {
     *(IMAGE_PRIMARY, IMAGE_SECONDARY, IMAGE_WRIST, INSTRUCTION),
     *(JOINT_POS, JOINT_VEL, EEF_ROT, GRIPPER_POS, BASE_ROT),
     *(ACTION_DELTA_ROT, ACTION_EEF_ROT, ACTION_GRIPPER, ACTION_JOINT_POS, ACTION_JOINT_VEL),
 }
+
 RotationEncoding = Literal[
     "quat_xyzw",
     "quat_wxyz",
@@ -75,6 +84,7 @@ RotationEncoding = Literal[
     "rot6d_rows",
 ]
 RotationTransform = Callable[[Any], Any]
+
 ROTATION_DIMS: Final[dict[str, int]] = {
     "quat_xyzw": 4,
     "quat_wxyz": 4,
@@ -89,11 +99,12 @@ ROTATION_DIMS: Final[dict[str, int]] = {
 
 
 def is_ad_hoc(role: str) -> bool:
-    """Neither registered nor marked as private with `x/`, and so perhaps a typo."""
+    """Whether a role is neither registered nor marked private by `x/`, and so may be a typo."""
     return role not in _REGISTERED and not role.startswith("x/")
 
 
 def role_name(role: str | None, part: str | None) -> str:
+    """A role and its part as messages show them."""
     return repr(role) if part is None else f"{role!r} (part {part!r})"
 
 
@@ -108,7 +119,8 @@ class Rotation:
         freeze(self)
 
     @classmethod
-    def from_matrix(cls, rows: Any) -> Rotation:
+    def from_matrix(cls, rows: ArrayLike) -> Rotation:
+        """The rotation that a 3x3 matrix stands for."""
         matrix = np.asarray(rows, float)
         if matrix.shape != (3, 3):
             raise ValueError(f"a rotation matrix must be 3x3, got shape {matrix.shape}")
@@ -133,10 +145,15 @@ class CustomEncoding:
     def __post_init__(self) -> None:
         if not isinstance(self.base, str) or self.base not in ROTATION_DIMS:
             raise ValueError(f"base must be one of {list(ROTATION_DIMS)}, got {self.base!r}")
-        arms = [arm for arm in (self.from_base, self.to_base) if arm is not None]
-        if not arms:
+        directions = [
+            direction for direction in (self.from_base, self.to_base) if direction is not None
+        ]
+        if not directions:
             raise ValueError("a CustomEncoding needs from_base, to_base or both")
-        if not (all(map(callable, arms)) or all(isinstance(arm, str) for arm in arms)):
+        if not (
+            all(map(callable, directions))
+            or all(isinstance(direction, str) for direction in directions)
+        ):
             raise ValueError("from_base and to_base must be both callables or both strings")
 
     @property
@@ -145,11 +162,19 @@ class CustomEncoding:
 
     @property
     def is_entrypoint(self) -> bool:
+        """Whether its functions are given by name, as they are once it has been read from JSON."""
         return isinstance(self.from_base, str) or isinstance(self.to_base, str)
 
 
-def known_encodings(encoding: Any) -> list[str]:
-    """In order of preference. Names from a later release are skipped."""
+EncodingChoice = str | Sequence[str] | CustomEncoding | None
+"""What the `encoding` of a declaration may be."""
+
+
+def known_encodings(encoding: EncodingChoice) -> list[str]:
+    """The built-in encodings that it names, in order of preference.
+
+    Names from a later release are skipped.
+    """
     if isinstance(encoding, CustomEncoding):
         return [encoding.base]
-    return [name for name in listed(encoding) if name in ROTATION_DIMS]
+    return [name for name in as_tuple(encoding) if name in ROTATION_DIMS]
