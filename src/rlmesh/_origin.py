@@ -16,8 +16,8 @@ _LIBRARIES = (Path(os.__file__).parent, Path(__file__).parent)
 _UNSTABLE_PARTS = re.compile(r"^_rlmesh_\d+_|^(rlmesh(?:\.[a-z]\w*)*)\._[\w.]+")
 
 
-def definition_of(thing: Any) -> Any:
-    """The class or function where its code is."""
+def definition_of(thing: object) -> Any:
+    """The class or function that holds the code of an object, or of a partial."""
     while isinstance(thing, functools.partial):
         thing = thing.func
     return thing if inspect.isclass(thing) or inspect.isroutine(thing) else type(thing)
@@ -32,7 +32,8 @@ def module_name(name: object) -> str:
     return _UNSTABLE_PARTS.sub(r"\1", str(name))
 
 
-def qualified_name(thing: Any) -> str:
+def qualified_name(thing: object) -> str:
+    """The "module:name" of a thing's class or function, as saved runs have it."""
     defined = definition_of(thing)
     name = getattr(defined, "__qualname__", "").rpartition("<locals>.")[2]  # which pickling drops
     return f"{module_name(getattr(defined, '__module__', ''))}:{name}"
@@ -43,7 +44,8 @@ def package_of(instance: object) -> str:
     return str(type(instance).__module__).partition(".")[0]
 
 
-def source_file(thing: Any) -> str | None:
+def source_file(thing: object) -> str | None:
+    """The file that defines a thing's class or function, if it has one."""
     try:
         return inspect.getfile(inspect.unwrap(definition_of(thing)))
     except (TypeError, OSError):  # it is compiled, or a class from a notebook
@@ -51,7 +53,7 @@ def source_file(thing: Any) -> str | None:
 
 
 def is_installed(file: str) -> bool:
-    """As against being the user's own."""
+    """Whether a file belongs to the standard library or to an installed package."""
     parts = Path(file).parts
     standard = Path(file).is_relative_to(_LIBRARIES[0])
     return standard or "site-packages" in parts or "dist-packages" in parts
@@ -59,6 +61,7 @@ def is_installed(file: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def is_users_file(file: str) -> bool:
+    """Whether a file is the user's own: neither installed nor part of rlmesh."""
     ours = Path(file).is_relative_to(_LIBRARIES[1])
     return not (ours or file.startswith("<frozen") or is_installed(file))
 

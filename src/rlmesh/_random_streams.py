@@ -23,11 +23,12 @@ from rlmesh._origin import refers_to_package
 
 T = TypeVar("T")
 _log = logging.getLogger("rlmesh")
-_CALLS_WATCHED, _CALLS_IN_TURN = 1000, 32
-_LONGEST_WAIT = 60.0
+_CALLS_WATCHED, _CALLS_EXCLUSIVE = 1000, 32
+_MAX_WAIT_SECONDS = 60.0
 
 
 def _torch_generators() -> list[Any]:
+    """torch's global generators for the CPU and each GPU, if it has been imported."""
     torch = sys.modules.get("torch")
     if not hasattr(torch, "default_generator"):  # it is not imported, or not fully yet
         return []
@@ -68,10 +69,13 @@ class _Lender:
         return loan is None or not loan.exclusive or loan.thread == threading.get_ident()
 
     def lend(self, generator: Any, load: Callable[[], Any], *, exclusive: bool) -> _Loan | None:
-        """`load` puts the borrower's state into the generator, and returns it."""
+        """Lend the generator, or return None if it is in use and this call is not exclusive.
+
+        `load` puts the borrower's state into the generator, and returns it.
+        """
         with self._returned:
             if exclusive:
-                self._returned.wait_for(self._is_available, _LONGEST_WAIT)  # it may be stuck
+                self._returned.wait_for(self._is_available, _MAX_WAIT_SECONDS)  # it may be stuck
             elif self._loan is not None:
                 return None
             callers = generator.get_state() if self._loan is None else self._loan.callers_state
@@ -79,7 +83,7 @@ class _Lender:
             return self._loan
 
     def take_back(self, generator: Any, loan: _Loan) -> Any:
-        """Returns the borrower's new state, or None if it has drawn nothing."""
+        """End a loan. Returns the borrower's new state, or None if it has drawn nothing."""
         with self._returned:
             if self._loan is not loan:  # another has taken over, and will restore the state
                 return None
@@ -99,18 +103,24 @@ class RandomStreams:
         """`owners` are the objects and functions whose code will be called."""
         self._may_draw = "torch" in sys.modules and refers_to_package(owners, "torch")
         self._uses: set[int] = set()  # by place in `_torch_generators`
-        self._calls, self._watch_until, self._has_lapsed = 0, _CALLS_WATCHED, False
+        self._calls, self._watch_until, self._stopped_watching = 0, _CALLS_WATCHED, False
         self._callers_state: Any = None
 
     def new(self, seed: int | None) -> Stream:
-        """With no seed, it goes on from the caller's own state, and leaves that as it is."""
+        """A stream that begins from this seed.
+
+        With no seed, it goes on from the caller's own state, and leaves that as it is.
+        """
         stream = Stream(seed)
-        suspected = self._may_draw or self._uses or not self._has_lapsed
+        suspected = self._may_draw or self._uses or not self._stopped_watching
         if suspected and "torch" in sys.modules:
             stream.wrapper = _TorchStates(self, stream)
         return stream
 
-    def _call(self, own: _TorchStates, function: Callable[..., T], arguments: Any) -> T:
+    def _call(
+        self, own: _TorchStates, function: Callable[..., T], arguments: tuple[object, ...]
+    ) -> T:
+        """Make one call with a stream's states in torch's generators, and note which it used."""
         self._calls += 1
         loans = self._borrow(own)
         try:
@@ -121,15 +131,16 @@ class RandomStreams:
                     self._note_use(place)
                     own.keep(place, state)
             if not self._uses and self._calls >= self._watch_until:
-                self._has_lapsed = True
+                self._stopped_watching = True
                 own.stop_swapping()
 
     def _borrow(self, own: _TorchStates) -> list[tuple[int, Any, _Loan]]:
+        """Borrow the generators that are known to be used, or all while they are being watched."""
         first, own.begun, loans = not own.begun, True, []
-        in_turn = self._may_draw and self._calls <= _CALLS_IN_TURN
+        is_early = self._may_draw and self._calls <= _CALLS_EXCLUSIVE
         for place, generator in enumerate(_torch_generators()):
             if first or place in self._uses or self._calls <= self._watch_until:
-                load, exclusive = own.loader(place, generator), in_turn or place in self._uses
+                load, exclusive = own.loader(place, generator), is_early or place in self._uses
                 if loan := _lenders[place].lend(generator, load, exclusive=exclusive):
                     loans.append((place, generator, loan))
         if first and loans:
@@ -139,7 +150,7 @@ class RandomStreams:
         return loans
 
     def _note_use(self, place: int) -> None:
-        if self._has_lapsed and not self._uses:
+        if self._stopped_watching and not self._uses:
             _log.warning(
                 "an env or a model has begun to draw from torch's global generator after more than "
                 "%d calls, so one of its episodes may not have followed its seed",
@@ -156,10 +167,12 @@ class _TorchStates:
         self._streams, self._stream = streams, weakref.proxy(stream)
         self._states: dict[int, Any] = {}
 
-    def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
+    def __call__(self, function: Callable[..., T], *arguments: object) -> T:
         return self._streams._call(self, function, arguments)
 
     def loader(self, place: int, generator: Any) -> Callable[[], Any]:
+        """A function that puts this stream's state into the generator, seeding it at first."""
+
         def load() -> Any:
             if place in self._states:
                 generator.set_state(self._states[place])

@@ -13,14 +13,14 @@ import logging
 import os
 import re
 import traceback
-from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar, cast
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar, cast
 from urllib.parse import quote, unquote
 
 T = TypeVar("T")
 
 REDACTED = "<redacted>"
-_SHORTEST = 6  # a shorter value, such as "EMPTY", would be found in ordinary text
+_MIN_SECRET_LENGTH = 6  # a shorter value, such as "EMPTY", would be found in ordinary text
 
 # These are matched against a name in snake case. Only its end counts, so `token_file` is no secret.
 _SECRET_NAME = re.compile(
@@ -58,7 +58,7 @@ _FORMS = [
     )
 ]
 
-_known: set[str] = set()
+_known_secrets: set[str] = set()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -74,24 +74,25 @@ def is_secret(name: object) -> bool:
 
 
 def redact(value: T) -> T:
-    """Returns text, or nested plain data, with `REDACTED` in place of each secret. Keys stay."""
+    """The text, or nested plain data, with `REDACTED` in place of each secret. Keys stay."""
     if not isinstance(value, str):
         remember(value)
     ambient = {text for name, held in _environment() for text in _secrets_in(held, is_secret(name))}
-    known = sorted(_known | ambient, key=len, reverse=True)
+    known = sorted(_known_secrets | ambient, key=len, reverse=True)
     return cast(T, _redacted(value, known))
 
 
 def remember(data: object) -> None:
-    """Notes the secrets in some keywords, so that `redact` finds them without their names."""
-    _known.update(_secrets_in(data, False))
+    """Note the secrets in some keywords, so that `redact` finds them without their names."""
+    _known_secrets.update(_secrets_in(data, False))
 
 
 def _environment() -> list[tuple[str, str]]:
+    """The environment variables that may hold a secret: by their names, or inside a URL."""
     return [(name, text) for name, text in os.environ.items() if is_secret(name) or "://" in text]
 
 
-def _members(data: Any) -> Iterator[tuple[Any, bool]]:
+def _members(data: Mapping[object, object] | Sequence[object]) -> Iterator[tuple[object, bool]]:
     """The values of a mapping or the items of a list, each with whether it is named as a secret."""
     if isinstance(data, Mapping):
         yield from ((item, is_secret(name)) for name, item in data.items())
@@ -111,12 +112,13 @@ def _secrets_in(data: object, named: bool, depth: int = 0) -> Iterator[str]:
         if named:  # a header's value has a scheme before the secret itself, as in "Bearer ..."
             found += [data.strip(), *re.findall(r"(?i)^(?:bearer|basic|token|api-key) (\S+)", data)]
         for text in found:
-            if len(text) >= _SHORTEST and REDACTED not in text:
+            if len(text) >= _MIN_SECRET_LENGTH and REDACTED not in text:
                 yield from (text, repr(text)[1:-1], json.dumps(text)[1:-1])
                 yield from (quote(text, safe="", errors="replace"), unquote(text))
 
 
 def _spans(text: str, *, by_name: bool = True) -> Iterator[tuple[int, int]]:
+    """The start and end of each secret in a text, found by its form or by the name before it."""
     for form in _FORMS:
         yield from (found.span("secret") for found in form.finditer(text))
     for name in _NAME.finditer(text) if by_name else ():
@@ -137,7 +139,7 @@ def _redacted_text(text: str, known: list[str]) -> str:
     return "".join([*parts, text[done:]]) if parts else text
 
 
-def _redacted(value: Any, known: list[str]) -> Any:
+def _redacted(value: object, known: list[str]) -> object:
     if isinstance(value, str):
         return _redacted_text(value, known)
     if not isinstance(value, Mapping | list | tuple):
@@ -152,11 +154,12 @@ def _redacted(value: Any, known: list[str]) -> Any:
 
 
 def _could_be_secret(value: object) -> bool:
-    """`token=None` and `use_auth_token=True` are settings."""
+    """False for a mere setting under a secret's name, as in `token=None` or `use_token=True`."""
     return not (value is None or isinstance(value, bool) or (isinstance(value, str) and not value))
 
 
 def _redact_record(record: logging.LogRecord) -> bool:
+    """A logging filter that redacts a record's message and traceback, and drops nothing."""
     if (message := redact(record.getMessage())) != record.getMessage():
         record.msg, record.args = message, ()
     if record.exc_info and record.exc_info[1] is not None:

@@ -73,12 +73,13 @@ class Param:
 
     @property
     def type_name(self) -> str:
+        """The name of its type, such as "float" or "vec3"."""
         if isinstance(self.type, Vector):
             return f"vec{self.type.dim}"
         return str(getattr(self.type, "__name__", self.type))
 
-    def check(self, value: Any) -> Any:
-        """The value in its declared type."""
+    def check(self, value: object) -> Any:
+        """The value in its declared type. Raises ParamError if it is not allowed."""
         if isinstance(self.type, Vector):
             value = _vector(self.name, self.type, value)
         elif self.type != "enum":
@@ -96,7 +97,10 @@ class Param:
 
 @dataclass(frozen=True, slots=True, init=False)
 class ParamSpec:
-    """With `extra="passthrough"`, other keys go to the function's `**kwargs` unchecked."""
+    """The declared parameters of a `make` or a `load`.
+
+    With `extra="passthrough"`, other keys go to the function's `**kwargs` unchecked.
+    """
 
     params: tuple[Param, ...]
     extra: Literal["forbid", "passthrough"]
@@ -126,7 +130,8 @@ class Variant:
             object.__setattr__(self, name, value)
 
 
-def _shown(name: str, value: Any) -> str:
+def _shown(name: str, value: object) -> str:
+    """A parameter's value for a message, without any secret."""
     return redact(repr(redact({name: value})[name]))
 
 
@@ -142,7 +147,7 @@ def _scalar(name: str, kind: str, value: Any) -> Any:
     )
 
 
-def _vector(name: str, vector: Vector, value: Any) -> tuple[float, ...]:
+def _vector(name: str, vector: Vector, value: object) -> tuple[float, ...]:
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, list | tuple) or len(value) != vector.dim:
         raise ParamError(
@@ -154,7 +159,8 @@ def _vector(name: str, vector: Vector, value: Any) -> tuple[float, ...]:
     return items
 
 
-def keywords_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def keywords_of(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
+    """The parameters of a function that can be passed by name."""
     return {
         name: parameter
         for name, parameter in inspect.signature(function).parameters.items()
@@ -172,9 +178,12 @@ def annotated_type(parameter: inspect.Parameter) -> str | None:
 
 
 def validate(
-    spec: ParamSpec | None, function: Callable[..., Any], given: Mapping[str, Any]
+    spec: ParamSpec | None, function: Callable[..., object], given: Mapping[str, object]
 ) -> dict[str, Any]:
-    """The keywords to call `function` with."""
+    """Check the `given` keywords against the spec and the signature, and give them converted.
+
+    With no spec they pass as they are. Either way, any secrets among them are remembered.
+    """
     remember(given)
     if spec is None:
         return dict(given)

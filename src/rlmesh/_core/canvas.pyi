@@ -1,6 +1,10 @@
-from typing import Any, Literal
+"""The frame that a model gets: its size, layout and type."""
 
-def instruction_set() -> Literal["avx2", "portable"]: ...
+from typing import Literal
+
+def instruction_set() -> Literal["avx2", "portable"]:
+    """What plans compiled from now on will use. RLMESH_SIMD=off asks for the portable loops."""
 
 class Canvas:
-    def __init__(self, height: int, width: int, channels: int, tone: Any) -> None: ...
+    """Writes uint8 levels into a frame, as the `Tone` of an adapter's plan says."""
+    def __init__(self, height: int, width: int, channels: int, tone: object) -> None: ...

@@ -1,10 +1,18 @@
+"""The small float32 machine behind both states and actions."""
+
 from collections.abc import Iterable, Sequence
 
 class Program:
+    """Builds a vector piece by piece, from operands of these `widths`.
+
+    `load` and `fill` begin a piece, and the other calls rewrite the latest one. The ops of the same
+    names in `adapters/_plan.py` say what each does.
+    """
     def __init__(self, widths: Iterable[int]) -> None: ...
     def load(self, operand: int, start: int, count: int, absent: float = 0) -> None: ...
     def fill(self, value: float, count: int) -> None: ...
-    def join(self) -> None: ...
+    def join(self) -> None:
+        """Make all that is built so far one piece."""
     def pick(self, indices: Sequence[int]) -> None: ...
     def rotate(
         self,

@@ -1,1 +1,1 @@
-# Reached from Cython alone, through rotation.pxd.
+"""Conversions between rotation encodings. Only Cython code uses them, through rotation.pxd."""

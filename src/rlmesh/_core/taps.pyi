@@ -1,4 +1,5 @@
-from typing import Any
+"""The weights of a resize."""
 
 class Taps:
-    def __init__(self, axis: Any, source_size: int, resample: str) -> None: ...
+    """Which source pixels make each output pixel along one `Axis` of an adapter's plan."""
+    def __init__(self, axis: object, source_size: int, resample: str) -> None: ...

@@ -1,3 +1,5 @@
+"""The two uses of a `Program`: a state input of the payload, and the action."""
+
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,6 +10,10 @@ from rlmesh._core.leaf import Episode, Leaf
 from rlmesh._core.program import Program
 
 class StateLeaf(Leaf):
+    """A vector input. `sources` has each operand's keys and name, or None for the last action.
+
+    `finish`, if given, makes the leaf from each lane's array.
+    """
     def __init__(
         self,
         name: str,
@@ -19,8 +25,13 @@ class StateLeaf(Leaf):
     ) -> None: ...
 
 class ActionKernel:
+    """Maps model outputs to env actions.
+
+    `prepare`, if given, first rewrites a float64 copy of each output in place. With `records`, each
+    episode keeps its output for the next step's payload.
+    """
     def __init__(
         self, program: Program, prepare: Callable[[Any], Any] | None, records: bool
     ) -> None: ...
-    def transform(self, episode: Episode, raw: Any) -> NDArray[np.float32]: ...
-    def transform_batch(self, episodes: Iterable[Episode], raw: Any) -> NDArray[np.float32]: ...
+    def transform(self, episode: Episode, raw: object) -> NDArray[np.float32]: ...
+    def transform_batch(self, episodes: Iterable[Episode], raw: object) -> NDArray[np.float32]: ...

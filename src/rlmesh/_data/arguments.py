@@ -10,6 +10,7 @@ MAX_HORIZON = 1024
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
+    """The argument as an int. Raises ValueError unless it is an integer of at least `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise ValueError(f"{name} must be an integer, got {value!r}")
     if value < least:
@@ -17,7 +18,7 @@ def whole_number(name: str, value: Any, least: int) -> int:
     return operator.index(value)
 
 
-def check_horizon(horizon: Any) -> int:
+def check_horizon(horizon: object) -> int:
     if (steps := whole_number("execution_horizon", horizon, 1)) > MAX_HORIZON:
         raise ValueError(f"execution_horizon must be at most {MAX_HORIZON}, got {steps}")
     return steps
@@ -28,7 +29,8 @@ def check_seconds(name: str, seconds: float | None) -> None:
         raise ValueError(f"{name} must be positive or None, got {seconds!r}")
 
 
-def as_seed(seed: Any) -> int | None:
+def as_seed(seed: object) -> int | None:
+    """The seed as an int, or None. Raises ValueError unless it fits in 64 bits."""
     if seed is None:
         return None
     if (number := whole_number("a seed", seed, -(2**63))) >= 2**64:

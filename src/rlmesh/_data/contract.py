@@ -10,6 +10,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from numpy.typing import NDArray
 
 from rlmesh import spaces
 from rlmesh._data.values import (
@@ -22,7 +23,7 @@ ENV_RESET_OPTIONS_KEY = "rlmesh.env.v1.reset_options"
 SUCCESS_RULE_KEY = "x.success_rule.v1"
 EXTRAS_KEY = "x.episode_extras.v1"
 TRIAL_INDEX = "trial_index"
-_BINDING_METADATA = (ENV_RESET_OPTIONS_KEY, SUCCESS_RULE_KEY, "rlmesh.adapters.v1.env_tags")
+_METADATA_THAT_COUNTS = (ENV_RESET_OPTIONS_KEY, SUCCESS_RULE_KEY, "rlmesh.adapters.v1.env_tags")
 EDITIONS = ("2026.06",)
 
 
@@ -45,6 +46,7 @@ class EnvContract:
     """Whether the env can be given a seed."""
 
     def to_dict(self) -> dict[str, Any]:
+        """The contract as plain data."""
         return {
             "id": self.id,
             "num_envs": self.num_envs,
@@ -59,13 +61,16 @@ class EnvContract:
         mine, theirs = (
             contract.to_dict()
             | {"seeding": contract.seedable}
-            | {key: contract.metadata.get(key) for key in _BINDING_METADATA}
+            | {key: contract.metadata.get(key) for key in _METADATA_THAT_COUNTS}
             for contract in (self, other)
         )
         return [name for name in mine if name != "metadata" and mine[name] != theirs[name]]
 
     def spaces_digest(self) -> str:
-        """The same in any process, so a space that has only a `repr` counts by its place alone."""
+        """A digest of both spaces.
+
+        It is the same in any process, so a space that has only a `repr` counts by its place alone.
+        """
         described = {}
         for side, space in enumerate((self.observation_space, self.action_space)):
             for path, leaf in space_leaves(space, (side,)):
@@ -79,20 +84,22 @@ class EnvContract:
 
     @property
     def wants_trial_index(self) -> bool:
+        """Whether the env asks for each episode's trial number in the options of its reset."""
         return TRIAL_INDEX in (self.metadata.get(ENV_RESET_OPTIONS_KEY) or ())
 
 
 def uniform_bounds(box: spaces.Box) -> bool:
+    """Whether a Box has elements, and the same bounds for all of them."""
     ends = (box.low, box.high)
     return bool(box.low.size) and all(not any(e.strides) or e.min() == e.max() for e in ends)
 
 
-def space_to_dict(space: Any) -> dict[str, Any] | None:
+def space_to_dict(space: spaces.Space[Any] | None) -> dict[str, Any] | None:
     """A space as plain data. An infinite bound is None, so that the result is valid JSON."""
     if space is None:
         return None
 
-    def bound(ends: Any) -> Any:
+    def bound(ends: NDArray[Any]) -> object:
         listed = [end if np.isfinite(end) else None for end in ends.ravel().tolist()]
         return listed[0] if len(ends.shape) == 0 else listed
 
@@ -143,7 +150,7 @@ def choose_edition(keyword: str | None, *fallbacks: str | None) -> str:
     return edition
 
 
-def metadata_of(env: Any) -> dict[str, Any]:
+def metadata_of(env: object) -> dict[str, Any]:
     """A copy of the env's metadata, without a mode that another env may have left there.
 
     Some vector envs write their mode into the dict that all envs inherit from Gymnasium's classes.

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,21 +16,23 @@ FRAMEWORKS = ("numpy", "torch", "jax")
 _PACKAGES = {"torch": "torch", "jax": "jax", "jaxlib": "jax"}
 
 
-def require(name: str) -> Any:
+def require(name: str) -> ModuleType:
+    """Import torch or jax, or raise an ImportError that says how to install it."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise ImportError(f"rlmesh.{name} needs {name}; run `pip install {name}`") from error
 
 
-def _framework_of_leaf(leaf: Any) -> str | None:
+def _framework_of_leaf(leaf: object) -> str | None:
     if not hasattr(leaf, "__dlpack__") or type(leaf) is np.ndarray:
         return None
     packages = (kind.__module__.partition(".")[0] for kind in type(leaf).__mro__)
     return next((_PACKAGES[package] for package in packages if package in _PACKAGES), None)
 
 
-def _convert(change: Any, value: Any, depth: int = 0) -> Any:
+def _convert(change: Callable[[Any], object], value: Any, depth: int = 0) -> Any:
+    """A copy of nested dicts, lists and tuples, with `change` applied to all else."""
     if depth > 32:  # an info may hold itself
         return value
     if isinstance(value, dict):
@@ -52,23 +56,25 @@ def _leaf_to_numpy(leaf: Any) -> Any:
     return array if array.ndim else array[()]  # an argmax must do as a dict's key
 
 
-def _is_numeric(leaf: Any) -> bool:
+def _is_numeric(leaf: object) -> bool:
     return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf"
 
 
 def to_numpy(value: Any) -> Any:
-    """Tensors become arrays, sharing their memory if that is on the CPU."""
+    """The value with its tensors as arrays, which share their memory if that is on the CPU."""
     return _convert(_leaf_to_numpy, value)
 
 
 @dataclass(frozen=True, slots=True)
 class Framework:
+    """torch or jax, and the device on which an env or a model wants its tensors."""
+
     name: str
     device: Any = None
 
     @classmethod
     def of(cls, name: str | None, device: Any = None) -> Framework | None:
-        """None for NumPy, which needs no converting."""
+        """The framework of this name, imported. None for NumPy, which is never converted."""
         if name not in (None, *FRAMEWORKS):
             raise ValueError(f"framework must be one of {FRAMEWORKS}, got {name!r}")
         if name is None or name == "numpy":
@@ -84,14 +90,15 @@ class Framework:
         return cls(name, device)
 
     @classmethod
-    def found_in(cls, value: Any) -> Framework | None:
+    def found_in(cls, value: object) -> Framework | None:
+        """The framework of the first tensor in a value, or None if it has none."""
         for _, leaf in value_leaves(value):
             if name := _framework_of_leaf(leaf):
                 return cls(name, leaf.device if name == "torch" else None)
         return None
 
     def from_numpy(self, value: Any) -> Any:
-        """Arrays become tensors, sharing their memory where the framework can."""
+        """The value with its arrays as tensors, sharing their memory where the framework can."""
         if self.name == "torch":
             return _convert(self._tensor, value)
         arrays: list[Any] = []

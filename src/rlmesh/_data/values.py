@@ -1,13 +1,12 @@
-"""Observations and actions as trees: containers, with arrays, numbers or text at the leaves."""
+"""Observations, actions and infos as trees: containers, with arrays, numbers or text as leaves."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-import enum
 from collections import UserDict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from enum import IntEnum
+from enum import Enum, IntEnum
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -19,17 +18,19 @@ from rlmesh import spaces
 MAX_NESTING = 32
 # These take whatever form the user's spaces and spec give them, so no checker can know more.
 Observation: TypeAlias = Any
-"""As an env gives it."""
+"""An observation as an env gives it."""
 Payload: TypeAlias = Any
 """An observation as a model takes it."""
 Action: TypeAlias = Any
 Info: TypeAlias = dict[str, Any]
 Path = tuple[Any, ...]
+"""The keys and positions that lead from the root of a value, or of a space, to one leaf."""
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
-_PLAIN: tuple[type[Any], ...] = (bool, int, float, str, bytes)
+_PLAIN_TYPES: tuple[type[Any], ...] = (bool, int, float, str, bytes)
 
 
 def path_name(root: str, path: Path) -> str:
+    """A leaf's name in messages, such as `obs['arm'][0]`."""
     return root + "".join(f"[{key!r}]" for key in path)
 
 
@@ -49,7 +50,7 @@ def space_leaves(space: spaces.Space[Any], path: Path = ()) -> Iterator[tuple[Pa
             yield from space_leaves(child, (*path, key))
 
 
-def value_leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def value_leaves(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Every leaf of a value with its path. A list is a leaf: it stands for an array."""
     if isinstance(value, Mapping | tuple):
         for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
@@ -59,6 +60,7 @@ def value_leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of a value's mappings and tuples, with `change` applied to each leaf."""
     if isinstance(value, Mapping):
         return {key: map_leaves(change, child) for key, child in value.items()}
     if isinstance(value, tuple):
@@ -110,11 +112,11 @@ def _field_names(value: Any) -> list[str]:
     return [field.name for field in fields if hasattr(value, field.name)]
 
 
-def digest(value: Any) -> str:
-    """A short fingerprint of a value's contents. Saved runs hold these, so it must never change.
+def digest(value: object) -> str:
+    """A short digest of a value's contents. Saved runs hold these, so it must never change.
 
-    It is the same whether the value was served or not, so it ignores key order, the width of a
-    lone integer, and objects, whose text may hold an address.
+    It is the same whether the value was served or not, so it ignores key order, the width of a lone
+    integer, and objects, whose text may hold an address.
     """
     if type(value) is np.ndarray and value.ndim and not value.dtype.hasobject:
         return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(value).data)
@@ -136,7 +138,7 @@ def digest(value: Any) -> str:
     return hasher.hexdigest()
 
 
-def signature(value: Any) -> str:
+def signature(value: object) -> str:
     """The dtypes and shapes of a value's leaves, for error messages."""
     return ", ".join(
         f"{path_name('obs', path)}: "
@@ -161,9 +163,10 @@ def sanitize_metadata(info: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def sanitize(value: Any, path: tuple[Any, ...], enclosing: tuple[int, ...] = ()) -> Any:
-    if isinstance(value, enum.Enum):
-        return value.value if isinstance(value.value, _PLAIN) else value.name
-    if value is None or type(value) in _PLAIN:
+    """Any value as plain data, as `sanitize_metadata` describes. `path` locates it in errors."""
+    if isinstance(value, Enum):
+        return value.value if isinstance(value.value, _PLAIN_TYPES) else value.name
+    if value is None or type(value) in _PLAIN_TYPES:
         return value
     if id(value) in enclosing or len(enclosing) > MAX_NESTING:
         fault = "holds itself" if id(value) in enclosing else f"nests deeper than {MAX_NESTING}"
@@ -181,7 +184,7 @@ def sanitize(value: Any, path: tuple[Any, ...], enclosing: tuple[int, ...] = ())
                 return sanitize(unwrapped, path, enclosing)
     if isinstance(value, list | tuple):
         return [sanitize(item, (*path, i), enclosing) for i, item in enumerate(value)]
-    for kind in _PLAIN:
+    for kind in _PLAIN_TYPES:
         if isinstance(value, kind):
             return kind(value)
     return str(value)

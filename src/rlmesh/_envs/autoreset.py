@@ -5,8 +5,6 @@ A wrong mode loses the first step of each episode, or invents an episode of one 
 
 from __future__ import annotations
 
-from typing import Any
-
 import gymnasium
 
 from rlmesh._data.contract import metadata_of
@@ -32,7 +30,7 @@ _HOW_TO_DECLARE = (
 )
 
 
-def parse_mode(mode: Any) -> str:
+def parse_mode(mode: object) -> str:
     """The mode that a keyword, a name or one of Gymnasium's AutoresetMode stands for."""
     spelt = str(getattr(mode, "value", mode)).replace("_", "").lower()
     for known in KEYWORDS:
@@ -41,7 +39,7 @@ def parse_mode(mode: Any) -> str:
     raise ValueError(f"the autoreset mode must be one of {list(KEYWORDS.values())}, got {mode!r}")
 
 
-def library_mode(env: Any) -> str | None:
+def library_mode(env: object) -> str | None:
     """The mode of a vector env from a known library, whatever its metadata says."""
     layers = layers_of(env)
     for layer in layers:
@@ -58,13 +56,13 @@ def library_mode(env: Any) -> str | None:
     return None
 
 
-def _mode_of_old_release(core: Any) -> str | None:
-    """The native vector envs of Gymnasium 1.0 and ale-py 0.11.0 do not declare theirs."""
+def _mode_of_old_release(core: object) -> str | None:
+    """The mode of a native vector env of Gymnasium 1.0 or ale-py 0.11.0, which declare none."""
     is_native = comes_from(core, "gymnasium.envs") or comes_from(core, "ale_py")
     return NEXT_STEP if is_native and isinstance(core, gymnasium.vector.VectorEnv) else None
 
 
-def autoreset_mode(env: Any, given: str | None = None) -> str:
+def autoreset_mode(env: object, given: str | None = None) -> str:
     """The env's own mode, else the one `given` as `autoreset=`, else UNDECLARED."""
     own = (
         library_mode(env)
@@ -76,7 +74,10 @@ def autoreset_mode(env: Any, given: str | None = None) -> str:
 
 
 def agreed_mode(own: str, given: str | None) -> str:
-    """If the env and its user name different modes, nobody can tell which of them is right."""
+    """The mode to use, from the env's `own` and the one `given` by its user.
+
+    If they name different modes, nobody can tell which of them is right, so that is an error.
+    """
     if given is None:
         return own
     if own not in (UNDECLARED, mode := parse_mode(given)):

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, TypeGuard
 
 import gymnasium
 
@@ -22,56 +22,70 @@ from rlmesh.params import ParamSpec, validate
 _prepared = Attached(lambda name: list[bool]())
 
 
-def is_factory(candidate: object) -> bool:
+class SupportsMake(Protocol):
+    """An EnvFactory, or anything else that can make an env."""
+
+    @property
+    def make(self) -> Callable[..., object]: ...
+
+
+def is_factory(candidate: object) -> TypeGuard[SupportsMake]:
+    """Whether it has a `make`. A factory's class counts, as well as its instances."""
     return callable(getattr(candidate, "make", None))
 
 
 @dataclass(eq=False)
 class EnvBuilder:
+    """A factory and the keywords for its `make`. It can be sent to a worker, and built there."""
+
     factory: Any
     keywords: Mapping[str, Any] = field(default_factory=dict)
     num_envs: int = 1
     vectorization_mode: str | None = None
     """Gathers the envs into one Gymnasium vector env. Without it, a server makes them lanes."""
     served_here: bool = False
-    """The thread that builds the first env is about to serve it."""
+    """Whether the thread that builds the first env is about to serve it."""
     autoreset: str | None = None
     """The mode of a vector env that does not declare one."""
     is_placed: ClassVar[bool] = False
-    """It is one of a run's many workers."""
+    """Whether it builds the env of one of a run's many workers."""
 
     def __post_init__(self) -> None:
         whole_number("num_envs", self.num_envs, 1)
         if self.vectorization_mode not in (None, "sync", "async"):
             mode = self.vectorization_mode
             raise ValueError(f'vectorization_mode must be "sync", "async" or None, got {mode!r}')
-        self._make: Callable[[], Any] | None = None
+        self._make: Callable[[], object] | None = None
         self.home = source_file(self.maker)
+        """The file that defines the factory, whose git state goes into the fingerprint."""
 
     @property
-    def maker(self) -> Any:
+    def maker(self) -> object:
         """The user's own factory, or the function that stands in for one."""
         return self.factory.make if isinstance(self.factory, SimpleNamespace) else self.factory
 
     @classmethod
-    def of(cls, factory: Any, autoreset: str | None = None) -> EnvBuilder:
+    def of(cls, factory: object, autoreset: str | None = None) -> EnvBuilder:
+        """A builder for this factory, which may be a builder already."""
         builder = factory if isinstance(factory, EnvBuilder) else cls(factory)
         return builder if autoreset is None else replace(builder, autoreset=autoreset)
 
     @property
     def lanes(self) -> int:
+        """How many separate envs a server builds from it."""
         return 1 if self.vectorization_mode else self.num_envs
 
     @property
     def framework(self) -> str | None:
+        """The name of the framework in which the factory says that its envs take actions."""
         return getattr(self.factory, "_rlmesh_framework", None)
 
     def _make_one(self) -> Any:
+        """Make one env. The first call also checks the keywords, and prepares the factory."""
         if self._make is None:
             factory = self.factory() if isinstance(self.factory, type) else self.factory
-            spec = (
-                params if isinstance(params := getattr(factory, "params", 0), ParamSpec) else None
-            )
+            params = getattr(factory, "params", None)
+            spec = params if isinstance(params, ParamSpec) else None
             keywords = validate(spec, factory.make, self.keywords)
             if hasattr(factory, "prepare") and not _prepared(factory):
                 factory.prepare()
@@ -82,9 +96,10 @@ class EnvBuilder:
         return env
 
     def make(self) -> Any:
+        """The env as its factory makes it, or a Gymnasium vector env of `num_envs` such."""
         if self.vectorization_mode is None:
             return self._make_one()
-        vector: Any
+        vector: gymnasium.vector.VectorEnv[Any, Any, Any]
         if self.vectorization_mode == "sync":
             vector = gymnasium.vector.SyncVectorEnv([self._make_one] * self.num_envs)
         else:  # a fork of a process that serves gRPC may crash
@@ -94,6 +109,11 @@ class EnvBuilder:
         return vector
 
     def build(self, framework: Framework | None = None, *, fixed: bool = False) -> Env:
+        """Make the env, and wrap it as an Env.
+
+        With `fixed`, it gets its actions in `framework`, whatever its factory or its observations
+        say.
+        """
         env = self.make()
         try:
             framework = framework if fixed else Framework.of(self.framework)
@@ -104,5 +124,5 @@ class EnvBuilder:
             raise
 
     def build_for_run(self) -> Env:
-        """Whatever it draws from the global random generators is the same in every process."""
+        """As `build`, but what it draws from the global random generators is the same anywhere."""
         return RandomStreams([self.maker]).new(0).call(EnvBuilder.build, self)

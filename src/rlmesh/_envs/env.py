@@ -1,4 +1,8 @@
-"""A user's env behind one interface, whether it is evaluated here or served."""
+"""A user's env behind one interface, whether it is evaluated here or served.
+
+An env may be tied to one thread, as it is when it holds an OpenGL context. Errors that look like
+that get a hint here.
+"""
 
 from __future__ import annotations
 
@@ -9,16 +13,18 @@ import re
 import reprlib
 import threading
 import traceback
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlmesh._core.checked_env import EnvStepper
 from rlmesh._core.tally import truth
 from rlmesh._data.contract import SUCCESS_RULE_KEY, EnvContract, metadata_of
 from rlmesh._data.frameworks import Framework, to_numpy
-from rlmesh._data.values import is_image, space_leaves, value_leaves
+from rlmesh._data.values import Action, Observation, is_image, space_leaves, value_leaves
 from rlmesh._envs.autoreset import autoreset_mode, parse_mode
 from rlmesh._envs.foreign import (
     can_be_seeded,
@@ -29,13 +35,13 @@ from rlmesh._envs.foreign import (
     reset_of,
     spaces_of,
 )
-from rlmesh._envs.seeding import chance_for, has_seed
+from rlmesh._envs.seeding import SeededCaller, has_seed, seeder_for
 from rlmesh._envs.success import benchmark_rule
 from rlmesh._envs.vector import OneLane, StableBaselinesVector, resets_lanes, vector_in
-from rlmesh._episode.ports import Transition
+from rlmesh._episode.ports import ResetOptions, Start, Transition
 from rlmesh._rlmesh import add_note
 
-_GETTERS = {
+_GL_CONTEXT_GETTERS = {
     "libOSMesa.so.8": "OSMesaGetCurrentContext",
     "libOSMesa.so.6": "OSMesaGetCurrentContext",
     "libEGL.so.1": "eglGetCurrentContext",
@@ -43,16 +49,17 @@ _GETTERS = {
     "libGL.so.1": "glXGetCurrentContext",
     "/System/Library/Frameworks/OpenGL.framework/OpenGL": "CGLGetCurrentContext",
 }
-HINT = (
+_THREAD_HINT = (
     "this env was made on one thread and called on another, as async calls and background servers "
     "do. If it works in a plain loop, it is tied to its thread: pass an EnvFactory instead of the "
     "env object, so that the factory makes it on the thread that steps it"
 )
-_SIGNS = re.compile(r"thread|event loop|\bcontext\b", re.IGNORECASE)
+_THREAD_WORDS = re.compile(r"thread|event loop|\bcontext\b", re.IGNORECASE)
 
 
 def has_current_context() -> bool:
-    for library, name in _GETTERS.items():
+    """Whether this thread has an OpenGL context. It asks only libraries that are loaded."""
+    for library, name in _GL_CONTEXT_GETTERS.items():
         try:
             getter = ctypes.CDLL(library, mode=os.RTLD_NOLOAD)[name]
         except (OSError, AttributeError):
@@ -63,35 +70,47 @@ def has_current_context() -> bool:
     return False
 
 
-def hint_at_thread(
+def _add_thread_hint(
     error: Exception, home: threading.Thread, *, is_first_call: bool = False
 ) -> None:
     """Add the hint to an env's error away from `home`, where the env was made or handed over.
 
     A method that has worked before is suspected only if its error points to threads.
     """
-    if threading.current_thread() is home or HINT in getattr(error, "__notes__", ()):
+    if threading.current_thread() is home or _THREAD_HINT in getattr(error, "__notes__", ()):
         return
     text = "".join(traceback.format_exception_only(error)) + str(error.__cause__)
     is_thread_local = isinstance(getattr(error, "obj", None), threading.local)
-    if is_first_call or is_thread_local or _SIGNS.search(text):
-        add_note(error, HINT)
+    if is_first_call or is_thread_local or _THREAD_WORDS.search(text):
+        add_note(error, _THREAD_HINT)
 
 
-def is_env(candidate: object) -> bool:
+class SupportsStep(Protocol):
+    """An env in any of the styles that rlmesh knows."""
+
+    @property
+    def reset(self) -> Callable[..., object]: ...
+
+    @property
+    def step(self) -> Callable[..., object]: ...
+
+
+def is_env(candidate: object) -> TypeGuard[SupportsStep]:
+    """Whether it is an env object, of any style. An env's class is not."""
     return not isinstance(candidate, type) and all(
         callable(getattr(candidate, method, None)) for method in ("reset", "step")
     )
 
 
-def _lane_spaces(env: Any) -> tuple[Any, Any]:
+def _lane_spaces(env: object) -> tuple[Any, Any]:
+    """The observation and action spaces of one lane."""
     if not hasattr(env, "single_action_space"):
         return spaces_of(env)
     sides = ("observation_space", "action_space")
     return spaces_of(SimpleNamespace(**{side: getattr(env, f"single_{side}") for side in sides}))
 
 
-def _is_seedable(env: Any) -> bool:
+def _is_seedable(env: object) -> bool:
     core = core_of(env)
     if comes_from(core, "envpool"):  # its reset takes a seed, and drops it
         return False
@@ -99,8 +118,8 @@ def _is_seedable(env: Any) -> bool:
     return can_be_seeded(env) and (not isinstance(served, EnvContract) or served.seedable)
 
 
-def contract_of(env: Any, autoreset: str | None = None) -> EnvContract:
-    """`autoreset` is the mode of a vector env that does not declare one."""
+def _contract_of(env: object, autoreset: str | None = None) -> EnvContract:
+    """Read an env's contract. `autoreset` is the mode of a vector env that declares none."""
     vector = vector_in(env)
     observation_space, action_space = _lane_spaces(env if vector is None else vector)
     metadata = metadata_of(env)
@@ -124,7 +143,7 @@ def contract_of(env: Any, autoreset: str | None = None) -> EnvContract:
     )
 
 
-def _flag(name: str, value: Any) -> bool:
+def _flag(name: str, value: object) -> bool:
     if (flag := truth(value)) < 0:
         raise ValueError(
             f"the env's {name} must be one truth value, got {reprlib.repr(value)}; return True or "
@@ -133,7 +152,7 @@ def _flag(name: str, value: Any) -> bool:
     return flag == 1
 
 
-def _flags(name: str, value: Any, count: int) -> Any:
+def _flags(name: str, value: object, count: int) -> NDArray[np.bool_]:
     flags = np.asarray(value)
     if flags.size != count or (flags.dtype != bool and min(map(truth, flags.flat)) < 0):
         raise ValueError(
@@ -146,9 +165,12 @@ def _flags(name: str, value: Any, count: int) -> Any:
 class Env(EnvStepper):
     """Gymnasium's calls, in NumPy, on an env of any style. They run on the caller's thread.
 
-    With more than one lane, they take and give batches. The env gets its actions in `framework`
-    or, unless that is fixed, in the framework of its first observation.
+    With more than one lane, they take and give batches. The env gets its actions in `framework` or,
+    unless that is `fixed`, in the framework of its first observation. `step` is compiled, in
+    `EnvStepper`, and calls `_unusual_step` and `_explain_failed_step` here.
     """
+
+    _caller: SeededCaller | None
 
     def __init__(
         self,
@@ -159,23 +181,23 @@ class Env(EnvStepper):
         autoreset: str | None = None,
     ) -> None:
         self.source, self.framework = env, framework
-        self.contract = contract = contract_of(env, autoreset)
+        self.contract = contract = _contract_of(env, autoreset)
         self._is_vector = vector_in(env) is not None
-        self._squeezed = self._is_vector and contract.num_envs == 1
-        self._unseen, self._fixed, self._converts = True, fixed, framework is not None
-        self._chance = chance_for(env)
+        self._is_one_lane = self._is_vector and contract.num_envs == 1
+        self._never_reset, self._fixed, self._converts = True, fixed, framework is not None
+        self._seeder = seeder_for(env)
         self._caller = None  # an unseeded reset goes on with the last seed's stream
-        self._home = threading.current_thread()
+        self._home_thread = threading.current_thread()
         self._has_stepped = self._steps_plainly = False
         if self._is_vector and comes_from(env, "stable_baselines3"):
             env = StableBaselinesVector(env)
         self._render = getattr(env, "render", lambda: None)
-        if self._squeezed:
-            step, sides = (
-                self._converted(env.step),
-                (contract.observation_space, contract.action_space),
+        if self._is_one_lane:
+            step = self._converted(env.step)
+            sides = contract.observation_space, contract.action_space
+            lane = OneLane(
+                env, lambda actions: self._standard_transition(step(actions), batch=True), *sides
             )
-            lane = OneLane(env, lambda actions: self._standard(step(actions), batch=True), *sides)
             self._reset, self._step = reset_of(lane, None), lane.step
         else:
             self._reset, self._step = reset_of(env, contract.observation_space), env.step
@@ -190,30 +212,31 @@ class Env(EnvStepper):
         leaves = space_leaves(self.contract.observation_space)
         return bool(self.contract.render_mode) or any(is_image(leaf) for _, leaf in leaves)
 
-    def _converted(self, step: Any) -> Any:
+    def _converted(self, step: Callable[[Action], object]) -> Callable[[Action], object]:
+        """`step`, with each action first converted to the env's framework."""
         return lambda action: step(self.framework.from_numpy(action) if self.framework else action)
 
-    def reset(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, seed: Any, options: ResetOptions) -> Start:
         try:
             if has_seed(seed):
-                self._caller = self._chance.on_reset(seed, options)
+                self._caller = self._seeder.on_reset(seed, options)
             call = self._caller and self._caller.call
             result = call(self._reset, seed, options) if call else self._reset(seed, options)
         except Exception as error:
-            hint_at_thread(error, self._home, is_first_call=self._unseen)
+            _add_thread_hint(error, self._home_thread, is_first_call=self._never_reset)
             raise
-        if self._unseen:
-            self._unseen = False
+        if self._never_reset:
+            self._never_reset = False
             if found := Framework.found_in(result[0]):
                 self._converts = True
                 self.framework = self.framework or (None if self._fixed else found)
-            self._refuse_blind_frames(result[0])
-            if self.framework and not self._squeezed:
+            self._refuse_black_frames(result[0])
+            if self.framework and not self._is_one_lane:
                 self._step = self._converted(self._step)
         return to_numpy(result) if self._converts else result
 
-    def _refuse_blind_frames(self, observation: Any) -> None:
-        """MuJoCo renders black, without a word, away from the thread that has its context."""
+    def _refuse_black_frames(self, observation: Observation) -> None:
+        """Raise if MuJoCo has rendered black, as it silently does away from its own thread."""
         core = core_of(self.source)
         if not (hasattr(core, "mujoco_renderer") or hasattr(core, "physics")):
             return
@@ -225,33 +248,26 @@ class Env(EnvStepper):
             )
 
     def _explain_failed_step(self, error: Exception) -> None:
-        hint_at_thread(error, self._home, is_first_call=not self._has_stepped)
+        _add_thread_hint(error, self._home_thread, is_first_call=not self._has_stepped)
 
     def _unusual_step(self, result: Any) -> Transition:
-        """For the first step, and any that is not already in Gymnasium's form."""
+        """Convert the result of the first step, or of any that is not in Gymnasium's form."""
         self._has_stepped, self._steps_plainly = True, not (self._converts or self._is_vector)
-        return self._standard(result, batch=self.contract.num_envs > 1)
+        return self._standard_transition(result, batch=self.contract.num_envs > 1)
 
-    def _standard(self, result: Any, *, batch: bool) -> Transition:
+    def _standard_transition(self, result: Any, *, batch: bool) -> Transition:
+        """What an env of any style returned from a step, as Gymnasium's five items in NumPy."""
         if type(result) is not tuple or len(result) != 5:
             if type(result) in (tuple, list) and len(result) == 4:
-                result = (
-                    *result[:2],
-                    _flag("done (terminated or truncated)", result[2]),
-                    result[3],
-                )
+                done = _flag("done (terminated or truncated)", result[2])
+                result = *result[:2], done, result[3]
             result = five_tuple(result)
         observation, reward, terminated, truncated, info = (
             to_numpy(result) if self._converts else result
         )
         if not batch:
-            return (
-                observation,
-                reward,
-                _flag("terminated", terminated),
-                _flag("truncated", truncated),
-                info,
-            )
+            terminated, truncated = _flag("terminated", terminated), _flag("truncated", truncated)
+            return observation, reward, terminated, truncated, info
         count = self.contract.num_envs
         flags = _flags("terminated", terminated, count), _flags("truncated", truncated, count)
         return observation, np.array(reward, np.float64).reshape(count), *flags, info
@@ -260,7 +276,7 @@ class Env(EnvStepper):
         try:
             frame = to_numpy(self._render())
         except Exception as error:
-            hint_at_thread(error, self._home)
+            _add_thread_hint(error, self._home_thread)
             raise
         return frame[lane] if frame is not None and self._is_vector else frame
 
@@ -269,7 +285,7 @@ class Env(EnvStepper):
             if hasattr(self.source, "close"):
                 self.source.close()
         except Exception as error:
-            hint_at_thread(error, self._home)
+            _add_thread_hint(error, self._home_thread)
             raise
 
     def destroy(self) -> None:
@@ -282,6 +298,6 @@ class Env(EnvStepper):
             self.close()
         finally:
             del self.source, self._reset, self._step, self._render
-            del self._chance, self._caller
+            del self._seeder, self._caller
             if self.contract.render_mode:
                 gc.collect()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,10 +14,12 @@ from rlmesh._envs.success import SuccessRule, check_success_rule
 from rlmesh.adapters import ENV_BRANCH_METADATA_KEY, EnvTags
 from rlmesh.params import ParamSpec, keywords_of
 
-_MOST_TAG_BRANCHES = 8
+_MAX_TAG_BRANCHES = 8
 
 
 class FactoryCore(ABC):
+    """The part of EnvFactory that declares and makes envs. EnvFactory adds serving to it."""
+
     tags: EnvTags | None = None
     success: ClassVar[SuccessRule | None] = None
     """The benchmark's own rule: "final", "any" or, for local runs, a function."""
@@ -56,11 +57,12 @@ class FactoryCore(ABC):
 
     @classmethod
     def tags_for(cls, **values: Any) -> EnvTags | None:
+        """The tags of an env that is made with these values of `tag_params`."""
         return cls.tags
 
 
 def _publishing(make: Callable[..., Any]) -> Any:
-    """`make`, also leaving what the factory declares in the env's metadata."""
+    """Wrap `make` so that it also leaves what the factory declares in the env's metadata."""
 
     @functools.wraps(make)
     def publish(self: FactoryCore, *arguments: Any, **keywords: Any) -> Any:
@@ -88,9 +90,10 @@ def _publishing(make: Callable[..., Any]) -> Any:
     return publish
 
 
-def tag_branches(cls: Any) -> list[dict[str, Any]]:
-    """Every combination of the values of `tag_params`."""
-    declared = {param.name: param.choices for param in (cls.params.params if cls.params else ())}
+def _check_tag_params(cls: type[FactoryCore]) -> None:
+    """Raise TypeError unless `tag_params` choose among a few tags, with `tags` as the default."""
+    params = cls.params.params if cls.params else ()
+    declared = {param.name: param.choices or () for param in params}
     keywords = keywords_of(cls.make)
     for name in cls.tag_params:
         if not declared.get(name):
@@ -100,17 +103,12 @@ def tag_branches(cls: Any) -> list[dict[str, Any]]:
                 f"{cls.__name__}.tag_params: {name!r} needs a default in make(), among its choices"
             )
     choices = [declared[name] for name in cls.tag_params]
-    if (count := math.prod(map(len, choices))) > _MOST_TAG_BRANCHES:
+    if (count := math.prod(map(len, choices))) > _MAX_TAG_BRANCHES:
         raise TypeError(
-            f"{cls.__name__}.tag_params has {count} combinations, over {_MOST_TAG_BRANCHES}"
+            f"{cls.__name__}.tag_params has {count} combinations, over {_MAX_TAG_BRANCHES}"
         )
-    return [dict(zip(cls.tag_params, row, strict=True)) for row in itertools.product(*choices)]
-
-
-def _check_tag_params(cls: type[FactoryCore]) -> None:
-    tag_branches(cls)
     if inspect.getattr_static(cls, "tags_for") is vars(FactoryCore)["tags_for"]:
         raise TypeError(f"{cls.__name__} sets tag_params, so it must define tags_for()")
-    defaults = {name: keywords_of(cls.make)[name].default for name in cls.tag_params}
+    defaults = {name: keywords[name].default for name in cls.tag_params}
     if cls.tags_for(**defaults) != cls.tags:
         raise TypeError(f"{cls.__name__}.tags must equal tags_for() of the defaults, {defaults}")

@@ -1,4 +1,7 @@
-"""Envs of other libraries."""
+"""Other libraries' envs: what is inside their wrappers, and which library they come from.
+
+Old Gym, dm_env and BiGym2 envs are also seen through Gymnasium's interface here.
+"""
 
 from __future__ import annotations
 
@@ -10,47 +13,49 @@ import gymnasium
 import numpy as np
 
 from rlmesh import spaces
+from rlmesh._data.values import Observation
+from rlmesh._episode.ports import ResetOptions, Start, Transition
 
-Reset = Callable[[int | None, dict[str, Any] | None], tuple[Any, dict[str, Any]]]
+Reset = Callable[[int | None, ResetOptions], Start]
 
 
-def core_of(env: Any) -> Any:
+def core_of(env: object) -> Any:
     """The env inside any wrappers."""
     return getattr(env, "unwrapped", env)
 
 
-def layers_of(env: Any) -> list[Any]:
+def layers_of(env: object) -> list[Any]:
     """The env and what it wraps, outermost first. Other wrappers than Gymnasium's are skipped."""
-    layers = [env]
+    layers: list[Any] = [env]
     while isinstance(layers[-1], gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         layers.append(layers[-1].env)
     return layers if (core := core_of(layers[-1])) is layers[-1] else [*layers, core]
 
 
-def comes_from(env: Any, module: str) -> bool:
+def comes_from(env: object, module: str) -> bool:
     """Whether its class, or an ancestor of that, is defined in this module or package."""
     return any(f"{kind.__module__}.".startswith(f"{module}.") for kind in type(env).__mro__)
 
 
-def is_dm_env(env: Any) -> bool:
+def _is_dm_env(env: object) -> bool:
     return not hasattr(env, "action_space") and callable(getattr(env, "action_spec", None))
 
 
-def _is_bigym(env: Any) -> bool:
-    """BiGym2 has a space for each of two parts of an observation, and none for the whole."""
+def _is_bigym(env: object) -> bool:
+    """Whether it is BiGym2's, with spaces for two parts of an observation but not the whole."""
     parts = ("low_dim_observation_space", "rgb_observation_space")
     return not hasattr(env, "observation_space") and any(hasattr(env, part) for part in parts)
 
 
-def render_mode_of(env: Any) -> str | None:
-    """BiGym2 declares none, though its `render()` gives a frame."""
+def render_mode_of(env: object) -> str | None:
+    """The env's render mode. BiGym2 declares none, though its `render()` gives a frame."""
     undeclared = "rgb_array" if _is_bigym(env) and hasattr(env, "render") else None
     return getattr(env, "render_mode", undeclared)
 
 
 def spaces_of(env: Any) -> tuple[Any, Any]:
     """The observation and action spaces as Gymnasium's, or None where the env has none."""
-    if is_dm_env(env):
+    if _is_dm_env(env):
         return _from_dm_spec(env.observation_spec()), _from_dm_spec(env.action_spec())
     observation, action = (
         getattr(env, f"{side}_space", None) for side in ("observation", "action")
@@ -106,43 +111,43 @@ def _takes(function: Callable[..., Any], keyword: str) -> bool:
     return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
-def _seeder(env: Any) -> Callable[[int], object] | None:
+def _seed_function(env: object) -> Callable[[int], object] | None:
     """How to seed an env whose `reset` takes no seed."""
     if callable(seed := getattr(env, "seed", None)):
         return seed  # type: ignore[no-any-return]
     # dm_control keeps a RandomState on the env (composer) or on its task (the suite).
-    state = getattr(env, "random_state", None) or getattr(
-        getattr(env, "task", None), "random", None
-    )
+    state = getattr(env, "random_state", None)
+    state = state or getattr(getattr(env, "task", None), "random", None)
     if not isinstance(state, np.random.RandomState):
         return None
     return lambda seed: state.seed(seed if seed < 2**32 else divmod(seed, 2**32))
 
 
 def _takes_seed(env: Any) -> bool:
+    """Whether a seed that is passed to the env's `reset` will be used."""
     # An old Gym wrapper passes any keyword on, so the env inside must take it too.
-    core = getattr(env, "unwrapped", env)
-    takes_seed = _takes(env.reset, "seed") and _takes(getattr(core, "reset", env.reset), "seed")
-    if "seed" not in inspect.signature(getattr(core, "reset", env.reset)).parameters:
-        takes_seed = takes_seed and not _seeder(env)  # its **kwargs may well be ignored
+    inner_reset = getattr(core_of(env), "reset", env.reset)
+    takes_seed = _takes(env.reset, "seed") and _takes(inner_reset, "seed")
+    if "seed" not in inspect.signature(inner_reset).parameters:
+        takes_seed = takes_seed and not _seed_function(env)  # its **kwargs may well be ignored
     return takes_seed
 
 
-def can_be_seeded(env: Any) -> bool:
-    return _takes_seed(env) or _seeder(env) is not None
+def can_be_seeded(env: object) -> bool:
+    return _takes_seed(env) or _seed_function(env) is not None
 
 
-def seeded_reset(env: Any) -> Callable[[int | None, dict[str, Any] | None], Any]:
+def seeded_reset(env: Any) -> Callable[[int | None, ResetOptions], Any]:
     """`reset(seed, options)` for any style of env, returning whatever the env does."""
     takes_seed = _takes_seed(env)
 
-    def reset(seed: int | None, options: dict[str, Any] | None) -> Any:
+    def reset(seed: int | None, options: ResetOptions) -> Any:
         keywords: dict[str, Any] = {} if options is None else {"options": options}
         if seed is None:
             pass
         elif takes_seed:
             keywords["seed"] = seed
-        elif seeder := _seeder(env):
+        elif seeder := _seed_function(env):
             seeder(seed)
         result = env.reset(**keywords)
         if hasattr(env, "num_envs") and isinstance(result, tuple) and isinstance(result[-1], list):
@@ -152,12 +157,13 @@ def seeded_reset(env: Any) -> Callable[[int | None, dict[str, Any] | None], Any]
     return reset
 
 
-def fields_of(timestep: Any) -> dict[str, Any]:
+def fields_of(timestep: object) -> dict[str, Any]:
+    """The fields of a timestep, which is a named tuple or a plain object."""
     return dict(timestep._asdict() if hasattr(timestep, "_asdict") else vars(timestep))
 
 
-def _observation_in(timestep: Any) -> Any:
-    """Some timesteps have the parts of an observation as fields of their own."""
+def _observation_in(timestep: Any) -> Observation:
+    """A timestep's observation. Some have its parts as fields of their own."""
     if hasattr(timestep, "observation"):
         return timestep.observation
     return {
@@ -165,33 +171,34 @@ def _observation_in(timestep: Any) -> Any:
     }
 
 
-def start_of(result: Any, space: Any) -> tuple[Any, dict[str, Any]]:
+def start_of(result: Any, space: spaces.Space[Any] | None) -> Start:
     """The observation and the info in what a reset returned."""
     if callable(getattr(result, "last", None)) and hasattr(result, "reward"):
         return _observation_in(result), {}
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         return result, {}
     # A bare observation may itself be a pair that ends in a dict.
-    pairs = isinstance(space, spaces.Tuple) and len(space) == 2
-    bare = pairs and isinstance(space[1], spaces.Dict) and result[1].keys() == space[1].keys()
-    start: tuple[Any, Any] = (result, {}) if bare else result
+    last = space[1] if isinstance(space, spaces.Tuple) and len(space) == 2 else None
+    bare = isinstance(last, spaces.Dict) and result[1].keys() == last.keys()
+    start: Start = (result, {}) if bare else result
     return start
 
 
-def reset_of(env: Any, observation_space: Any) -> Reset:
+def reset_of(env: object, observation_space: spaces.Space[Any] | None) -> Reset:
+    """`reset(seed, options)` for any style of env, returning an observation and an info."""
     reset = seeded_reset(env)
     return lambda seed, options: start_of(reset(seed, options), observation_space)
 
 
 def ending_of(timestep: Any) -> tuple[Any, bool, bool]:
-    """Its reward, and whether it is terminated or truncated."""
+    """A timestep's reward, and whether it is terminated or truncated."""
     # dm_env marks a true ending with a discount of zero, and a time limit with any other.
     ended = bool(timestep.last())
     terminated = ended and not np.any(getattr(timestep, "discount", 0))
     return 0.0 if timestep.reward is None else timestep.reward, terminated, ended and not terminated
 
 
-def five_tuple(result: Any) -> tuple[Any, Any, Any, bool, dict[str, Any]]:
+def five_tuple(result: Any) -> Transition:
     """Gymnasium's form of a step that came back as a timestep or as old Gym's four items."""
     if hasattr(result, "last"):
         return _observation_in(result), *ending_of(result), {}

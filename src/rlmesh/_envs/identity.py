@@ -1,4 +1,4 @@
-"""What an env is, for a saved run to know it again."""
+"""An env's identity and content, by which a saved run knows it again. See `rlmesh._identity`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from rlmesh._identity.provenance import (
 from rlmesh._identity.tree import Parameters
 from rlmesh._origin import definition_of, is_installed, own_classes, qualified_name, source_file
 
-_UNSEEN_WRAPPERS = (gymnasium.wrappers.PassiveEnvChecker, gymnasium.wrappers.OrderEnforcing)
+_IGNORED_WRAPPERS = (gymnasium.wrappers.PassiveEnvChecker, gymnasium.wrappers.OrderEnforcing)
 # Gymnasium's and EnvPool's settings for how envs are run, which leave each episode as it is.
 _HOW_IT_RUNS = (
     *("num_envs", "vectorization_mode", "batch_size", "num_threads", "thread_affinity_offset"),
@@ -35,8 +35,12 @@ def _without(facts: Mapping[str, Any], names: Sequence[str]) -> Facts:
     return {name: value for name, value in facts.items() if name not in names}
 
 
-def _arguments(layer: Any) -> Facts:
-    """Of a wrapper or an env. A simulator's own attributes may name a device or a scratch file."""
+def _arguments(layer: object) -> Facts:
+    """What a wrapper or an env was built with.
+
+    An installed simulator's own attributes may name a device or a scratch file, so only the
+    arguments that Gymnasium has recorded count for it.
+    """
     file = source_file(layer)
     # These two attributes hold the env inside, and often the latest episode's seed.
     given = {} if file and is_installed(file) else _without(arguments_of(layer), ("env", "seed"))
@@ -45,7 +49,7 @@ def _arguments(layer: Any) -> Facts:
     return given
 
 
-def _config(core: Any) -> Any:
+def _config(core: object) -> object:
     """What a native simulator shows of its settings. The user's own class is read as content."""
     for name in () if own_classes(type(core)) else ("config", "cfg"):
         config = getattr(core, name, None)
@@ -58,9 +62,10 @@ def _config(core: Any) -> Any:
 
 
 def env_reporter(env: Env, builder: EnvBuilder | None) -> Reporter:
+    """A function that gives the env's provenance: its names, wrappers, parameters and software."""
     source, wrappers = env.source, dict[str, Any]()
     while isinstance(source, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
-        if not isinstance(source, _UNSEEN_WRAPPERS):
+        if not isinstance(source, _IGNORED_WRAPPERS):
             wrappers[f"{len(wrappers) + 1} {type(source).__name__}"] = plain(_arguments(source))
         source = source.env
     if isinstance(source, gymnasium.vector.SyncVectorEnv):
@@ -70,7 +75,7 @@ def env_reporter(env: Env, builder: EnvBuilder | None) -> Reporter:
     parameters = _arguments(core) | _without(getattr(spec, "kwargs", None) or {}, _HOW_IT_RUNS[:2])
     if limit := getattr(spec, "max_episode_steps", None):
         parameters["max_episode_steps"] = limit
-    identity = {"id": env.contract.id, "name": qualified_name(core), "wrappers": wrappers}
+    identity: Facts = {"id": env.contract.id, "name": qualified_name(core), "wrappers": wrappers}
     if builder is not None and definition_of(builder.maker) is not gymnasium.make:
         identity["factory"] = qualified_name(builder.maker)
         parameters = defaults_of(builder.factory.make) | parameters | arguments_of(builder.maker)
@@ -83,11 +88,14 @@ def env_reporter(env: Env, builder: EnvBuilder | None) -> Reporter:
 
 
 def builder_reader(builder: EnvBuilder) -> ContentReader:
-    """What builds an env is the same wherever it is built, so that is its content."""
+    """A reader of the content of envs that are built from a factory.
+
+    What builds an env is the same wherever it is built, so that is its content.
+    """
     given = Parameters(defaults_of(builder.factory.make) | dict(builder.keywords))
     return ContentReader(lambda: {"factory": builder.maker, "parameters": given})
 
 
-def objects_reader(envs: Sequence[Any]) -> ContentReader:
-    """For envs that the user has built."""
+def objects_reader(envs: Sequence[object]) -> ContentReader:
+    """A reader of the content of envs that the user has built."""
     return ContentReader(lambda: {"object": envs[0]} if len(envs) == 1 else {"envs": envs})

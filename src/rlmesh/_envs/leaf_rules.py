@@ -1,4 +1,7 @@
-"""What each leaf of a space accepts, in this process or on the wire, and how it travels."""
+"""What each leaf of a space accepts, in this process or on the wire, and how it travels.
+
+`wire` is the dtype in which a leaf is sent, and `rows` is the number of lanes in one value.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 from gymnasium.vector.utils import iterate
+from numpy.typing import NDArray
 
 from rlmesh import spaces
 from rlmesh._core.bounds import Bounds
@@ -19,29 +23,37 @@ from rlmesh._data.contract import uniform_bounds
 from rlmesh._data.frameworks import to_numpy
 from rlmesh._data.values import MAX_NESTING, Path, children, path_name, shape_error, space_leaves
 
-_NAN, _OUTSIDE = 1, 2
-_FEW_BOUNDS = 1024
+Fault = tuple[str, str]
+"""The kind and the detail of something wrong with a value, which the policy may let pass."""
+
+_NAN, _OUTSIDE = 1, 2  # the bits of `Bounds.check`
+_MAX_EAGER_BOUNDS = 1024
 
 
-class Rules(Protocol):
+class LeafRules(Protocol):
+    """The checks and conversions for one leaf of a space.
+
+    The compiled codec handles the usual value itself, and calls these by name for any other.
+    """
+
     name: str
 
     def leaf(self) -> Leaf:
-        """Its compiled part."""
+        """The compiled leaf that handles the usual value, and falls back on these rules."""
 
     def conform(self, value: Any) -> Any:
-        """Raises if the value has the wrong form. Returns it as plain data, types kept."""
+        """The value as plain data, with its types kept. Raises if it has the wrong form."""
 
     def pack(self, value: Any, exact: bool) -> Any:
         """The bytes of a conforming value or, with `exact`, None if they would change its type."""
 
     def unpack(self, data: bytes) -> Any: ...
 
-    def audit(self, value: Any) -> tuple[str, str] | None:
-        """The kind and detail of a fault that may pass. Raises for one that may not."""
+    def audit(self, value: Any) -> Fault | None:
+        """Look for a fault that may pass, such as being out of bounds. Raises for any other."""
 
 
-def _numbers(name: str, value: Any) -> Any:
+def _as_numbers(name: str, value: object) -> NDArray[Any]:
     try:
         array = np.asarray(to_numpy(value) if hasattr(value, "__dlpack__") else value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -52,6 +64,8 @@ def _numbers(name: str, value: Any) -> Any:
 
 
 class _ArrayRules:
+    """The rules for a Box, a MultiBinary, a MultiDiscrete, or a batch of Discrete values."""
+
     def __init__(self, name: str, space: Any, wire: np.dtype[Any], rows: int) -> None:
         self.name, self._wire = name, wire
         self._dtype, self._shape = np.dtype(space.dtype), (*[rows] * (rows > 1), *space.shape)
@@ -82,7 +96,7 @@ class _ArrayRules:
         any_fits = self._dtype == np.uint8 and np.max(self._low) == 0 and np.min(self._high) == 255
         if any_fits:
             bounds = None
-        elif self._rows > 1 and self._rows * np.size(self._low) > _FEW_BOUNDS:
+        elif self._rows > 1 and self._rows * np.size(self._low) > _MAX_EAGER_BOUNDS:
             # A peer names the number of rows, so bounds for each wait until they have arrived.
             # What is not within everybody's bounds goes to `audit` for a closer look.
             bounds = Bounds(np.max(self._low), np.min(self._high))
@@ -91,7 +105,7 @@ class _ArrayRules:
         return Leaf(self, dtype=self._dtype, shape=self._shape, bounds=bounds)
 
     def conform(self, value: Any) -> Any:
-        array = _numbers(self.name, value)
+        array = _as_numbers(self.name, value)
         if array.shape != self._shape:
             raise shape_error(self.name, array.shape, self._shape)
         return value if isinstance(value, list | tuple | int | float | np.generic) else array
@@ -108,7 +122,7 @@ class _ArrayRules:
     def unpack(self, data: bytes) -> Any:
         return array_from(data, self._wire, self._shape).astype(self._dtype)
 
-    def audit(self, value: Any) -> tuple[str, str] | None:
+    def audit(self, value: Any) -> Fault | None:
         array = np.asarray(value)
         faults = self._bounds.check(array)
         if not self._is_box and (faults or (array.dtype.kind == "f" and (array % 1).any())):
@@ -124,14 +138,14 @@ class _ArrayRules:
             return None
         low, high, array = (x.ravel() for x in np.broadcast_arrays(self._low, self._high, array))
         i = np.argmax((array < low) | (array > high))
-        return (
-            "bounds",
-            f"is out of bounds: element {i} is {array[i]}, not in [{low[i]}, {high[i]}]",
-        )
+        detail = f"is out of bounds: element {i} is {array[i]}, not in [{low[i]}, {high[i]}]"
+        return "bounds", detail
 
 
 class _DiscreteRules:
-    def __init__(self, name: str, space: Any, wire: np.dtype[Any]) -> None:
+    """The rules for one Discrete value, which is a Python int."""
+
+    def __init__(self, name: str, space: spaces.Discrete[Any], wire: np.dtype[Any]) -> None:
         self.name, self._size, self._signed = name, wire.itemsize, wire.kind == "i"
         self._choices = range(int(space.start), int(space.start) + int(space.n))
 
@@ -140,7 +154,7 @@ class _DiscreteRules:
 
     def conform(self, value: Any) -> int:
         if not isinstance(value, int | np.integer) or isinstance(value, np.timedelta64):
-            array = _numbers(self.name, value)
+            array = _as_numbers(self.name, value)
             if array.shape:
                 raise shape_error(self.name, array.shape, ())
             if not float(value := array.item()).is_integer():
@@ -163,9 +177,12 @@ class _DiscreteRules:
 
 
 class _TextRules:
-    """Text, or any space whose values have no fixed layout. Strings travel as text in both."""
+    """The rules for Text, or for any space whose values have no fixed layout.
 
-    def __init__(self, name: str, space: Any, rows: int) -> None:
+    Strings travel as text in both.
+    """
+
+    def __init__(self, name: str, space: spaces.Space[Any], rows: int) -> None:
         self.name, self._space, self._rows = name, space, rows
         self._text = space if isinstance(space, spaces.Text) else None
         self._header = struct.Struct(f"<{rows + 1}Q")
@@ -201,16 +218,16 @@ class _TextRules:
         texts = tuple(data[start:end].decode() for start, end in itertools.pairwise(ends))
         return texts[0] if self._rows == 1 else texts
 
-    def audit(self, value: Any) -> tuple[str, str] | None:
+    def audit(self, value: Any) -> Fault | None:
         for item in self._listed(value):
-            if self._text is None and (fault := _audit_inside(self.name, self._space, item)):
+            if self._text is None and (fault := _audit_parts(self.name, self._space, item)):
                 return fault
             if self._text is not None and not self._text.contains(item):
                 return "text", f"is outside its space's length or character set: {item[:60]!r}"
         return None
 
 
-def _rules(name: str, space: Any, wire: np.dtype[Any], rows: int) -> Rules:
+def _rules(name: str, space: spaces.Space[Any], wire: np.dtype[Any], rows: int) -> LeafRules:
     if isinstance(space, spaces.Discrete) and rows == 1:
         return _DiscreteRules(name, space, wire)
     if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiBinary | spaces.MultiDiscrete):
@@ -218,11 +235,13 @@ def _rules(name: str, space: Any, wire: np.dtype[Any], rows: int) -> Rules:
     return _TextRules(name, space, rows)
 
 
-def leaf_for(name: str, space: Any, wire: np.dtype[Any], rows: int) -> Leaf:
+def leaf_for(name: str, space: spaces.Space[Any], wire: np.dtype[Any], rows: int) -> Leaf:
+    """The compiled leaf for this space, with the rules for its kind."""
     return _rules(name, space, wire, rows).leaf()
 
 
-def branch_for(space: Any, root: str, path: Path = ()) -> Branch | None:
+def branch_for(space: spaces.Space[Any], root: str, path: Path = ()) -> Branch | None:
+    """The compiled shape of a space's containers, or None if it is a leaf."""
     if (inner := children(space)) is None:
         return None
     if len(path) >= MAX_NESTING:
@@ -233,7 +252,7 @@ def branch_for(space: Any, root: str, path: Path = ()) -> Branch | None:
 
 
 def checker_for(
-    root: str, space: Any, rows: int, audit: Callable[[Rules, Any], bool]
+    root: str, space: spaces.Space[Any] | None, rows: int, audit: Callable[[LeafRules, Any], bool]
 ) -> Callable[[Any], None] | None:
     """A function that checks a value as the wire would. None if there is no space to go by."""
     if space is None:
@@ -246,8 +265,8 @@ def checker_for(
     return ValueChecker(branch_for(space, root), leaves, audit).check
 
 
-def _audit_inside(name: str, space: Any, value: Any) -> tuple[str, str] | None:
-    """For the parts of a Sequence, a OneOf or a Graph, which are checked as any leaf is."""
+def _audit_parts(name: str, space: spaces.Space[Any], value: Any) -> Fault | None:
+    """Audit the parts of a Sequence, a OneOf or a Graph, each as any leaf is checked."""
     parts: list[tuple[Any, Any]] = []
     try:
         if (inner := children(space)) is not None:
@@ -265,7 +284,7 @@ def _audit_inside(name: str, space: Any, value: Any) -> tuple[str, str] | None:
             parts += [(space.edge_space, edge) for edge in edges]
     except (TypeError, ValueError, LookupError, AttributeError, OverflowError) as error:
         raise ValueError(f"{name} does not have the form of its space, {space}: {error}") from None
-    rules: dict[int, Rules] = {}
+    rules: dict[int, LeafRules] = {}
     for child, item in parts:
         if id(child) not in rules:
             rules[id(child)] = _rules(name, child, np.dtype(np.int64), 1)

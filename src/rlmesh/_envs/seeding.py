@@ -1,56 +1,65 @@
-"""Has an env's use of the global random generators follow the seed of its episode, on each lane."""
+"""Makes an env's use of the global random generators follow its episode's seed, on each lane."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import gymnasium
 import numpy as np
 
 from rlmesh._core.streams import Stream
 from rlmesh._envs.foreign import core_of, layers_of
+from rlmesh._episode.ports import ResetOptions
 from rlmesh._random_streams import RandomStreams, seed_globally
 
-_SEEDER = "_rlmesh_seed_globally"
+T = TypeVar("T")
+_SEED_ATTRIBUTE = "_rlmesh_seed_globally"
 
 
-class Caller(Protocol):
-    """Makes an env's calls within its streams."""
+class SeededCaller(Protocol):
+    """Calls an env's methods so that they draw from its episode's random streams."""
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any: ...
+    def call(self, function: Callable[..., T], *arguments: object) -> T: ...
 
 
-def _is_many(seed: Any) -> bool:
+def _is_many(seed: object) -> bool:
     return isinstance(seed, list | tuple | np.ndarray)
 
 
 def has_seed(seed: Any) -> bool:
-    """`seed` is that of a reset: None, one, or one for each lane."""
+    """Whether a reset has any seed. It may be given None, one, or one for each lane."""
     return any(one is not None for one in seed) if _is_many(seed) else seed is not None
 
 
-class EnvChance:
-    """For a single env, or a vector env whose lanes cannot be reached, and so share one stream."""
+class EnvSeeder:
+    """Gives an env a new random stream at each seeded reset.
 
-    def __init__(self, env: Any) -> None:
+    This one is for a single env, or for a vector env whose lanes cannot be reached, and so share
+    one stream.
+    """
+
+    def __init__(self, env: object) -> None:
         self._streams = RandomStreams(layers_of(env))
 
-    def on_reset(self, seed: Any, options: dict[str, Any] | None) -> Caller | None:
-        """Given a reset's seed or seeds, says how to call the env from then on. None is plainly."""
+    def on_reset(self, seed: Any, options: ResetOptions) -> SeededCaller | None:
+        """Take a reset's seed or seeds, and say how to call the env from then on.
+
+        None means that it can be called directly.
+        """
         first = next(one for one in seed if one is not None) if _is_many(seed) else seed
         return self._streams.new(int(first))
 
 
 class _SeededLane:
-    """Stands in for one env of a SyncVectorEnv."""
+    """Stands in for one env of a SyncVectorEnv, and calls it within a stream of its own."""
 
     def __init__(self, env: Any, streams: RandomStreams) -> None:
         self._env, self._streams, self.step = env, streams, env.step
         self._stream: Stream | None = None
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+    def reset(self, *, seed: int | None = None, options: ResetOptions = None) -> Any:
         if seed is not None:
             self._stream = self._streams.new(int(seed))
             self.step = partial(self._stream.call_with, self._env.step)
@@ -61,16 +70,18 @@ class _SeededLane:
         return getattr(self._env, name)
 
 
-class _SyncVectorChance(EnvChance):
+class _SyncVectorSeeder(EnvSeeder):
+    """Gives each lane of a SyncVectorEnv a stream, by swapping in `_SeededLane`s for each call."""
+
     def __init__(self, vector: gymnasium.vector.SyncVectorEnv) -> None:
         super().__init__(vector.envs[0])
         self._vector = vector
         self._lanes: Any = [_SeededLane(env, self._streams) for env in vector.envs]
 
-    def on_reset(self, seed: Any, options: dict[str, Any] | None) -> Caller:
+    def on_reset(self, seed: Any, options: ResetOptions) -> SeededCaller:
         return self
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def call(self, function: Callable[..., T], *arguments: object) -> T:
         own, self._vector.envs = self._vector.envs, self._lanes
         try:
             return function(*arguments)
@@ -83,27 +94,30 @@ def _seed_lane(lane: int, seeds: list[int | None]) -> None:
         seed_globally(seed)
 
 
-class _AsyncVectorChance(EnvChance):
-    """Each lane has a process of its own. Those that were forked begin with the same state."""
+class _AsyncVectorSeeder(EnvSeeder):
+    """Seeds the global generators in the process of each lane of an AsyncVectorEnv.
+
+    Processes that were forked would otherwise begin with the same state.
+    """
 
     def __init__(self, vector: gymnasium.vector.AsyncVectorEnv) -> None:
         self._vector, self._prepared = vector, False
 
-    def on_reset(self, seed: Any, options: dict[str, Any] | None) -> None:
+    def on_reset(self, seed: Any, options: ResetOptions) -> None:
         vector, lanes = self._vector, range(self._vector.num_envs)
         if not self._prepared:
-            vector.set_attr(_SEEDER, [partial(_seed_lane, lane) for lane in lanes])
+            vector.set_attr(_SEED_ATTRIBUTE, [partial(_seed_lane, lane) for lane in lanes])
             self._prepared = True
         seeds = seed if _is_many(seed) else [seed + lane for lane in lanes]
         mask = (options or {}).get("reset_mask", [True] * len(lanes))
-        vector.call(_SEEDER, [x if chosen else None for x, chosen in zip(seeds, mask, strict=True)])
+        vector.call(
+            _SEED_ATTRIBUTE, [x if chosen else None for x, chosen in zip(seeds, mask, strict=True)]
+        )
 
 
-def chance_for(env: Any) -> EnvChance:
+def seeder_for(env: object) -> EnvSeeder:
     if isinstance(core := core_of(env), gymnasium.vector.SyncVectorEnv):
-        return _SyncVectorChance(core)
-    return (
-        _AsyncVectorChance(core)
-        if isinstance(core, gymnasium.vector.AsyncVectorEnv)
-        else EnvChance(env)
-    )
+        return _SyncVectorSeeder(core)
+    if isinstance(core, gymnasium.vector.AsyncVectorEnv):
+        return _AsyncVectorSeeder(core)
+    return EnvSeeder(env)

@@ -16,14 +16,15 @@ from rlmesh.results import EpisodeResult
 
 _METAWORLD_METHODS = ("evaluate_state", "set_task")
 SuccessRule = str | Callable[[dict[str, Any], EpisodeResult], Any]
+""""final", "any", or a function of an episode's last info and its result."""
 
 
 class NoVerdictError(ValueError):
     """A success flag, or a success function's answer, is neither true nor false."""
 
 
-def as_verdict(answer: Any) -> bool | None:
-    """A success function's answer. None means that it has no verdict."""
+def as_verdict(answer: object) -> bool | None:
+    """A success function's answer as a bool, or None for no verdict. Any other is an error."""
     if answer is None:
         return None
     if (flag := truth(answer)) >= 0:
@@ -38,7 +39,7 @@ def as_verdict(answer: Any) -> bool | None:
     )
 
 
-def bad_flag_error(key: str, value: Any) -> NoVerdictError:
+def bad_flag_error(key: str, value: object) -> NoVerdictError:
     return NoVerdictError(
         f"the success flag info[{key!r}] must be True, False, 0 or 1, got {reprlib.repr(value)}; "
         "correct the env, or say what counts with a function, such as "
@@ -46,12 +47,15 @@ def bad_flag_error(key: str, value: Any) -> NoVerdictError:
     )
 
 
-def benchmark_rule(env: Any) -> str | None:
-    """Meta-World counts an episode that has succeeded at any step."""
+def benchmark_rule(env: object) -> str | None:
+    """The rule of the benchmark that the env belongs to, if that is known.
+
+    Meta-World counts an episode that has succeeded at any step.
+    """
     return "any" if "metaworld" in sys.modules and _is_metaworld(env) else None
 
 
-def _is_metaworld(env: Any) -> bool:
+def _is_metaworld(env: object) -> bool:
     core = core_of(env)
     if isinstance(lanes := getattr(core, "envs", None), list | tuple) and lanes:
         return all(map(_is_metaworld, lanes))

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any
 
-from rlmesh._envs.leaf_rules import Rules
+from rlmesh._envs.leaf_rules import LeafRules
 
 CONFORMANCE_KEY = "rlmesh.conformance.warning"
-_MOST = 100  # infos with ever new keys must not grow this without end
+_MAX_REPORTED = 100  # infos with ever new keys must not grow this without end
 _POLICIES = ("warn", "strict", "off")
 
 
@@ -22,20 +21,22 @@ def validation_policy() -> str:
 
 
 class ValueValidator:
+    """Deals with faults in values as the policy says: it warns of them, raises or ignores them."""
+
     def __init__(self, policy: str, warn: Callable[[str], None] | None = None) -> None:
         """Without `warn`, faults wait in `unsent` for a server's next reply."""
         self.unsent: list[dict[str, str]] = []
         self._policy, self._warn = policy, warn
         self._reported: set[tuple[str, str]] = set()
 
-    def observed(self, rules: Rules, value: Any) -> bool:
-        """Returns whether this leaf of an observation has a fault that may pass."""
+    def observed(self, rules: LeafRules, value: object) -> bool:
+        """Check one leaf of an observation. Returns whether it has a fault that may pass."""
         if fault := rules.audit(value):
             self.fault(rules.name, *fault)
         return fault is not None
 
-    def commanded(self, rules: Rules, value: Any) -> bool:
-        """The same for an action, in which NaN never passes."""
+    def commanded(self, rules: LeafRules, value: object) -> bool:
+        """As `observed`, for a leaf of an action, in which NaN never passes."""
         if fault := rules.audit(value):
             if fault[0] == "nan":
                 raise ValueError(f"{rules.name} {fault[1]}")
@@ -43,6 +44,7 @@ class ValueValidator:
         return fault is not None
 
     def rewarded(self, total: float) -> None:
+        """Check a reward, or the sum of a batch of them, for NaN."""
         if total != total:
             self.fault("reward", "nan", "is NaN")
 
@@ -53,10 +55,11 @@ class ValueValidator:
             self._note(path, kind, detail)
 
     def lossy_info(self, key: str, what: str) -> None:
+        """Report that an info's entry cannot be sent as it is. This is never an error."""
         self._note(f"info[{key!r}]", "info", f"holds {what}, so it is sent as plain data")
 
     def _note(self, path: str, kind: str, detail: str) -> None:
-        if (path, kind) not in self._reported and len(self._reported) < _MOST:
+        if (path, kind) not in self._reported and len(self._reported) < _MAX_REPORTED:
             self._reported.add((path, kind))
             note = {"kind": kind, "path": path, "detail": detail}
             if self._warn is None:
@@ -65,10 +68,12 @@ class ValueValidator:
                 self._warn(as_sentence(note))
 
     def take(self) -> list[dict[str, str]]:
+        """The faults that are waiting to be sent, which are then forgotten."""
         notes, self.unsent = self.unsent, []
         return notes
 
 
 def as_sentence(note: dict[str, str]) -> str:
+    """A reported fault as a message that begins with the path of its leaf."""
     path, detail = str(note.get("path")), str(note.get("detail"))
     return detail if detail.startswith(path) else f"{path} {detail}"

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from rlmesh import spaces
-from rlmesh._data.values import children
-from rlmesh._envs.autoreset import DISABLED as DISABLED
-from rlmesh._envs.autoreset import NEXT_STEP, autoreset_mode
+from rlmesh._data.values import Action, Observation, children
+from rlmesh._envs.autoreset import DISABLED, NEXT_STEP, autoreset_mode
 from rlmesh._envs.autoreset import SAME_STEP as SAME_STEP
 from rlmesh._envs.foreign import comes_from, core_of
+from rlmesh._episode.ports import ResetOptions, Start, Transition
 
-_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
 
 
-def vector_in(env: Any) -> Any:
+def vector_in(env: object) -> Any:
     """The env, or what it wraps, that has the lanes' number and spaces. None for a single env."""
     if hasattr(env, "num_envs") or hasattr(env, "single_action_space"):
         return env
@@ -28,14 +28,17 @@ def vector_in(env: Any) -> Any:
     return core if is_batched and core.num_envs > 1 else None
 
 
-def _restarts_after_reset(env: Any) -> bool:
-    """Without shared memory, Gymnasium's workers restart an ended lane even after its reset."""
+def _restarts_after_reset(env: object) -> bool:
+    """Whether an ended lane is restarted even after its reset.
+
+    Gymnasium's async workers do that when they have no shared memory.
+    """
     core = core_of(env)
     is_async = isinstance(core, gymnasium.vector.AsyncVectorEnv)
     return is_async and not core.shared_memory and autoreset_mode(env) == NEXT_STEP
 
 
-def resets_lanes(env: Any, mode: str) -> bool:
+def resets_lanes(env: object, mode: str) -> bool:
     """Whether `reset` obeys a `reset_mask`. One that does not would reset every lane."""
     vector = gymnasium.vector
     if mode == DISABLED:
@@ -50,7 +53,7 @@ def resets_lanes(env: Any, mode: str) -> bool:
 
 
 def row_of(space: Any, batch: Any, row: int) -> Any:
-    """One lane's value. `space` is that of one lane."""
+    """One lane's value out of a batch. `space` is that of one lane."""
     if (inner := children(space)) is None:
         return int(batch[row]) if isinstance(space, spaces.Discrete) else batch[row]
     if isinstance(space, spaces.Tuple):
@@ -61,7 +64,7 @@ def row_of(space: Any, batch: Any, row: int) -> Any:
 def batch_of(space: Any, rows: Sequence[Any]) -> Any:
     """The reverse of `row_of`. Dtypes are kept, and leaves with no fixed layout become tuples."""
     if (inner := children(space)) is None:
-        return np.array(rows) if space is None or isinstance(space, _ARRAYS) else tuple(rows)
+        return np.array(rows) if space is None or isinstance(space, _ARRAY_SPACES) else tuple(rows)
     parts = {key: batch_of(child, [row[key] for row in rows]) for key, child in inner.items()}
     return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
 
@@ -76,16 +79,14 @@ def info_of(infos: Mapping[Any, Any], row: int, count: int) -> dict[Any, Any]:
         if isinstance(values, Mapping):
             info[key] = info_of(values, row, count)
         elif (
-            np.shape(values)[:1] == (count,) if hasattr(values, "shape") else _lists(values, count)
+            np.shape(values)[:1] == (count,)
+            if hasattr(values, "shape")
+            else isinstance(values, list | tuple) and len(values) == count
         ):
             info[key] = values[row]
         else:
             info[key] = values
     return info
-
-
-def _lists(values: Any, count: int) -> bool:
-    return isinstance(values, list | tuple) and len(values) == count
 
 
 def infos_of(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
@@ -108,10 +109,12 @@ def infos_of(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
 
 
 def split_ending(
-    observation: Any, info: dict[Any, Any]
-) -> tuple[Any, dict[Any, Any], dict[Any, Any]]:
-    """A lane that was restarted within its last step: its last observation and info, and the new
-    episode's info."""
+    observation: Observation, info: dict[Any, Any]
+) -> tuple[Observation, dict[Any, Any], dict[Any, Any]]:
+    """Take apart the step of a lane that was restarted within it.
+
+    Returns the ended episode's last observation and info, and the new episode's info.
+    """
     fresh = dict(info)
     last = fresh.pop("final_obs", fresh.pop("final_observation", observation))
     final = fresh.pop("final_info", None)
@@ -121,7 +124,10 @@ def split_ending(
 
 
 def was_restarted(info: Mapping[Any, Any]) -> bool:
-    """For envs that restart within the step without declaring it, as older Gymnasium's did."""
+    """Whether a lane's info shows that it was restarted within the step.
+
+    Some envs do that without declaring it, as older Gymnasium's did.
+    """
     return "final_obs" in info or "final_observation" in info
 
 
@@ -131,14 +137,14 @@ class StableBaselinesVector:
     def __init__(self, vector: Any) -> None:
         self._vector = vector
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+    def reset(self, *, seed: int | None = None, options: ResetOptions = None) -> Start:
         if seed is not None:
             self._vector.seed(seed)
         if options is not None:
             self._vector.set_options(options)
         return self._vector.reset(), infos_of(core_of(self._vector).reset_infos)
 
-    def step(self, actions: Any) -> tuple[Any, ...]:
+    def step(self, actions: Action) -> Transition:
         batch, rewards, ended, infos = self._vector.step(actions)
         rows = [dict(info) for info in infos]
         for lane in np.flatnonzero(ended):
@@ -157,19 +163,25 @@ class StableBaselinesVector:
 class OneLane:
     """A vector env of one lane, as a single env."""
 
-    def __init__(self, vector: Any, step: Any, observation_space: Any, action_space: Any) -> None:
+    def __init__(
+        self,
+        vector: Any,
+        step: Callable[[Action], Transition],
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+    ) -> None:
         self._vector, self._step, self._spaces = vector, step, (observation_space, action_space)
-        self._rolls_first, self._last_action = _restarts_after_reset(vector), None
+        self._steps_before_reset, self._last_action = _restarts_after_reset(vector), None
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
-        if self._rolls_first and self._last_action is not None:
+    def reset(self, *, seed: int | None = None, options: ResetOptions = None) -> Start:
+        if self._steps_before_reset and self._last_action is not None:
             self._step(self._last_action)
         self._last_action = None
         given = {"seed": seed, "options": options}
         batch, infos = self._vector.reset(**{k: v for k, v in given.items() if v is not None})
         return row_of(self._spaces[0], batch, 0), info_of(infos, 0, 1)
 
-    def step(self, action: Any) -> tuple[Any, ...]:
+    def step(self, action: Action) -> Transition:
         batch, *columns, infos = self._step(actions := batch_of(self._spaces[1], [action]))
         reward, terminated, truncated = (column[0] for column in columns)
         observation, info = row_of(self._spaces[0], batch, 0), info_of(infos, 0, 1)

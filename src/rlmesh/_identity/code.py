@@ -20,20 +20,22 @@ from rlmesh._origin import is_users_file
 
 @dataclass(frozen=True, slots=True)
 class Code:
-    """One function, with those that are defined inside it."""
+    """A summary of one function's bytecode, with that of the functions defined inside it."""
 
     digest: str
-    """It leaves out comments, layout and the name of the file."""
+    """A digest that leaves out comments, layout and the name of the file."""
     globals: frozenset[str]
     """The global names that it reads."""
     names: frozenset[str]
     """Those, and the names of the attributes that it uses."""
     texts: frozenset[str]
+    """Its string constants, any of which may name a file."""
     imports: frozenset[tuple[int, str]]
     """The modules that it may import as it runs, each with its number of leading dots."""
 
 
 def _constant(value: object) -> str:
+    """A constant of some bytecode, as text that is the same in any process."""
     if isinstance(value, types.CodeType):
         return read_code(value).digest
     if isinstance(value, frozenset):  # whose order depends on the process
@@ -64,13 +66,14 @@ def read_code(code: types.CodeType) -> Code:
 
 
 def absolute_name(level: int, name: str, package: str | None) -> str:
+    """The full name of a module that is imported with `level` leading dots from `package`."""
     with contextlib.suppress(ImportError):
         return importlib.util.resolve_name("." * level + name, package)
     return name
 
 
 def users_file_of(module: str) -> Path | None:
-    """Found without importing anything."""
+    """The module's source file, if the user wrote it. It is found without importing anything."""
     places, origin, parts = None, None, module.split(".")
     for depth in range(1, len(parts) + 1):
         name = ".".join(parts[:depth])

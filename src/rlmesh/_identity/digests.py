@@ -1,4 +1,4 @@
-"""Digests of data."""
+"""Digests of data: arrays, tensors, and the files and folders that parameters name."""
 
 from __future__ import annotations
 
@@ -18,14 +18,24 @@ import xxhash
 from rlmesh._identity.tree import text_digest
 
 _SAMPLES = 1024
-WEIGHTS = {".bin", ".ckpt", ".msgpack", ".npz", ".onnx", ".pkl", ".pt", ".pth", ".safetensors"}
-_DATA = {
-    *WEIGHTS,
+WEIGHT_SUFFIXES = {
+    ".bin",
+    ".ckpt",
+    ".msgpack",
+    ".npz",
+    ".onnx",
+    ".pkl",
+    ".pt",
+    ".pth",
+    ".safetensors",
+}
+_DATA_SUFFIXES = {
+    *WEIGHT_SUFFIXES,
     *(".bddl", ".h5", ".hdf5", ".joblib", ".json", ".keras", ".npy", ".parquet", ".toml", ".urdf"),
     *(".xml", ".yaml", ".yml", ".zip"),
 }
 _NOT_DATA = re.compile(r"\..*|__pycache__|wandb|events\.out\..*|.*(\.log|\.out|monitor\.csv)")
-_MOST_FILES, _MOST_BYTES, _LARGE = 20_000, 64 << 30, 1 << 20
+_MAX_FILES, _MAX_BYTES, _LARGE_FILE = 20_000, 64 << 30, 1 << 20
 
 
 def bytes_digest(data: bytes) -> str:
@@ -39,7 +49,7 @@ def array_digest(array: np.ndarray[Any, Any]) -> str:
 
 
 def is_tensor(value: object) -> bool:
-    """Of torch or jax."""
+    """Whether it is a tensor of torch or an array of jax. Neither is imported to tell."""
     packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
     return hasattr(type(value), "__dlpack__") and bool(packages & {"torch", "jax", "jaxlib"})
 
@@ -55,7 +65,10 @@ def _tensor_digest(tensor: Any) -> str:
 
 
 class TensorDigests:
-    """Reads each large tensor only once, as a run asks about its model for every task."""
+    """Gives the digest of a tensor, and reads a large one again only if it seems to have changed.
+
+    A run asks about its model for every task.
+    """
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[weakref.ref[Any], object, str]] = {}
@@ -74,17 +87,20 @@ class TensorDigests:
 
 
 def holds_data(text: str) -> bool:
-    """Whether a path that is no parameter counts all the same. Others may be logs or markers."""
-    if os.path.splitext(text)[1] in _DATA:
+    """Whether a path looks like data or weights, and so counts even if it is no parameter.
+
+    Other paths may be logs or markers.
+    """
+    if os.path.splitext(text)[1] in _DATA_SUFFIXES:
         return True
     with contextlib.suppress(OSError, ValueError):
         if os.sep in text and os.path.isdir(text):
-            return any(Path(name).suffix in WEIGHTS for name in os.listdir(text))
+            return any(Path(name).suffix in WEIGHT_SUFFIXES for name in os.listdir(text))
     return False
 
 
 def path_digest(text: str) -> str | None:
-    """Of the bytes in the file or folder that `text` names. None if there are none to count."""
+    """A digest of the bytes in the file or folder that `text` names. None if there are none."""
     with contextlib.suppress(OSError, ValueError, RuntimeError):
         path = Path(text).expanduser()
         if path.is_file() and path.suffix not in (".log", ".out"):
@@ -96,6 +112,7 @@ def path_digest(text: str) -> str | None:
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
+    """The files below a folder, in a fixed order, without logs, caches and saved runs."""
     for home, folders, names in os.walk(folder):
         if "episodes.jsonl" in names or "suite.json" in names:  # a saved run
             folders.clear()
@@ -105,10 +122,13 @@ def _files_in(folder: Path) -> Iterator[Path]:
 
 
 def _folder_digest(folder: Path) -> str | None:
-    """A data set would take too long to read, so past the limits only names and sizes count."""
-    files = itertools.islice(_files_in(folder), _MOST_FILES)
+    """A digest of a folder's files and their names.
+
+    A data set would take too long to read, so past the limits only names and sizes count.
+    """
+    files = itertools.islice(_files_in(folder), _MAX_FILES)
     sizes = {file: size for file in files if file.is_file() and (size := file.stat().st_size)}
-    reads = len(sizes) < _MOST_FILES and sum(sizes.values()) <= _MOST_BYTES
+    reads = len(sizes) < _MAX_FILES and sum(sizes.values()) <= _MAX_BYTES
     found = [
         (str(file.relative_to(folder)), _file_digest(file) if reads else size)
         for file, size in sizes.items()
@@ -118,19 +138,20 @@ def _folder_digest(folder: Path) -> str | None:
 
 def _file_digest(path: Path) -> str:
     status = path.stat()
-    if status.st_size < _LARGE:  # it could be written twice within one tick of the clock
-        return _read(path)
-    return _read_once(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    if status.st_size < _LARGE_FILE:  # it could be written twice within one tick of the clock
+        return _hash_file(path)
+    return _hash_file_once(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def _read(path: Path) -> str:
+def _hash_file(path: Path) -> str:
     hasher = xxhash.xxh3_64()
     with path.open("rb", buffering=0) as file:
-        while block := file.read(_LARGE):
+        while block := file.read(_LARGE_FILE):
             hasher.update(block)
     return "#" + hasher.hexdigest()
 
 
 @functools.lru_cache(maxsize=4096)
-def _read_once(path: Path, *stamp: int) -> str:
-    return _read(path)
+def _hash_file_once(path: Path, *stamp: int) -> str:
+    """As `_hash_file`, but cached for as long as the file's size and times stay the same."""
+    return _hash_file(path)

@@ -27,42 +27,51 @@ from rlmesh._identity.tree import Parameters
 from rlmesh._origin import own_classes, package_of, qualified_name
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_PLUMBING_PACKAGES = {
+_PROCESS_STATE_PACKAGES = {
     *("_abc", "_asyncio", "_contextvars", "_queue", "_thread", "asyncio", "concurrent", "logging"),
     *("multiprocessing", "queue", "tempfile", "threading", "tqdm", "typing", "uuid"),
 }
-_PLUMBING = (
+_PROCESS_STATE_TYPES = (
     *(random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator),
     *(np.random.SeedSequence, io.IOBase, weakref.ref, types.GeneratorType, type(os.environ)),
 )
-_PLUMBING_NAMES = {"torch:device", "torch._C:Generator", "jaxlib._jax:Device"}
-_ENGINES = {"OpenGL", "dm_control", "glfw", "mujoco", "pybullet", "pygame", "robosuite", "sapien"}
+_PROCESS_STATE_NAMES = {"torch:device", "torch._C:Generator", "jaxlib._jax:Device"}
+_SIMULATOR_PACKAGES = {
+    "OpenGL",
+    "dm_control",
+    "glfw",
+    "mujoco",
+    "pybullet",
+    "pygame",
+    "robosuite",
+    "sapien",
+}
 _RECORDED_ARGUMENTS = ("_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs")
 _INNER_ENVS: tuple[str, ...] = ("env", "envs", "venv", "env_fns")
 # Our objects that users hand their own code and data to. The rest hold only connections and state.
-_OUR_HOLDERS = re.compile(r"rlmesh\.([a-z]|_api\.|_models\.core|_envs\.(builder|factory))")
-_TIMER = re.compile(r"start|t0|time|began|clock|stamp|since", re.IGNORECASE)
+_HOLDER_MODULES = re.compile(r"rlmesh\.([a-z]|_api\.|_models\.core|_envs\.(builder|factory))")
+_TIMER_NAME = re.compile(r"start|t0|time|began|clock|stamp|since", re.IGNORECASE)
 _YEAR = 365 * 86400
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Soft:
+class SoftValue:
     """A value that may differ for an innocent reason, so that replaying an episode must decide."""
 
-    value: Any
+    value: object
 
 
 def is_clock_reading(number: float) -> bool:
-    """A time in seconds or nanoseconds, within a year of now."""
+    """Whether it could be a time in seconds or nanoseconds, within a year of now."""
     seconds = number if isinstance(number, float) else number // 10**9
     return abs(seconds) < 1e10 and abs(seconds - time.time()) < _YEAR
 
 
 def is_about_this_process(name: str, value: object) -> bool:
-    """Its id, or a reading of its timer."""
+    """Whether a value of this name is this process's id, or a reading of its monotonic clock."""
     if type(value) is int:
         return "pid" in name.lower() and value == os.getpid()
-    if not (isinstance(value, float) and _TIMER.search(name)):
+    if not (isinstance(value, float) and _TIMER_NAME.search(name)):
         return False
     now = time.monotonic()
     return max(now - 86400, 10) < value <= now and value != round(value, 5)
@@ -75,26 +84,33 @@ def is_made_for_this_run(text: str) -> bool:
 
 
 def is_physics_model(value: object) -> bool:
-    """MuJoCo's, in which people edit masses, friction and gravity."""
+    """Whether it is a MuJoCo model, in which people edit masses, friction and gravity."""
     return type(value).__name__ == "MjModel" and package_of(value) == "mujoco"
 
 
-def is_plumbing(value: object) -> bool:
-    """Whether it differs from one process to the next, without making the model another."""
+def is_process_state(value: object) -> bool:
+    """Whether it differs from one process to the next, without making the model another.
+
+    Locks, files, loggers, random generators and devices are such.
+    """
     if isinstance(value, datetime.datetime):
         return is_clock_reading(value.timestamp())
-    if isinstance(value, _PLUMBING) or package_of(value) in _PLUMBING_PACKAGES:
+    if isinstance(value, _PROCESS_STATE_TYPES) or package_of(value) in _PROCESS_STATE_PACKAGES:
         return True
-    return qualified_name(type(value)) in _PLUMBING_NAMES
+    return qualified_name(type(value)) in _PROCESS_STATE_NAMES
 
 
-def is_record(value: object) -> bool:
-    """Whether it is a plain bundle of settings."""
+def is_settings_object(value: object) -> bool:
+    """Whether it is a plain bundle of settings: a dataclass, a Namespace or a Config."""
     named = type(value).__name__.endswith(("Namespace", "Config"))
     return not isinstance(value, type) and (named or dataclasses.is_dataclass(value))
 
 
-def is_env(value: object) -> bool:
+def looks_like_env(value: object) -> bool:
+    """Whether an object that was met inside a model or an env is itself an env.
+
+    This asks for more than `reset` and `step`, which schedulers and policies may have too.
+    """
     return all(hasattr(type(value), name) for name in ("reset", "step")) and (
         isinstance(value, gymnasium.Env | gymnasium.vector.VectorEnv)
         or hasattr(value, "action_space")
@@ -102,13 +118,13 @@ def is_env(value: object) -> bool:
 
 
 def simulator_packages(env: object) -> set[str]:
-    """Those whose objects inside this env may name devices and scratch files."""
+    """The packages whose objects inside this env may name devices and scratch files."""
     installed = set(type(env).__mro__) - {*own_classes(type(env))}
     homes = {kind.__module__.partition(".")[0] for kind in installed}
-    return _ENGINES | homes - {"builtins", "torch"}
+    return _SIMULATOR_PACKAGES | homes - {"builtins", "torch"}
 
 
-def entry_point(spec: EnvSpec) -> Any:
+def entry_point(spec: EnvSpec) -> object:
     """What builds a registered env. An installed simulator is not imported for this."""
     entry = spec.entry_point
     if isinstance(entry, str) and users_file_of(entry.partition(":")[0]):
@@ -117,6 +133,7 @@ def entry_point(spec: EnvSpec) -> Any:
 
 
 def attributes(instance: object) -> dict[str, Any]:
+    """An object's own attributes, whether they are in its `__dict__` or in slots."""
     found = dict(members) if isinstance(members := getattr(instance, "__dict__", 0), dict) else {}
     for ancestor in type(instance).__mro__:
         for name, slot in vars(ancestor).items() if "__slots__" in vars(ancestor) else ():
@@ -131,7 +148,10 @@ def _is_numeric(value: object) -> bool:
 
 
 def simulator_parts(members: dict[str, Any]) -> dict[str, Any]:
-    """Of an installed env: what it was given, the envs inside it, and softly, its numbers."""
+    """The parts of an installed env that count, given its attributes.
+
+    They are what it was given, the envs inside it and, as soft values, its numbers.
+    """
     given = {name: members[name] for name in _RECORDED_ARGUMENTS if name in members}
     if isinstance(spec := members.get("spec"), EnvSpec):
         given |= {"id": spec.id, "kwargs": spec.kwargs}
@@ -139,7 +159,7 @@ def simulator_parts(members: dict[str, Any]) -> dict[str, Any]:
     if "envs" in inner:  # a vector env, whose number of lanes and buffers do not matter
         return {"envs": inner["envs"]}
     numbers = {
-        name: Soft(value)
+        name: SoftValue(value)
         for name, value in members.items()
         if "random" not in name  # a seed that Gymnasium drew from the system
         and not isinstance(value, gymnasium.Space)
@@ -148,7 +168,7 @@ def simulator_parts(members: dict[str, Any]) -> dict[str, Any]:
     return numbers | {"arguments": Parameters(given), **inner}
 
 
-def held_by_ours(value: Any, seen: set[int]) -> Iterator[Any]:
+def users_objects_in(value: object, seen: set[int]) -> Iterator[object]:
     """What users have put into one of rlmesh's objects, whose own layout may change by release."""
     if type(value) in SCALARS or id(value) in seen or isinstance(value, enum.Enum):
         return
@@ -157,16 +177,19 @@ def held_by_ours(value: Any, seen: set[int]) -> Iterator[Any]:
     module = str((value if is_definition else type(value)).__module__)
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from held_by_ours(item, seen)
+            yield from users_objects_in(item, seen)
     elif not module.startswith("rlmesh."):
         yield value
-    elif not is_definition and _OUR_HOLDERS.match(module):
+    elif not is_definition and _HOLDER_MODULES.match(module):
         for item in attributes(value).values():
-            yield from held_by_ours(item, seen)
+            yield from users_objects_in(item, seen)
 
 
 def compiled_parts(value: Any) -> dict[str, Any] | None:
-    """What it holds, if that may be more than its attributes show. Raises if it cannot be read."""
+    """What an object of a compiled class holds, which may be more than its attributes show.
+
+    Returns None for an ordinary object, and raises for one that cannot be read.
+    """
     ancestors = [one for one in type(value).__mro__ if one not in (object, types.SimpleNamespace)]
     if any(qualified_name(one) == "torch.jit._script:ScriptModule" for one in ancestors):
         code = [getattr(module, "code", None) for module in value.modules()]
@@ -182,6 +205,6 @@ def compiled_parts(value: Any) -> dict[str, Any] | None:
 
 
 def constructor_arguments(kind: type) -> tuple[str, ...]:
-    """Their names, if the class is the user's."""
+    """The names of a class's constructor arguments, if the user wrote the class."""
     code = getattr(kind.__init__, "__code__", None) if own_classes(kind) else None  # type: ignore[misc]
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()

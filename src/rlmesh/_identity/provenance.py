@@ -1,7 +1,7 @@
-"""What a model or an env is, and what software it runs on, as plain data.
+"""Describes a model or an env by its identity, fingerprint and content, and compares such data.
 
-An identity must be the same for the same thing in any process, as a resumed run compares it. A
-fingerprint is for people.
+The package's docstring defines the three. An identity must be the same for the same thing in any
+process, as a resumed run compares it.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from rlmesh._data.values import digest
-from rlmesh._identity.digests import WEIGHTS, TensorDigests
+from rlmesh._identity.digests import WEIGHT_SUFFIXES, TensorDigests
 from rlmesh._identity.tree import Content
 from rlmesh._origin import definition_of, is_installed, qualified_name, source_file
 from rlmesh._rlmesh import ProtocolException
@@ -31,12 +31,13 @@ from rlmesh._secrets import redact
 from rlmesh._version import runtime_versions
 
 Facts = dict[str, Any]
-_DEEPEST, _LONGEST = 6, 200
+"""An identity or a fingerprint, or a part of one. It can be written as JSON."""
+_MAX_DEPTH, _MAX_ITEMS = 6, 200
 _MAX_BRIEF_LENGTH = 100
 
 
-def source_digest(things: Iterable[Any]) -> str | None:
-    """Of the files, or a notebook's cells, that define them."""
+def source_digest(things: Iterable[object]) -> str | None:
+    """A digest of the files, or a notebook's cells, that define these things."""
     files = set(filter(None, map(source_file, things)))
     for file in files:
         linecache.checkcache(file)
@@ -44,12 +45,12 @@ def source_digest(things: Iterable[Any]) -> str | None:
     return hashlib.sha256(text.encode()).hexdigest()[:16] if text else None
 
 
-def _stamped(text: str) -> Any:
-    """If it names a file, or a folder of weights, then with their size and time."""
+def _with_file_stamp(text: str) -> str | Facts:
+    """The text, with a size and a time of change if it names a file or a folder of weights."""
     with contextlib.suppress(OSError, ValueError, RuntimeError):
         path = Path(text).expanduser()
         inside = (
-            [one for one in path.iterdir() if one.suffix in WEIGHTS]
+            [one for one in path.iterdir() if one.suffix in WEIGHT_SUFFIXES]
             if text and path.is_dir()
             else [path]
         )
@@ -62,13 +63,13 @@ def _stamped(text: str) -> Any:
 def plain(value: Any, depth: int = 0, *, stamps: bool = True) -> Any:
     """A parameter as JSON. Large ones become digests, and objects the names of their classes.
 
-    `stamps`: text may name a file on this machine.
+    With `stamps`, text that names a file on this machine gets that file's size and time.
     """
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, str | os.PathLike):
         text = os.fsdecode(value).encode(errors="backslashreplace").decode()
-        return _stamped(text) if stamps else text
+        return _with_file_stamp(text) if stamps else text
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     if value is None or isinstance(value, int):
@@ -79,8 +80,8 @@ def plain(value: Any, depth: int = 0, *, stamps: bool = True) -> Any:
         }
     elif type(value).__name__.endswith("Namespace"):  # argparse's, or a SimpleNamespace
         value = vars(value)
-    is_container = isinstance(value, Mapping | list | tuple) and depth < _DEEPEST
-    if isinstance(value, np.ndarray) or (is_container and len(value) > _LONGEST):
+    is_container = isinstance(value, Mapping | list | tuple) and depth < _MAX_DEPTH
+    if isinstance(value, np.ndarray) or (is_container and len(value) > _MAX_ITEMS):
         return f"digest {digest(value)}"
     if is_container and isinstance(value, Mapping):
         return {str(key): plain(item, depth + 1, stamps=stamps) for key, item in value.items()}
@@ -89,7 +90,7 @@ def plain(value: Any, depth: int = 0, *, stamps: bool = True) -> Any:
     return str(value) if isinstance(value, Enum) else qualified_name(value)
 
 
-def arguments_of(thing: Any) -> Facts:
+def arguments_of(thing: object) -> Facts:
     """What an object was built with, as far as it keeps that under its parameters' own names."""
     if isinstance(thing, functools.partial):
         return {str(place): value for place, value in enumerate(thing.args)} | thing.keywords
@@ -102,10 +103,10 @@ def arguments_of(thing: Any) -> Facts:
     return {name: x for name, x in found.items() if not isinstance(x, list)}  # it may be a log
 
 
-def function_digest(function: Any) -> str:
-    """Of what it does and closes over, since names such as `<lambda>` tell nothing apart."""
+def function_digest(function: object) -> str:
+    """A digest of what a function does and closes over, as names like `<lambda>` tell nothing."""
 
-    def parts(code: Any) -> Any:
+    def parts(code: object) -> object:
         return (
             (code.co_code, code.co_names, [*map(parts, code.co_consts)])
             if inspect.iscode(code)
@@ -121,7 +122,8 @@ def function_digest(function: Any) -> str:
     )
 
 
-def defaults_of(function: Callable[..., Any]) -> Facts:
+def defaults_of(function: Callable[..., object]) -> Facts:
+    """The default of each of a function's parameters that has one."""
     with contextlib.suppress(ValueError, TypeError):  # it has no signature
         parameters = inspect.signature(function).parameters.values()
         return {p.name: p.default for p in parameters if p.default is not p.empty}
@@ -129,7 +131,10 @@ def defaults_of(function: Callable[..., Any]) -> Facts:
 
 
 def git_state(file: str | None) -> Facts | None:
-    """Of the repository that holds the user's `file`, or else the working directory."""
+    """The commit of the repository that holds the user's `file`, and whether it is dirty.
+
+    Without such a file, it is that of the working directory. It is None outside a repository.
+    """
     import subprocess
 
     folder = Path(file).parent if file and not is_installed(file) and Path(file).exists() else "."
@@ -144,6 +149,7 @@ def git_state(file: str | None) -> Facts | None:
 
 @functools.cache
 def _version_of(package: str) -> str | None:
+    """The version of a package that has been imported, if it can be found."""
     from importlib import metadata
 
     members = getattr(sys.modules.get(package), "__dict__", {})
@@ -165,7 +171,7 @@ def software(git: Facts | None) -> Facts:
 
 
 def fingerprint_of(runtime: Mapping[str, Any]) -> Facts:
-    """From the little that any peer says of itself in a handshake."""
+    """A fingerprint made from the little that any peer says of itself in a handshake."""
     return {
         "rlmesh": runtime["package_version"],
         "language": f"{runtime['language']} {runtime['language_version']}",
@@ -176,6 +182,8 @@ def fingerprint_of(runtime: Mapping[str, Any]) -> Facts:
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Provenance:
+    """What a model or an env is, and what software it runs on."""
+
     identity: Facts
     fingerprint: Facts
 
@@ -184,15 +192,23 @@ Reporter = Callable[[], Provenance]
 
 
 def reporter(identity: Facts, file: str | None, *, pin_git: bool = True) -> Reporter:
-    """The code may be edited while a server runs, so git is asked now unless that is too dear."""
+    """A function that gives this identity, without its secrets, and this process's fingerprint.
+
+    The code may be edited while a server runs, so git is asked about `file` now. Without `pin_git`,
+    where that is too costly, it is asked on each call instead.
+    """
     identity, git = redact(identity), git_state(file) if pin_git else None
     return lambda: Provenance(identity, software(git if pin_git else git_state(file)))
 
 
 def differences(
-    one: Any, other: Any, *, shared_only: bool = False, path: str = ""
+    one: object, other: object, *, shared_only: bool = False, path: str = ""
 ) -> Iterator[tuple[str, Any, Any]]:
-    """The dotted name of each field that differs, and its two values. A missing one is None."""
+    """Where two identities or fingerprints disagree.
+
+    It gives the dotted name of each field that differs, and its two values. A missing one is None,
+    or with `shared_only`, is no difference.
+    """
     if not (isinstance(one, Mapping) and isinstance(other, Mapping)):
         if one != other:
             yield path, one, other
@@ -204,12 +220,13 @@ def differences(
 
 
 def brief(value: object) -> str:
+    """The value's repr, cut short for a message."""
     text = repr(value)
     return text if len(text) <= _MAX_BRIEF_LENGTH else f"{text[: _MAX_BRIEF_LENGTH - 3]}..."
 
 
-def refuse_another(server: object, before: Any, now: Any) -> None:
-    """Given a server's identity as it was, and as it is after dialling again."""
+def refuse_another(server: object, before: object, now: object) -> None:
+    """Raise if a server's identity after reconnecting is not what it was `before`."""
     for name, old, new in differences(before, now):
         raise ProtocolException(
             f"{server} now serves something else: its {name} was {brief(old)} and is now "
@@ -218,15 +235,18 @@ def refuse_another(server: object, before: Any, now: Any) -> None:
 
 
 class ContentReader:
-    """Each call gives the content of the objects that `roots` names, as they are then."""
+    """Reads a model, an env or a success rule on demand. A run that is not saved never asks.
+
+    Each call gives the content of the objects that `roots` names, as they are then.
+    """
 
     def __init__(
-        self, roots: Callable[[], Mapping[str, Any]], *, files: Mapping[str, str | None] = {}
+        self, roots: Callable[[], Mapping[str, object]], *, files: Mapping[str, str | None] = {}
     ) -> None:
         """`files` gives the digest to use for some paths, whatever they hold by now."""
         self._roots, self._files, self._tensors = roots, files, TensorDigests()
 
     def __call__(self) -> Content:
-        from rlmesh._identity.walk import Walk
+        from rlmesh._identity.walk import ContentWalk
 
-        return Walk(self._tensors, self._files).read(self._roots())
+        return ContentWalk(self._tensors, self._files).read(self._roots())

@@ -12,9 +12,12 @@ import xxhash
 Node = str | dict[str, Any]
 """A leaf is a digest or a short number. A branch has its own digest under "", and its children."""
 SOFT = "~"
-"""What follows this in a digest may differ for an innocent reason, such as a renewed key."""
+"""Separates the hard part of a digest from the soft part, which follows it.
+
+The soft part may differ for an innocent reason, such as a renewed key.
+"""
 PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
-MOST_CHILDREN, _MOST_SAVED = 20_000, 1000
+MAX_CHILDREN, _MAX_SAVED_NODES = 20_000, 1000
 
 
 def text_digest(text: str) -> str:
@@ -26,16 +29,17 @@ def digest_of(node: Node) -> str:
 
 
 def hard_part(digest: str | None) -> str:
+    """The part of a digest that must match, without what may differ innocently."""
     return (digest or "").partition(SOFT)[0]
 
 
 def branch(children: Mapping[str, Node], *, whole: bool = False) -> Node:
-    """One with very many children is kept as a leaf, unless it must stay `whole`."""
+    """The node with these children. With very many it becomes a leaf, unless it is `whole`."""
     digests = sorted((name, digest_of(node)) for name, node in children.items())
     total = text_digest(repr([(name, hard) for name, one in digests if (hard := hard_part(one))]))
     if soft := [(name, one) for name, one in digests if SOFT in one]:
         total += SOFT + text_digest(repr(soft))
-    return {**children, "": total} if whole or len(children) <= MOST_CHILDREN else total
+    return {**children, "": total} if whole or len(children) <= MAX_CHILDREN else total
 
 
 def _child_path(path: str, name: str) -> str:
@@ -60,7 +64,7 @@ def pruned(root: Node, kept: Collection[str]) -> Node:
     """The top of a tree, to be saved. It still reaches down to each of the `kept` paths."""
     depth, count, level = 0, 0, [root]
     while level := [x for n in level if isinstance(n, dict) for name, x in n.items() if name]:
-        if (count := count + len(level)) > _MOST_SAVED and depth:
+        if (count := count + len(level)) > _MAX_SAVED_NODES and depth:
             break
         depth += 1
     above = {path[:end] for path in kept for end, mark in enumerate(path) if mark == "."}
@@ -75,7 +79,7 @@ def pruned(root: Node, kept: Collection[str]) -> Node:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Content:
-    """The tree of one model, env or success rule."""
+    """What one model, env or success rule consists of, as a tree of digests."""
 
     tree: Node
     unread: list[str] = field(default_factory=list)
@@ -83,7 +87,10 @@ class Content:
     changing: list[str] = field(default_factory=list)
     """The paths of the parts that change as episodes are played, and so do not count."""
     states: list[str] = field(default_factory=list)
-    """The whole tree's digest as each sitting began and ended, changing parts included."""
+    """The whole tree's digest as each start or resume of the run began and ended.
+
+    It includes the changing parts.
+    """
     python: str = PYTHON
     """Code is read as bytecode, which only the same version of Python compiles alike."""
 
@@ -97,12 +104,14 @@ class ContentTracker:
         self._states: list[str] = []
 
     def update(self, now: Content | None) -> None:
+        """Take a reading. The first is kept, and later ones show which parts change."""
         self._first = self._first or now
         if self._first is not None and now is not None:
             self._changing.update(path for path, *_ in changes(self._first.tree, now.tree))
             self._states = [digest_of(self._first.tree), digest_of(now.tree)]
 
     def content(self) -> Content | None:
+        """The first reading, with what has been learnt since. None if there has been none."""
         return self._first and replace(
             self._first, changing=sorted(self._changing), states=self._states
         )
@@ -112,4 +121,4 @@ class ContentTracker:
 class Parameters:
     """Values that a user passed by name. Any text among them may name a file or a folder."""
 
-    values: Mapping[str, Any]
+    values: Mapping[str, object]

@@ -15,7 +15,7 @@ import os
 import re
 import types
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -32,9 +32,9 @@ from rlmesh._identity.digests import (
     is_tensor,
     path_digest,
 )
-from rlmesh._identity.kinds import SCALARS, Soft
+from rlmesh._identity.kinds import SCALARS, SoftValue
 from rlmesh._identity.tree import (
-    MOST_CHILDREN,
+    MAX_CHILDREN,
     SOFT,
     Content,
     Node,
@@ -47,7 +47,7 @@ from rlmesh._identity.tree import (
 from rlmesh._origin import is_users, module_name, own_classes, package_of, qualified_name
 from rlmesh._secrets import is_secret, redact
 
-_DEEPEST, _MOST_OBJECTS, _LONG = 60, 1_000_000, 200
+_MAX_DEPTH, _MAX_OBJECTS, _MAX_ITEMS = 60, 1_000_000, 200
 _NOTHING = "None"  # as a generator or a lock is often None until it is first needed
 _PLAIN_WORDS = re.compile(r"_?[A-Za-z][a-z_-]{0,30}([A-Z][a-z_-]{2,20}){0,2}\d{0,3}")
 _CONTAINERS = (dict, types.MappingProxyType, list, tuple, deque, set, frozenset)
@@ -55,12 +55,15 @@ _SPACE_PARTS = ("shape", "dtype", "low", "high", "n", "nvec", "spaces")
 _ANY_NAME = {"getattr", "vars", "__dict__", "asdict"}  # with these, code may read any attribute
 
 
-def _numbered(items: Any) -> dict[str, Any]:
+def _numbered(items: Iterable[object]) -> dict[str, object]:
     return {f"[{place}]": item for place, item in enumerate(items)}
 
 
-class Walk:
-    """One reading. Code and globals are put under their own names, which keeps the tree shallow."""
+class ContentWalk:
+    """One reading of some objects into a tree.
+
+    Classes and globals go at the top of the tree under their own names, which keeps it shallow.
+    """
 
     def __init__(self, tensors: TensorDigests, files: Mapping[str, str | None]) -> None:
         self._tensors, self._files = tensors, files
@@ -74,7 +77,7 @@ class Walk:
         self._unread: set[str] = set()
         self._depth, self._in_parameters, self._simulators = 0, False, set[str]()
 
-    def read(self, roots: Mapping[str, Any]) -> Content:
+    def read(self, roots: Mapping[str, object]) -> Content:
         children = {name: self._node(value) for name, value in roots.items() if value is not None}
         while queue := self._unvisited or self._settings:
             name, visit = queue.popleft()
@@ -88,12 +91,21 @@ class Walk:
     def _define(
         self, name: str, owner: object, visit: Callable[[], Node], *, last: bool = False
     ) -> None:
+        """Queue a class or a global, to be read once and put at the top of the tree.
+
+        With `last`, it waits until all the code has been read.
+        """
         if (name, id(owner)) not in self._queued:
             self._queued[name, id(owner)] = owner
             (self._settings if last else self._unvisited).append((name, visit))
 
     @contextlib.contextmanager
     def _inside(self, *, parameters: bool, simulators: set[str]) -> Iterator[None]:
+        """Set how the values within are read.
+
+        With `parameters`, any text may name a file. Objects of the `simulators` packages count by
+        their class alone.
+        """
         outer = self._in_parameters, self._simulators
         self._in_parameters, self._simulators = parameters, simulators
         try:
@@ -102,13 +114,14 @@ class Walk:
             self._in_parameters, self._simulators = outer
 
     def _node(self, value: Any) -> Node:
+        """The node for any value. An object that has been met before gives only its digest."""
         if isinstance(value, np.generic) and value.dtype.kind in "biuf":
             value = value.item()
         if type(value) in SCALARS or isinstance(value, os.PathLike):
             return self._scalar(value)
         if id(value) in self._seen:
             return self._seen[id(value)][1]
-        if self._depth > _DEEPEST or len(self._seen) > _MOST_OBJECTS:
+        if self._depth > _MAX_DEPTH or len(self._seen) > _MAX_OBJECTS:
             return self._unreadable(value)
         self._seen[id(value)] = value, "(encloses this)"
         self._depth += 1
@@ -144,19 +157,25 @@ class Walk:
         return SOFT * kinds.is_made_for_this_run(text) + text_digest(text)
 
     def _file(self, text: str, *, named: bool) -> str | None:
+        """The digest of the file or folder that a text names, if that counts.
+
+        Any path counts if it is `named` as a parameter. A Gymnasium id queues the code behind it.
+        """
         if text in self._files:
             return self._files[text]
         if (spec := gymnasium.registry.get(text)) is not None:
             self._define(f"the id {text}", spec, lambda: self._node(kinds.entry_point(spec)))
         return path_digest(text) if 0 < len(text) < 4096 and (named or holds_data(text)) else None
 
-    def _named(self, name: object, value: Any) -> Node:
+    def _named(self, name: object, value: object) -> Node:
+        """As `_node`, for a value whose name may show it to be a secret, a pid or a timer."""
         if is_secret(name) and isinstance(value, str | bytes | int | list | tuple | dict):
             # Four digits tell that it has changed, and are too few to give it away.
             return SOFT + text_digest(digest_of(self._node(value)))[-4:]
         return _NOTHING if kinds.is_about_this_process(str(name), value) else self._node(value)
 
-    def _members(self, members: Mapping[str, Any], **more: Node) -> Node:
+    def _members(self, members: Mapping[str, object], **more: Node) -> Node:
+        """A branch of named values, and of the nodes in `more`."""
         named = {name: self._named(name, members[name]) for name in sorted(members)}
         if more:  # they are attributes, which may as well be missing as None
             named = {name: node for name, node in named.items() if node != _NOTHING}
@@ -168,7 +187,7 @@ class Walk:
         if isinstance(value, Parameters):
             with self._inside(parameters=True, simulators=self._simulators):
                 return self._members(value.values)
-        if isinstance(value, Soft):
+        if isinstance(value, SoftValue):
             with self._inside(parameters=False, simulators=set()):
                 return SOFT + text_digest(digest_of(self._node(value.value)))
         if kinds.is_physics_model(value):
@@ -179,7 +198,7 @@ class Walk:
             return self._node(value.tolist()) if value.dtype.hasobject else array_digest(value)
         if is_tensor(value):
             return self._tensors(value)
-        if kinds.is_plumbing(value):
+        if kinds.is_process_state(value):
             return _NOTHING
         if isinstance(value, type | types.FunctionType | types.ModuleType):
             return self._definition(value)
@@ -210,31 +229,36 @@ class Walk:
         items = list(value.items() if is_mapping else value)
         if isinstance(value, set | frozenset):
             return text_digest(repr(sorted(digest_of(self._node(item)) for item in items)))
-        if len(items) > (MOST_CHILDREN if is_mapping else _LONG):
+        if len(items) > (MAX_CHILDREN if is_mapping else _MAX_ITEMS):
             with contextlib.suppress(ValueError):  # unless it is plain data, read it item by item
                 return bytes_digest(marshal.dumps(items, 2))
         if not is_mapping:
             return self._members(_numbered(items))
-        return branch({self._label(key): self._named(key, item) for key, item in items})
+        return branch({self._key_name(key): self._named(key, item) for key, item in items})
 
-    def _label(self, key: Any) -> str:
-        """A key is saved as it is only if it could not be a secret."""
+    def _key_name(self, key: object) -> str:
+        """The name in the tree for a dict's key: itself if it cannot be a secret, else a digest."""
         if isinstance(key, str) and _PLAIN_WORDS.fullmatch(key):
             return key
         return f"[{text_digest(key) if isinstance(key, str) else digest_of(self._node(key))}]"
 
-    def _instance(self, value: Any) -> Node:
-        kind, members, is_env = type(value), kinds.attributes(value), kinds.is_env(value)
+    def _instance(self, value: object) -> Node:
+        """The node for an object of no special kind: its class, and the attributes that count."""
+        kind, members, looks_like_env = (
+            type(value),
+            kinds.attributes(value),
+            kinds.looks_like_env(value),
+        )
         if own_classes(kind):
             members.pop("_rlmesh_state", None)  # that of a Model, whose reader names its parts
             members = kinds.compiled_parts(value) or members
         elif "__wrapped__" in members:  # a decorator, whose other attributes are caches
             return self._node(members["__wrapped__"])
         elif package_of(value) == "rlmesh":
-            return self._node(list(kinds.held_by_ours(value, set())))
-        elif is_env:
+            return self._node(list(kinds.users_objects_in(value, set())))
+        elif looks_like_env:
             members = kinds.simulator_parts(members)
-        elif package_of(value) in self._simulators and not kinds.is_record(value):
+        elif package_of(value) in self._simulators and not kinds.is_settings_object(value):
             members = {}
         else:
             members = kinds.compiled_parts(value) or members
@@ -242,13 +266,16 @@ class Walk:
             for kept in {name, f"_{name}"} & members.keys():
                 if isinstance(members[kept], str | os.PathLike):  # it may name any file or folder
                     members[kept] = Parameters({"path": members[kept]})
-        simulators = kinds.simulator_packages(value) if is_env else self._simulators
-        parameters = self._in_parameters and kinds.is_record(value)
+        simulators = kinds.simulator_packages(value) if looks_like_env else self._simulators
+        parameters = self._in_parameters and kinds.is_settings_object(value)
         with self._inside(parameters=parameters, simulators=simulators):
             return self._members(members, **{"<class>": self._node(kind)})
 
-    def _script_settings(self, record: Any) -> Node:
-        """Such as `--workers`, a setting that none of the code names is seldom the model's."""
+    def _script_settings(self, record: object) -> Node:
+        """The node for a script's settings, less the plain ones that none of the code names.
+
+        Such a setting, like `--workers`, is seldom the model's.
+        """
         members = kinds.attributes(record)
         if not self._names_in_code & _ANY_NAME:
             unnamed = members.keys() - self._names_in_code
@@ -260,6 +287,7 @@ class Walk:
             return self._members(members, **{"<class>": self._node(type(record))})
 
     def _definition(self, value: type | types.FunctionType | types.ModuleType) -> Node:
+        """The node for a module, a class or a function. Installed ones count by name alone."""
         if isinstance(value, types.ModuleType):
             self._use_module(value, None)
             return text_digest(module_name(value.__name__))
@@ -287,6 +315,7 @@ class Walk:
         return self._members(members, **{"<bases>": self._node(kind.__bases__)})
 
     def _function(self, function: types.FunctionType) -> Node:
+        """The node for a function's code, closure and defaults. The globals it reads are queued."""
         captured = {}
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for name, cell in cells:
@@ -311,16 +340,17 @@ class Walk:
         return self._members(captured | vars(function), **{"<code>": code.digest}, **more)
 
     def _use_global(self, scope: dict[str, Any], name: str, used: frozenset[str] | None) -> None:
+        """Queue a global that some code reads. `used` is as for `_use_module`."""
         value, path = scope[name], f"{module_name(scope.get('__name__'))}.{name}"
         if isinstance(value, types.ModuleType):
             self._use_module(value, used)
-        elif kinds.is_record(value) and own_classes(type(value)) and not callable(value):
+        elif kinds.is_settings_object(value) and own_classes(type(value)) and not callable(value):
             self._define(path, value, partial(self._script_settings, value), last=True)
         elif not name.startswith("__"):
             self._define(path, value, partial(self._named, name, value))
 
     def _use_module(self, module: types.ModuleType, used: frozenset[str] | None) -> None:
-        """Of one of the user's modules, the members with these names count, or all with None."""
+        """Queue the members of a user's module that have the `used` names, or all with None."""
         key = f"module, for {used and sorted(used)}", id(module)
         if is_users(module) and key not in self._queued:
             self._queued[key], scope = module, vars(module)

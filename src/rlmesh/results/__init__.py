@@ -1,4 +1,12 @@
-"""What an evaluation returns."""
+"""What an evaluation returns, and how results are saved, compared and shown.
+
+`episode`, `run` and `suite` hold the results, and `intervals` their statistics. `comparison` lines
+two of them up with `matching`, and tests them with `verdicts`. `store` is the saved format, which
+`journal` writes. `text` and `report` show results to people.
+
+A saved run may hold the module and name of a public class or function that a user's code refers to,
+so moving one to another module here can stop such a run from resuming.
+"""
 
 import os
 from collections.abc import Sequence

@@ -21,25 +21,28 @@ Comparable = RunResult | SuiteResult | str | os.PathLike[str]
 
 @dataclass(frozen=True, slots=True, kw_only=True, repr=False)
 class Comparison:
-    """Of A with B. It prints as a sentence and its evidence."""
+    """How A, a run or a suite, compares with B. It prints as a sentence and its evidence."""
 
     metric: str
-    """"success" or, where some episode has no verdict, "reward"."""
+    """What was compared: "success" or, where some episode has no verdict, "reward"."""
     a: float
     """A's rate or mean, over the episodes that were compared."""
     b: float
     counts: tuple[int, int]
     """How many episodes of A and of B those were."""
     difference: float
-    """A's less B's."""
+    """A's rate or mean less B's."""
     interval: Interval
-    """It allows for every way that errored, cut-short and unplayed episodes could have ended."""
+    """The interval for the difference.
+
+    It allows for every way that errored, cut-short and unplayed episodes could have ended.
+    """
     p_value: float
-    """The largest for any of those ways. For one task of a suite, after Holm's correction."""
+    """The largest for any of those ways. For one task of a suite, it has Holm's correction."""
     paired: bool
     level: float
     episodes_needed: int | None
-    """About how many distinct ones it would take to tell, for each task, if these do not."""
+    """About how many distinct episodes a task it would take to tell, if these do not."""
     depends_on: int = 0
     """How many episodes with no ending of their own stand in the way of a verdict."""
     notes: tuple[str, ...] = ()
@@ -49,7 +52,7 @@ class Comparison:
 
     @property
     def verdict(self) -> Literal["better", "worse", "undecided"]:
-        """Of A."""
+        """Whether A is better or worse than B, if the episodes show it."""
         if not (self.p_value < 1 - self.level and self.difference):
             return "undecided"
         return "better" if self.difference > 0 else "worse"
@@ -65,6 +68,7 @@ class Comparison:
 
     @property
     def sentence(self) -> str:
+        """The verdict and its evidence, in words."""
         evidence = self._evidence
         if self.verdict != "undecided":
             return f"A is {self.verdict} than B: {evidence}."
@@ -93,11 +97,13 @@ class Comparison:
         return [name, *sides, gap, interval, f"{self.p_value:.3g}", self.verdict]
 
     def table(self) -> list[list[str]]:
+        """A heading, a row for each task of a suite, and a row for the whole."""
         head = ["", "A", "B", "A - B", f"{self.level * 100:g}% interval", "p", "A is"]
         rows = [task._row(name) for name, task in self.tasks.items()]
         return [head, *rows, self._row("mean over tasks" if rows else self.metric)]
 
     def remarks(self) -> list[str]:
+        """The lines that follow the table: the notes, and what differs between the runs."""
         changes = self.differences.items()
         return [
             *(f"note: {note}" for note in self.notes),
@@ -133,9 +139,9 @@ def compare(
     intervals.normal_quantile(level)
     first, second = _loaded(a), _loaded(b)
     if isinstance(first, RunResult) and isinstance(second, RunResult):
-        return _of_runs(first, second, _metric([first, second], metric), level)[0]
+        return _compare_runs(first, second, _choose_metric([first, second], metric), level)[0]
     if isinstance(first, SuiteResult) and isinstance(second, SuiteResult):
-        return _of_suites(first, second, level, metric)
+        return _compare_suites(first, second, level, metric)
     raise ValueError("one is a suite and the other a single run; pick that task from the suite")
 
 
@@ -143,7 +149,7 @@ def _loaded(side: Comparable) -> RunResult | SuiteResult:
     return side if isinstance(side, RunResult | SuiteResult) else load(side)
 
 
-def _metric(results: list[RunResult], asked: str | None) -> str:
+def _choose_metric(results: list[RunResult], asked: str | None) -> str:
     if asked not in (None, "success", "reward"):
         raise ValueError(f'metric must be "success", "reward" or None, got {asked!r}')
     if not all(result.scored for result in results):
@@ -158,6 +164,7 @@ def _metric(results: list[RunResult], asked: str | None) -> str:
 
 
 def _changes(a: RunResult, b: RunResult) -> dict[str, tuple[Any, Any]]:
+    """The fields of the identities and fingerprints that differ, each with its two values."""
     known = a.identity.keys() & b.identity.keys() - {"adapter"}
     one, other = (
         {name: run.identity[name] for name in sorted(known)} | {"success_rule": run.success_rule}
@@ -168,6 +175,7 @@ def _changes(a: RunResult, b: RunResult) -> dict[str, tuple[Any, Any]]:
 
 
 def _notes(name: str, run: RunResult, metric: str) -> list[str]:
+    """What a reader of the comparison must know about one side, whose `name` is A or B."""
     scored, counted = len(run.scored), run.num_distinct
     cut = sum(episode.cut_short for episode in run.episodes)
     notes = {
@@ -183,8 +191,8 @@ def _notes(name: str, run: RunResult, metric: str) -> list[str]:
     return [note for note, applies in notes.items() if applies]
 
 
-def _judged(tasks: list[Matched], metric: str, level: float) -> Comparison:
-    """The figures, without the notes on where they came from."""
+def _figures(tasks: list[Matched], metric: str, level: float) -> Comparison:
+    """A comparison with its figures, but without the notes on where they came from."""
     found = verdicts.judge(tasks, metric, level)
     seen = found.seen
     comparison = Comparison(
@@ -207,15 +215,17 @@ def _judged(tasks: list[Matched], metric: str, level: float) -> Comparison:
     return dataclasses.replace(comparison, notes=(note,))
 
 
-def _of_runs(a: RunResult, b: RunResult, metric: str, level: float) -> tuple[Comparison, Matched]:
+def _compare_runs(
+    a: RunResult, b: RunResult, metric: str, level: float
+) -> tuple[Comparison, Matched]:
     matched = matching.match(a, b)
-    judged = _judged([matched], metric, level)
+    judged = _figures([matched], metric, level)
     notes = [matched.note] if matched.note else []
     notes += [*_notes("A", a, metric), *_notes("B", b, metric), *judged.notes]
     return dataclasses.replace(judged, notes=tuple(notes), differences=_changes(a, b)), matched
 
 
-def _of_suites(a: SuiteResult, b: SuiteResult, level: float, asked: str | None) -> Comparison:
+def _compare_suites(a: SuiteResult, b: SuiteResult, level: float, asked: str | None) -> Comparison:
     for label, side, other in (("A", a, b), ("B", b, a)):
         if lost := [
             name
@@ -230,8 +240,8 @@ def _of_suites(a: SuiteResult, b: SuiteResult, level: float, asked: str | None) 
     if not names:
         raise ValueError("the suites have no task in common that both have played")
     shared = [side[name] for name in a if name in b for side in (a, b)]
-    metric = _metric([run for run in shared if run.scored], asked)
-    compared = [_of_runs(a[name], b[name], metric, level) for name in names]
+    metric = _choose_metric([run for run in shared if run.scored], asked)
+    compared = [_compare_runs(a[name], b[name], metric, level) for name in names]
     tasks, all_matched = [one for one, _ in compared], [matched for _, matched in compared]
     corrected = intervals.holm([task.p_value for task in tasks])
     tasks = [dataclasses.replace(t, p_value=p) for t, p in zip(tasks, corrected, strict=True)]
@@ -250,7 +260,7 @@ def _of_suites(a: SuiteResult, b: SuiteResult, level: float, asked: str | None) 
     if others := [name for name in {**a, **b} if name not in known]:
         notes.append(f"left out, as only one side has them: {', '.join(others)}")
     all_matched += [matching.match(a[name], b[name]) for name in unplayed]
-    overall = _judged(all_matched, metric, level)
+    overall = _figures(all_matched, metric, level)
     return dataclasses.replace(
         overall,
         notes=(*notes, *overall.notes),

@@ -1,4 +1,7 @@
-"""The outcome of one episode."""
+"""The outcome of one episode, and which episodes only repeat earlier ones.
+
+A repeat began and ended as an earlier episode did, and so is no further evidence.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,9 @@ from typing import Any
 _ending_of = operator.attrgetter(
     "steps", "terminated", "truncated", "success", "success_final", "first_success_step"
 )
-_ROUNDING = 1e-6  # a float32 policy's actions differ by about this much with the size of its batch
+_REWARD_TOLERANCE = (
+    1e-6  # a float32 policy's actions differ by about this much with the size of its batch
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,24 +28,24 @@ class EpisodeResult:
     seed: int | None
     steps: int
     reward: float
-    """The sum over the episode."""
+    """The sum of the rewards over the episode."""
     terminated: bool
     truncated: bool
     success: bool | None = None
     """The verdict under the run's success rule."""
     duration_s: float = 0.0
-    """From the end of the reset."""
+    """The seconds from the end of the reset to the end of the last step."""
     predict_ms: float | None = None
-    """The mean for one step."""
+    """The mean time for one step."""
     step_ms: float | None = None
     trial: int | None = None
     success_final: bool | None = None
-    """The last flag seen."""
+    """The last success flag that the env gave."""
     success_any: bool | None = None
     first_success_step: int | None = None
     """Counted from 0, like `StepEvent.step`."""
     start_digest: str | None = None
-    """Of the first observation, so that two episodes can be seen to have begun alike."""
+    """A digest of the first observation, which shows whether two episodes began alike."""
     attempts: int = 1
     """More than one if `retries` has had it played again."""
     error: str | None = None
@@ -58,13 +63,13 @@ def ended_by_itself(episode: EpisodeResult) -> bool:
 
 def _ended_alike(one: EpisodeResult, other: EpisodeResult) -> bool:
     return _ending_of(one) == _ending_of(other) and (
-        math.isclose(one.reward, other.reward, rel_tol=_ROUNDING)
+        math.isclose(one.reward, other.reward, rel_tol=_REWARD_TOLERANCE)
         or (math.isnan(one.reward) and math.isnan(other.reward))
     )
 
 
 class Repeats:
-    """Is told one task's episodes in turn, and says which of them began as an earlier one did."""
+    """Takes one task's episodes in turn, and says which of them began as an earlier one did."""
 
     def __init__(self) -> None:
         self.shows_chance = False
@@ -85,7 +90,7 @@ class Repeats:
         return False
 
 
-def counted(episodes: Sequence[EpisodeResult]) -> list[bool]:
+def counted_mask(episodes: Sequence[EpisodeResult]) -> list[bool]:
     """For each episode, whether it counts in intervals and tests."""
     repeats = Repeats()
     firsts = list(map(repeats.add, episodes))
@@ -93,4 +98,5 @@ def counted(episodes: Sequence[EpisodeResult]) -> list[bool]:
 
 
 def distinct(episodes: Sequence[EpisodeResult]) -> list[EpisodeResult]:
-    return list(compress(episodes, counted(episodes)))
+    """The episodes that count in intervals and tests: all but the repeats."""
+    return list(compress(episodes, counted_mask(episodes)))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def file_name(name: str) -> str:
-    """One harmless part of a path."""
+    """The name made safe as one part of a path."""
     return re.sub(r"[^\w.-]|^[.-]", "_", name, flags=re.ASCII)[:80] or "_"
 
 
@@ -30,20 +30,23 @@ def videos_of(run: Path, episode: int) -> Path:
 
 
 def write_whole(path: str | os.PathLike[str], content: str | bytes) -> None:
-    """The file holds its old content or its new, whenever the process or the machine stops."""
+    """Write a file atomically.
+
+    It holds its old content or its new, whenever the process or the machine stops.
+    """
     target = Path(os.path.realpath(path))
     data = content.encode() if isinstance(content, str) else content
     if Path(path).exists() and not Path(path).is_file():  # such as /dev/stdout
         Path(path).write_bytes(data)
         return
-    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
-        with draft.open("wb") as file:
+        with temporary.open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -1,4 +1,11 @@
-"""How far a rate or a mean may be from the truth. SciPy is slow to import, so that waits."""
+"""Confidence intervals and tests: for one rate, and for a weighted sum of means.
+
+Such a sum is a mean over tasks, or a difference. Each task is a stratum: only the spread within
+tasks counts, so the answers are about these tasks and not others like them.
+`benchmarks/coverage.py` simulates how well they hold their level.
+
+SciPy is slow to import, so only the functions that need it import it.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +33,7 @@ def normal_quantile(level: float) -> float:
 
 
 def wilson(successes: int, count: int, level: float = 0.95) -> Interval:
-    """In closed form, as every printed rate has one."""
+    """Wilson's score interval for a rate. It needs no SciPy, as every printed rate has one."""
     z = normal_quantile(level)
     centre = (successes + z * z / 2) / (count + z * z)
     half = z * math.sqrt(successes * (count - successes) / count + z * z / 4) / (count + z * z)
@@ -56,7 +63,7 @@ def sequence(successes: int, count: int, level: float = 0.95) -> Interval:
 
 @functools.cache
 def episodes_for_width(width: float) -> int:
-    """How many it takes for `sequence` to be that narrow whatever the rate."""
+    """How many episodes it takes for `sequence` to be that narrow, whatever the rate."""
     count = 2
     while np.ptp(sequence(count // 2, count)) > width:
         count += 2 * max(1, count // 200)
@@ -75,7 +82,10 @@ def clipped(interval: Interval, bounds: Interval) -> Interval:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted so that the chance of any false finding among them all keeps to the level."""
+    """The p-values with Holm's correction.
+
+    The chance of any false finding among them all then keeps to the level.
+    """
     adjusted, floor = list(p_values), 0.0
     for rank, place in enumerate(np.argsort(p_values, kind="stable")):
         adjusted[place] = floor = max(floor, min(1.0, (len(p_values) - rank) * p_values[place]))
@@ -90,7 +100,7 @@ def mean_of(sample: Sample) -> float:
 
 
 def variance_of(sample: Sample) -> float:
-    """The unbiased estimate, or zero for a single value."""
+    """The unbiased estimate of the variance, or zero for a single value."""
     mean = mean_of(sample)
     squares = sum((value - mean) * (value - mean) * times for value, times in sample.items())
     return squares / max(sample.total() - 1, 1)
@@ -106,12 +116,12 @@ class Stratum:
 
     @property
     def variance(self) -> float:
-        """Of its term in the sum."""
+        """The variance of its term in the sum."""
         return self.weight**2 * variance_of(self.sample) / self.sample.total()
 
 
 def _pooled(strata: Sequence[Stratum]) -> list[Stratum]:
-    """Strata of one value show no spread, so they are taken together, which can only widen."""
+    """Merge the strata that have one value each, and so show no spread. This can only widen."""
     kept, singles = [], dict[tuple[float, Interval], Sample]()
     for one in strata:
         if one.sample.total() > 1:
@@ -125,7 +135,7 @@ def _pooled(strata: Sequence[Stratum]) -> list[Stratum]:
 
 
 def _lower_end(strata: Sequence[Stratum], sign: int, tail: float) -> tuple[float, float]:
-    """For `sign` times the sum: its quantile at `tail`, and the chance that it is 0 or less."""
+    """The quantile at `tail` of `sign` times the sum, and the chance that this is 0 or less."""
     from scipy import special
 
     floor = span = height = variance = drop = 0.0
@@ -146,7 +156,7 @@ def _lower_end(strata: Sequence[Stratum], sign: int, tail: float) -> tuple[float
     return quantile, float(special.betainc(*shape, at_zero))
 
 
-def bounded(strata: Sequence[Stratum], level: float) -> tuple[Interval, float]:
+def bounded_test(strata: Sequence[Stratum], level: float) -> tuple[Interval, float]:
     """An interval that stays within the strata's bounds, and the p-value of a sum of zero.
 
     This is a stratified bootstrap in closed form: a beta distribution with the sum's mean and
@@ -161,7 +171,11 @@ def bounded(strata: Sequence[Stratum], level: float) -> tuple[Interval, float]:
 
 
 def mean_interval(samples: Sequence[Sample], level: float, *, rates: bool) -> Interval:
-    """For the mean of the samples' means. Only rewards that were seen are known to be possible."""
+    """An interval for the mean of the samples' means.
+
+    With `rates` the values lie from 0 to 1. Otherwise they are rewards, of which only those that
+    were seen are known to be possible.
+    """
     normal_quantile(level)
     if not all(math.isfinite(value) for sample in samples for value in sample):
         return math.nan, math.nan
@@ -174,14 +188,14 @@ def mean_interval(samples: Sequence[Sample], level: float, *, rates: bool) -> In
         for sample, own in zip(samples, ranges, strict=True)
     ]
     mean = math.fsum(map(mean_of, samples)) / len(samples)
-    parts = [bounded(tasks, level)[0], (mean, mean)]
-    if not rates and (found := student(tasks, level)):  # a few rewards understate their range
+    parts = [bounded_test(tasks, level)[0], (mean, mean)]
+    if not rates and (found := t_test(tasks, level)):  # a few rewards understate their range
         parts.append(found[0])
     least, most = (math.fsum(one.bounds[end] for one in tasks) / len(tasks) for end in (0, 1))
     return clipped(clipped(hull(parts), (least, most)), widest)
 
 
-def student(strata: Sequence[Stratum], level: float) -> tuple[Interval, float] | None:
+def t_test(strata: Sequence[Stratum], level: float) -> tuple[Interval, float] | None:
     """Welch and Satterthwaite's t-test of a sum of zero. None if there is no spread to go by."""
     from scipy import special
 

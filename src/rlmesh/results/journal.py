@@ -13,7 +13,6 @@ import fcntl
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -25,12 +24,14 @@ from rlmesh.results.suite import SuiteResult
 
 _LEASE_SECONDS = 10.0
 _TABLES = {"table.md": SuiteResult.to_markdown, "table.tex": SuiteResult.to_latex}
+_SUITE_FILES = (store.SUITE, store.HEADER, *_TABLES, "report.html", "command.json")
 
 
 class FolderLock:
-    """It ends with its process, so a run that was killed can be resumed.
+    """The lock by which one writer holds the folder of a run or a suite.
 
-    `other_kind` names the file that would show the folder to hold something else.
+    It ends with its process, so a run that was killed can be resumed. `other_kind` names the file
+    that would show the folder to hold a suite instead of a run, or the reverse.
     """
 
     def __init__(self, folder: Path, other_kind: str) -> None:
@@ -46,7 +47,7 @@ class FolderLock:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise _taken(folder) from None
+                raise _in_use_error(folder) from None
             except OSError:  # Lustre's `noflock` and some NFS mounts refuse it, with various codes
                 _take_lease(folder, holding)
             else:  # closing is not enough if an env has forked
@@ -55,7 +56,7 @@ class FolderLock:
 
 
 def _take_lease(folder: Path, holding: contextlib.ExitStack) -> None:
-    """A lease is a file that its holder keeps touching.
+    """Hold the folder by a lease, which is a file that its holder keeps touching.
 
     It is taken over at once from a dead process of this machine, and from any other when it has
     been seen to lie untouched for `_LEASE_SECONDS`, as when a job is queued again on another node.
@@ -71,11 +72,11 @@ def _take_lease(folder: Path, holding: contextlib.ExitStack) -> None:
     try:
         lease.acquire(timeout=1.2 * _LEASE_SECONDS)
     except filelock.Timeout:
-        raise _taken(folder) from None
+        raise _in_use_error(folder) from None
     holding.callback(lease.release)
 
 
-def _taken(folder: Path) -> RuntimeError:
+def _in_use_error(folder: Path) -> RuntimeError:
     return RuntimeError(f"another run is writing to {folder}; give another `out`")
 
 
@@ -88,12 +89,17 @@ def _refusal(folder: Path, why: str, *, may_force: bool = False) -> ValueError:
 
 
 class Journal:
+    """One run's folder: it reads what is saved there, and appends episodes as they finish.
+
+    It takes no `lock` for a task of a suite, whose SuiteFolder holds one for them all.
+    """
+
     def __init__(self, out: str | os.PathLike[str], *, lock: bool) -> None:
         self.folder = Path(out).expanduser().absolute()  # an env may change the working directory
         self.header: Header | None = None
-        """The saved one, if it has episodes to resume from; after `begin`, this run's."""
+        """The saved header, if it has episodes to resume from; after `begin`, this run's."""
         self.saved: dict[int, EpisodeResult] = {}
-        """Without those that have an error or were cut short, which are to be played again."""
+        """The saved episodes by index, less the errored and cut-short, which are played again."""
         self._path, self._size, self._fd = self.folder / store.JOURNAL, 0, -1
         if lock and (self.folder.parent / store.SUITE).exists():  # whose writer covers this one
             FolderLock(self.folder.parent, store.HEADER).release()
@@ -119,9 +125,11 @@ class Journal:
             self.header, self._size = header, size
 
     def refusal(self, why: str, *, may_force: bool) -> ValueError:
+        """The error that refuses to resume this folder, for this reason."""
         return _refusal(self.folder, why, may_force=may_force)
 
     def begin(self, header: Header) -> None:
+        """Drop any torn last line, write the header, and be ready to append."""
         self.folder.mkdir(exist_ok=True)
         self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         os.ftruncate(self._fd, self._size)
@@ -130,7 +138,8 @@ class Journal:
         header.write(self.folder / store.HEADER)
         self.header = header
 
-    def update(self, **fields: Any) -> None:
+    def update(self, **fields: object) -> None:
+        """Change these fields of the header, and write it again if it then differs."""
         assert self.header is not None
         if (header := msgspec.structs.replace(self.header, **fields)) != self.header:
             header.write(self.folder / store.HEADER)
@@ -159,52 +168,43 @@ class Journal:
 
 
 class SuiteFolder:
-    """A saved run for each task, in a folder of its own, beside the list of them."""
+    """A suite's folder: a saved run for each task, in a folder of its own, and the list of them."""
 
     def __init__(self, out: str | os.PathLike[str], episodes: Mapping[str, int]) -> None:
         self._folder = Path(out).expanduser().absolute()
         self._lock = FolderLock(self._folder, store.HEADER)
         try:
-            self._list(episodes)
+            self._write_task_list(episodes)
         except BaseException:
             self._lock.release()
             raise
         self.tasks = {name: path for name, (path, _) in store.task_folders(self._folder).items()}
 
-    def _sizes(self) -> dict[Path, int]:
+    def _journal_sizes(self) -> dict[Path, int]:
+        """The size of each task's journal that has anything in it."""
         sizes = {path: path.stat().st_size for path in self._folder.glob(f"*/{store.JOURNAL}")}
         return {path: size for path, size in sizes.items() if size}
 
-    def _list(self, episodes: Mapping[str, int]) -> None:
-        path, folders, self._sizes_before = (
-            self._folder / store.SUITE,
-            dict[str, str](),
-            self._sizes(),
-        )
+    def _write_task_list(self, episodes: Mapping[str, int]) -> None:
+        """Give each task a folder. Saved tasks keep theirs, and none of them may be left out."""
+        path, folders = self._folder / store.SUITE, dict[str, str]()
+        self._sizes_before = self._journal_sizes()
         self._listed_before = path.read_bytes() if path.exists() and self._sizes_before else None
-        for name, (folder, _) in (
-            store.task_folders(self._folder) if self._listed_before else {}
-        ).items():
+        listed = store.task_folders(self._folder) if self._listed_before else {}
+        for name, (folder, _) in listed.items():
             if folder / store.JOURNAL in self._sizes_before:
                 folders[name] = folder.name
                 if name not in episodes:
                     raise _refusal(self._folder, f"it has the task {name!r} too")
-        taken = (
-            *folders.values(),
-            store.SUITE,
-            store.HEADER,
-            *_TABLES,
-            "report.html",
-            "command.json",
-        )
+        taken = (*folders.values(), *_SUITE_FILES)
         folders |= distinct_names((name for name in episodes if name not in folders), taken)
         tasks = {name: SuiteTask(folders[name], count) for name, count in episodes.items()}
         SuiteHeader(tasks=tasks).write(path)
 
     def close(self) -> None:
-        """Writes the tables from what is on disk. A resume that was refused changes nothing."""
+        """Write the tables from what is on disk. A resume that was refused changes nothing."""
         try:
-            if self._listed_before and self._sizes() == self._sizes_before:
+            if self._listed_before and self._journal_sizes() == self._sizes_before:
                 write_whole(self._folder / store.SUITE, self._listed_before)
             result = SuiteResult.load(self._folder)
             for name, form in _TABLES.items() if result.num_episodes else ():

@@ -8,12 +8,12 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
-from rlmesh.results.episode import EpisodeResult, counted, distinct, ended_by_itself
+from rlmesh.results.episode import EpisodeResult, counted_mask, distinct, ended_by_itself
 from rlmesh.results.intervals import Sample, mean_of
 from rlmesh.results.run import RunResult
 
 Episodes = Sequence[EpisodeResult]
-Pair = tuple[EpisodeResult, EpisodeResult]
+EpisodePair = tuple[EpisodeResult, EpisodeResult]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,16 +34,16 @@ class Side:
     """One run's part in a comparison."""
 
     compared: Episodes
-    """With the errored ones. If the runs are paired, they line up with the other side's."""
-    spare: Episodes
-    """Those that have no partner."""
+    """The episodes that are compared, errored ones included. If paired, the sides line up."""
+    unpaired: Episodes
+    """The episodes of paired runs that have no partner."""
     unseen: int
     """How many never showed a first observation, so that their partners are unknown."""
 
 
 @dataclass(frozen=True, slots=True)
 class Matched:
-    """The episodes of two runs of one task."""
+    """The episodes of two runs of one task, lined up in pairs if they can be."""
 
     a: Side
     b: Side
@@ -52,9 +52,12 @@ class Matched:
 
     @property
     def _unseen(self) -> tuple[int, int, int]:
-        """How many of A's could pair with B's spare ones, of B's with A's, and with each other."""
+        """How many pairs the unseen episodes could still form.
+
+        These are A's with B's unpaired ones, B's with A's unpaired ones, and A's with B's.
+        """
         a, b = self.a, self.b
-        ours, theirs = min(a.unseen, len(b.spare)), min(b.unseen, len(a.spare))
+        ours, theirs = min(a.unseen, len(b.unpaired)), min(b.unseen, len(a.unpaired))
         return ours, theirs, min(a.unseen - ours, b.unseen - theirs)
 
     @property
@@ -65,7 +68,7 @@ class Matched:
         return unseen + sum(not ended_by_itself(x) for x in (*self.a.compared, *self.b.compared))
 
     def outcomes(self, metric: str, *, once: bool, assume: float | None = None) -> Outcomes:
-        """With `once`, copies count once.
+        """Read each side's "success" or "reward". With `once`, repeats count once.
 
         Errored episodes are left out, unless we `assume` a success (1) or a failure (0) for each of
         A's episodes that has no ending of its own, and the opposite for B's.
@@ -89,10 +92,10 @@ class Matched:
         pairs = Counter(zip(ours, theirs, strict=True))
         if assume is not None:  # unseen episodes meet the partners that widen the gap the most
             with_b, with_a, both = self._unseen
-            spare_a = sorted(read(self.a.spare, assume), reverse=bool(assume))
-            spare_b = sorted(read(self.b.spare, opposite), reverse=not assume)
-            pairs.update((assume, other) for other in spare_b[:with_b])
-            pairs.update((one, 1 - assume) for one in spare_a[:with_a])
+            unpaired_a = sorted(read(self.a.unpaired, assume), reverse=bool(assume))
+            unpaired_b = sorted(read(self.b.unpaired, opposite), reverse=not assume)
+            pairs.update((assume, other) for other in unpaired_b[:with_b])
+            pairs.update((one, 1 - assume) for one in unpaired_a[:with_a])
             pairs += Counter({(assume, 1 - assume): both})
         a, b, gaps = Counter[float](), Counter[float](), Counter[float]()
         for (one, other), times in pairs.items():
@@ -102,6 +105,7 @@ class Matched:
         return Outcomes(a, b, gaps)
 
     def _counted(self, *, once: bool, errored: bool) -> tuple[Episodes, Episodes]:
+        """Each side's episodes, less the repeats with `once`, and less errors unless `errored`."""
         a, b = self.a.compared, self.b.compared
         if not self.paired:
             a, b = ([one for one in side if errored or one.error is None] for side in (a, b))
@@ -109,15 +113,15 @@ class Matched:
         kept = [errored or x.error is y.error is None for x, y in zip(a, b, strict=True)]
         a, b = list(compress(a, kept)), list(compress(b, kept))
         if once:  # a pair is a copy only if both of its episodes are
-            kept = list(map(operator.or_, counted(a), counted(b)))
+            kept = list(map(operator.or_, counted_mask(a), counted_mask(b)))
             return list(compress(a, kept)), list(compress(b, kept))
         return a, b
 
 
-def _pairs(
+def _pair_by(
     a: Episodes, b: Episodes, key: Callable[[EpisodeResult], Hashable]
-) -> tuple[list[Pair], Episodes, Episodes]:
-    """Those with equal keys, in order where there are several, and the rest of each side."""
+) -> tuple[list[EpisodePair], Episodes, Episodes]:
+    """The pairs with equal keys, in order where there are several, and the rest of each side."""
     waiting: dict[Hashable, list[EpisodeResult]] = {}
     for other in reversed(b):
         waiting.setdefault(key(other), []).append(other)
@@ -138,13 +142,16 @@ def _trials_may_be_unused(run: RunResult) -> bool:
 
 
 def _begun(run: RunResult) -> list[EpisodeResult]:
+    """The episodes that got as far as a first observation."""
     return [one for one in run.episodes if one.error is None or one.start_digest is not None]
 
 
 def match(a: RunResult, b: RunResult) -> Matched:
-    """Pairs by what the envs were given and showed, unless that leaves out most of the shorter run.
+    """Line up two runs of one task.
 
-    A seed or a trial that only one run lists says nothing about whether two episodes are alike.
+    Episodes are paired by what the envs were given and showed, unless that leaves out most of the
+    shorter run. A seed or a trial that only one run lists says nothing about whether two episodes
+    are alike.
     """
     runs, begun = (a, b), (_begun(a), _begun(b))
     seeded = all(any(one.seed is not None for one in side) for side in begun)
@@ -154,12 +161,16 @@ def match(a: RunResult, b: RunResult) -> Matched:
         given = one.seed if seeded else None, one.trial if trial else None
         return *given, one.start_digest if shown else None
 
-    pairs, spare_a, spare_b = _pairs(*begun, start)
+    pairs, unpaired_a, unpaired_b = _pair_by(*begun, start)
     if in_trials and all(map(_trials_may_be_unused, runs)):
         in_trials = False
-        more, spare_a, spare_b = _pairs(spare_a, spare_b, lambda one: start(one, trial=False))
+        more, unpaired_a, unpaired_b = _pair_by(
+            unpaired_a, unpaired_b, lambda one: start(one, trial=False)
+        )
         pairs += more
-    unlike = _pairs(spare_a, spare_b, lambda one: start(one, in_trials and not seeded, False))[0]
+    unlike = _pair_by(
+        unpaired_a, unpaired_b, lambda one: start(one, in_trials and not seeded, False)
+    )[0]
     why = (
         f"{len(unlike)} episodes that were given the same {'seed' if seeded else 'trial'} began "
         "differently, so the env ignores its seed, had other trials, or is not the same"
@@ -179,8 +190,10 @@ def match(a: RunResult, b: RunResult) -> Matched:
             why = "most pairs have an error on one side"
         return Matched(*sides, False, f"the episodes cannot be paired: {why}")
     note = None
-    if spare_a or spare_b:
-        left = f"{len(spare_a)} episodes of A and {len(spare_b)} of B"
+    if unpaired_a or unpaired_b:
+        left = f"{len(unpaired_a)} episodes of A and {len(unpaired_b)} of B"
         note = f"{left} have no partner and are left out" + f": {why}" * bool(unlike)
     ours, theirs = [one for one, _ in pairs], [other for _, other in pairs]
-    return Matched(Side(ours, spare_a, unseen[0]), Side(theirs, spare_b, unseen[1]), True, note)
+    return Matched(
+        Side(ours, unpaired_a, unseen[0]), Side(theirs, unpaired_b, unseen[1]), True, note
+    )

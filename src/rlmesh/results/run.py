@@ -1,4 +1,4 @@
-"""The outcome of a run, and how it is shown."""
+"""The outcome of a run, with the advisories that its user should know of, and how it is shown."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from rlmesh.results.intervals import Interval
 from rlmesh.results.telemetry import TelemetryRow, format_rows
 from rlmesh.results.text import csv_text, html_table, percent_range, printable
 
-_MOST = 200  # infos with ever new keys must not grow this without end
+_MAX_ADVISORIES = 200  # infos with ever new keys must not grow this without end
 _COLUMNS = tuple(column.name for column in dataclasses.fields(EpisodeResult))
 _TABLE_COLUMNS = ("index", "seed", "steps", "reward", "terminated", "truncated", "success")
 _TABLE_ROWS = 20
@@ -28,7 +28,7 @@ _row_of = operator.attrgetter(*_COLUMNS)
 
 
 class RunAdvisory(str):
-    """A message, with a `severity` of "caution" or "info"."""
+    """Something about a run that its user should know, with a `severity` of "caution" or "info"."""
 
     severity = "caution"
 
@@ -38,7 +38,7 @@ class RunAdvisory(str):
 
 
 class Advisories:
-    """Collects advisories, each kind once."""
+    """Collects a run's advisories, each kind once, with any secrets redacted."""
 
     def __init__(self) -> None:
         self._seen: dict[Hashable, RunAdvisory] = {}
@@ -50,21 +50,26 @@ class Advisories:
         return len(self._seen)
 
     def add(self, message: str, *, once: Hashable = None, severity: str = "caution") -> bool:
-        """Returns whether it is the first of its kind, which is `once` or else the message."""
+        """Keep an advisory if it is the first of its kind, and return whether it is.
+
+        Its kind is `once`, or else the message.
+        """
         key = once or message
-        if key in self._seen or len(self._seen) >= _MOST:
+        if key in self._seen or len(self._seen) >= _MAX_ADVISORIES:
             return False
         self._seen[key] = RunAdvisory(redact(message))
         self._seen[key].severity = severity
         return True
 
     def report(self, severity: str, message: str) -> None:
+        """Keep an advisory that comes with its severity. A "warning" is also issued as one."""
         if severity == "warning":
             self.warn(message)
         else:
             self.add(message, severity=severity)
 
     def warn(self, message: str, *, once: Hashable = None) -> None:
+        """Keep a caution and, if it is the first of its kind, issue it as a Python warning."""
         if self.add(message, once=once):
             warnings.warn(redact(message), stacklevel=2)
 
@@ -86,7 +91,7 @@ class RunResult:
     success_rule_declared: bool = True
     """False if nobody chose the rule and it is merely the default."""
     num_missing: int = 0
-    """How many more episodes the run was to play. It has failed, or is still going."""
+    """How many more episodes the run was to play, if it has failed or is still going."""
     until_width: float | None = None
     """Set if the run could stop early, which makes its interval a confidence sequence's."""
     identity: dict[str, Any] = field(default_factory=dict, compare=False)
@@ -163,13 +168,13 @@ class RunResult:
 
     @property
     def mean_reward(self) -> float | None:
-        """None if no episode is scored."""
+        """The mean over the scored episodes, or None if there are none."""
         scored = self.scored
         return sum(episode.reward for episode in scored) / len(scored) if scored else None
 
     @property
     def num_successes(self) -> int | None:
-        """None if no episode is scored, or if any of them has no verdict."""
+        """How many episodes succeeded. None if none is scored, or if any has no verdict."""
         return self._count("success")
 
     @property
@@ -189,18 +194,21 @@ class RunResult:
         )
 
     def success_interval(self, level: float = 0.95) -> Interval | None:
-        """Wilson's, or after `until_width`, one that allows for stopping. None without a rate."""
+        """The interval for `success_rate`, or None if there is no rate.
+
+        It is Wilson's or, after `until_width`, one that allows for stopping early.
+        """
         return None if self.num_successes is None else self._interval("success", self.scored, level)
 
     def reward_interval(self, level: float = 0.95) -> Interval | None:
-        """For `mean_reward`, within the range of the rewards. None if no episode is scored."""
+        """The interval for `mean_reward`, or None. It stays within the range of the rewards."""
         return interval_over_tasks([self], "reward", level) if self.scored else None
 
     def format_telemetry(self) -> str:
         return format_rows(self.telemetry)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, with the figures of the summary."""
+        """The result as plain data, with the figures of the summary."""
         interval = self.success_interval()
         return {
             "episodes": [dict(zip(_COLUMNS, _row_of(one), strict=True)) for one in self.episodes],
@@ -220,23 +228,25 @@ class RunResult:
         }
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """A row for each episode."""
+        """Write a CSV file with a row for each episode."""
         write_whole(path, csv_text([_COLUMNS, *map(_row_of, self.episodes)]))
 
     def _count(self, flag: str) -> int | None:
+        """How many scored episodes have this flag set. None if any lacks it, or none is scored."""
         flags = [getattr(episode, flag) for episode in self.scored]
         return None if not flags or None in flags else sum(flags)
 
     def _interval(
         self, flag: str, episodes: Sequence[EpisodeResult], level: float = 0.95
     ) -> Interval:
+        """An interval for this flag's rate that holds whether or not repeats are counted."""
         method = intervals.wilson if self.until_width is None else intervals.sequence
         return intervals.hull(
             method(sum(bool(getattr(one, flag)) for one in counted), len(counted), level)
             for counted in (episodes, distinct(episodes))
         )
 
-    def _rate(self, flag: str, rule: str, episodes: Sequence[EpisodeResult]) -> str:
+    def _rate_text(self, flag: str, rule: str, episodes: Sequence[EpisodeResult]) -> str:
         total = len(episodes)
         if (count := self._count(flag)) is not None:
             interval = percent_range(self._interval(flag, episodes))
@@ -267,16 +277,16 @@ class RunResult:
         lines = [
             ("episodes", f"{self.num_episodes} ({self.total_steps} steps)"),
             ("mean reward", f"{self.mean_reward:.6g}" if scored else "unknown"),
-            ("success", self._rate("success", self.success_rule, scored)),
+            ("success", self._rate_text("success", self.success_rule, scored)),
         ]
         if self.success_is_ambiguous:
-            lines.append(("", self._rate("success_any", "any", scored)))
+            lines.append(("", self._rate_text("success_any", "any", scored)))
         if first := next((one for one in self.episodes if one.error is not None), None):
             lines.append(
                 ("errors", f"{errors}, left out above; episode {first.index}: {first.error}")
             )
             if self.num_successes is not None:
-                rate = self._rate("success", self.success_rule, self.episodes)
+                rate = self._rate_text("success", self.success_rule, self.episodes)
                 lines.append(("", f"if they had all failed: {rate}"))
         if self.num_missing:
             lines.append(("unfinished", f"{self.num_missing} more episodes were to be played"))
@@ -296,12 +306,13 @@ class RunResult:
 
 
 def forced_resume(overruled: Sequence[str]) -> str:
+    """The caution for a run that was resumed in spite of these refusals."""
     refusals = "; ".join(overruled)
     return f"the resume was forced, so the episodes may be of two models or envs: {refusals}"
 
 
 def interval_over_tasks(runs: Sequence[RunResult], metric: str, level: float) -> Interval:
-    """For the mean over the runs of their mean "success" or "reward".
+    """The interval for the mean over the runs of their mean "success" or "reward".
 
     It is from the distinct episodes, and holds the one from all episodes too, since that is where
     the mean itself lies when some starts come up more often than others.

@@ -1,4 +1,4 @@
-"""Saved runs and suites: their format, and reading them. docs/saving.md describes it."""
+"""The format of saved runs and suites, and the reading of its files. See docs/saving.md."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ _decode = msgspec.json.Decoder(EpisodeResult, strict=False).decode  # which take
 
 
 class Document(msgspec.Struct, kw_only=True):
+    """A JSON file that says which format it has, and which version of that."""
+
     format: str
     version: int = VERSION
 
@@ -42,6 +44,8 @@ class FirstAction(msgspec.Struct, kw_only=True):
 
 
 class Header(Document, kw_only=True):
+    """A run's `run.json`: what was evaluated and how, and all else that is not an episode."""
+
     format: str = "rlmesh.run"
     created: str
     identity: dict[str, Any]
@@ -59,20 +63,26 @@ class Header(Document, kw_only=True):
     advisories: list[tuple[str, str]] = []
     telemetry: list[TelemetryRow] = []
     content: dict[str, Content] = {}
+    """The content of the model, the env and the success rule, which a resumed run checks."""
 
 
 class SuiteTask(msgspec.Struct):
+    """One task in a suite's list: the name of its folder, and how many episodes it is to have."""
+
     folder: str
     episodes: int
 
 
 class SuiteHeader(Document, kw_only=True):
+    """A suite's `suite.json`, which lists its tasks."""
+
     format: str = "rlmesh.suite"
     version: int = 1
     tasks: dict[str, SuiteTask]
 
 
 def read_document(path: Path, kind: type[D]) -> D:
+    """Read a header. Raises ValueError if it is damaged, or of a later version."""
     data = path.read_bytes()
     try:
         if (version := msgspec.json.decode(data, type=Document).version) > VERSION:
@@ -83,6 +93,7 @@ def read_document(path: Path, kind: type[D]) -> D:
 
 
 def line_of(episode: EpisodeResult) -> bytes:
+    """An episode's line in the journal. A reward that JSON cannot hold is written as text."""
     if math.isfinite(episode.reward):
         return _encode(episode) + b"\n"
     return _encode(msgspec.to_builtins(episode) | {"reward": str(episode.reward)}) + b"\n"

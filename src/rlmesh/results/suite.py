@@ -55,12 +55,12 @@ class SuiteResult(Mapping[str, RunResult]):
 
     @property
     def mean_reward(self) -> float | None:
-        """None unless every task has a scored episode."""
+        """The mean over tasks. It is None unless every task has a scored episode."""
         return self._mean([run.mean_reward if run.scored else None for run in self.values()])
 
     @property
     def success_rate(self) -> float | None:
-        """None unless every task has a rate."""
+        """The mean over tasks. It is None unless every task has a rate."""
         return self._mean([result.success_rate for result in self.values()])
 
     @property
@@ -68,11 +68,12 @@ class SuiteResult(Mapping[str, RunResult]):
         return self._mean([result.success_rate_if_errors_failed for result in self.values()])
 
     @staticmethod
-    def _mean(figures: list[Any]) -> float | None:
-        return None if None in figures or not figures else math.fsum(figures) / len(figures)
+    def _mean(figures: list[float | None]) -> float | None:
+        known = [figure for figure in figures if figure is not None]
+        return math.fsum(known) / len(known) if known and len(known) == len(figures) else None
 
     def success_interval(self, level: float = 0.95) -> Interval | None:
-        """Stratified by task: it is about these tasks, not others like them."""
+        """The interval for `success_rate`. It is about these tasks, not others like them."""
         if self.success_rate is None:
             return None
         if any(result.until_width for result in self.values()):  # all of which hold at once

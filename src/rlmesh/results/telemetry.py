@@ -31,11 +31,13 @@ class Telemetry:
         self._series: dict[tuple[str, str], Series] = {}
 
     def series(self, op: str, metric: str = "rpc.total") -> Series:
+        """The series for this operation and metric, which is made when first asked for."""
         if (op, metric) not in self._series:
             self._series[op, metric] = Series()
         return self._series[op, metric]
 
     def meter(self, op: str) -> Meter:
+        """A recorder of the sizes and the server's times of one kind of request."""
         return Meter(lambda metric: self.series(op, metric))
 
     def rows(self) -> tuple[TelemetryRow, ...]:

@@ -1,4 +1,7 @@
-"""Results as text. Whatever a user or an env has named stays text in each form."""
+"""Results as text: for a terminal, or as Markdown, LaTeX, HTML, CSV or JSON.
+
+Whatever a user or an env has named is escaped, so that it stays text in each form.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +11,13 @@ import io
 import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 Table = Sequence[Sequence[str]]
-"""Its first row is the heading."""
+"""Rows of cells, of which the first is the heading."""
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
 _LATEX |= {char: "\\" + char for char in "&%$#_{}"} | {"*": "{*}"}
-
 
 VERDICTS = {True: "success", False: "failure", None: "no verdict"}
 
@@ -31,7 +32,7 @@ def percent_range(interval: tuple[float, float]) -> str:
 
 
 def aligned(table: Table, *, names: int = 1) -> str:
-    """The first `names` columns are flush left, and the rest flush right."""
+    """The table in columns. The first `names` are flush left, and the rest flush right."""
     table = [[printable(cell) for cell in row] for row in table]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join(
@@ -44,6 +45,7 @@ def aligned(table: Table, *, names: int = 1) -> str:
 
 
 def markdown_text(text: str) -> str:
+    """The text with Markdown's special characters escaped."""
     return re.sub(r"[\\`*_\[\]<>|&~$!#]", r"\\\g<0>", printable(text))
 
 
@@ -71,7 +73,7 @@ def html_table(table: Sequence[Sequence[object]], *, headed: bool = True) -> str
 
 
 def csv_text(rows: Iterable[Iterable[object]]) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    """The rows as CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     csv.writer(text := io.StringIO()).writerows(
         [re.sub(r"^(?=\s*[=+\-@])", "'", cell) if isinstance(cell, str) else cell for cell in row]
         for row in rows
@@ -79,6 +81,6 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
     return text.getvalue()
 
 
-def strict_json(value: Any, indent: int | None = None) -> str:
-    """JSON has no NaN or infinity, so they become null."""
+def strict_json(value: object, indent: int | None = None) -> str:
+    """The value as valid JSON, which has no NaN or infinity, so they become null."""
     return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)

@@ -23,8 +23,8 @@ Evidence = tuple[Interval, float]
 Tasks = Sequence[Outcomes]
 
 _NO_EVIDENCE: Evidence = (-math.inf, math.inf), 1.0
-_POWER = 0.8416  # the normal quantile of 80%
-_LEAST_OF_INTEREST = 0.05
+_POWER_QUANTILE = 0.8416  # the normal quantile of 80%
+_SMALLEST_GAP_OF_INTEREST = 0.05
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,7 +34,7 @@ class Finding:
     seen: Tasks
     """The scored episodes that were compared, for each task that has some on both sides."""
     alone: Evidence
-    """From those alone."""
+    """The evidence from those episodes alone, with nothing assumed about the rest."""
     interval: Interval
     p_value: float
     depends_on: int
@@ -42,6 +42,8 @@ class Finding:
 
 
 def judge(tasks: Sequence[Matched], metric: str, level: float) -> Finding:
+    """Test the difference in this metric between A and B, under every reading of the episodes."""
+
     def read(assume: float | None) -> list[Tasks]:
         readings: list[Tasks] = []
         for once in (False, True):
@@ -76,14 +78,17 @@ def judge(tasks: Sequence[Matched], metric: str, level: float) -> Finding:
 
 
 def mean_difference(tasks: Tasks) -> float:
-    """Zero if all that is left of the tasks' differences is rounding."""
+    """The mean over tasks of A less B, or zero if all that is left of it is rounding."""
     gaps = [one.difference for one in tasks]
     mean = math.fsum(gaps) / len(gaps)
     return mean if abs(mean) > 1e-12 * max(map(abs, gaps)) else 0.0
 
 
 def _gaps(task: Outcomes) -> Sample | None:
-    """One episode against one is a gap too, and so is free of how hard the task is."""
+    """The task's paired differences, or None if it has none.
+
+    One episode against one is a gap too, and so is free of how hard the task is.
+    """
     if task.gaps is None and task.a.total() == task.b.total() == 1:
         return Counter([task.difference])
     return task.gaps
@@ -100,7 +105,7 @@ def _strata(tasks: Tasks) -> list[Stratum]:
 
 
 def _mcnemar(ahead: int, behind: int) -> float:
-    """The exact test: among the pairs that disagree, is either side ahead by more than chance?"""
+    """McNemar's exact test: among the pairs that disagree, is one side ahead beyond chance?"""
     from scipy import special
 
     fewer, more = sorted((ahead, behind))
@@ -108,11 +113,11 @@ def _mcnemar(ahead: int, behind: int) -> float:
 
 
 def of_successes(tasks: Tasks, level: float) -> Evidence:
-    """The exact tests where they apply, and otherwise the one that is stratified by task."""
+    """Test successes: exactly where that is possible, and otherwise stratified by task."""
     if len(tasks) == 1:
         [task] = tasks
         return _unpaired(task, level) if task.gaps is None else _paired(task.gaps, level)
-    interval, p_value = intervals.bounded(_strata(tasks), level)
+    interval, p_value = intervals.bounded_test(_strata(tasks), level)
     gaps = [one for task in tasks if (one := _gaps(task)) is not None]
     if len(gaps) == len(tasks) and len({one.total() for one in gaps}) == 1:  # all weigh the same
         p_value = _mcnemar(sum(one[1] for one in gaps), sum(one[-1] for one in gaps))
@@ -143,7 +148,7 @@ def _unpaired(task: Outcomes, level: float) -> Evidence:
 
 
 def of_rewards(tasks: Tasks, level: float) -> Evidence:
-    """The t-test, which for one task is the paired one or Welch's."""
+    """Test rewards with the t-test, which for one task is the paired one or Welch's."""
     pairs = [min(task.a.total(), task.b.total()) for task in tasks]
     if sum(pairs) < 2:
         return _NO_EVIDENCE
@@ -152,7 +157,7 @@ def of_rewards(tasks: Tasks, level: float) -> Evidence:
         task if n > 1 else Outcomes(task.a, task.b, Counter([task.difference]))
         for task, n in zip(tasks, pairs, strict=True)
     ]
-    if (found := intervals.student(_strata(whole), level)) is None:  # so only signs count
+    if (found := intervals.t_test(_strata(whole), level)) is None:  # so only signs count
         difference = mean_difference(tasks)
         agree = sum(n for x, n in zip(tasks, pairs, strict=True) if x.difference * difference > 0)
         differ = sum(n for x, n in zip(tasks, pairs, strict=True) if x.difference * difference < 0)
@@ -163,23 +168,23 @@ def of_rewards(tasks: Tasks, level: float) -> Evidence:
 
 
 def _variance(task: Outcomes) -> float:
-    """Of the difference, were there one episode on each side."""
+    """The variance of the difference, were there one episode on each side."""
     samples = [task.a, task.b] if task.gaps is None else [task.gaps]
     return sum(intervals.variance_of(sample) * (1 - 1 / sample.total()) for sample in samples)
 
 
 def _episodes_needed(tasks: Tasks, level: float, *, rates: bool) -> int | None:
-    """For each task and side, to have an 80% chance of telling a difference of the size seen.
+    """The episodes for each task and side that give an 80% chance of telling the difference seen.
 
-    Where rates show none at all, it is for one of five points.
+    Where rates show none at all, it is for a difference of five points.
     """
-    gap = abs(mean_difference(tasks)) or _LEAST_OF_INTEREST * rates
+    gap = abs(mean_difference(tasks)) or _SMALLEST_GAP_OF_INTEREST * rates
     if not gap:
         return None
     variance = sum(map(_variance, tasks)) / len(tasks)
     if rates:  # what the test sees if there is no difference, and no less than the gap implies
         variance = max(variance + gap**2, gap)
-    reach = intervals.normal_quantile(level) + _POWER
+    reach = intervals.normal_quantile(level) + _POWER_QUANTILE
     needed = reach**2 * (variance / gap / gap) / len(tasks)
     played = max(min(one.a.total(), one.b.total()) for one in tasks)
     needed = max(needed, 1.25 * played, 6 / len(tasks))

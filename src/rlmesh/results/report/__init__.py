@@ -29,8 +29,8 @@ with needs_extra("report", "a report"):
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
 
-_MOST_VIDEO_BYTES = 100_000_000
-Runs = Sequence[tuple[str, Mapping[str, RunResult]]]
+_MAX_VIDEO_BYTES = 100_000_000
+_NamedRuns = Sequence[tuple[str, Mapping[str, RunResult]]]
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a task's name stays text
     "text.usetex": False,
@@ -44,14 +44,17 @@ _COLOURS = ("#2a6fdb", "#e07b1a", "#2e9e6b", "#a04fc4", "#c43c4e", "#6b7280")
 
 
 @dataclass(frozen=True, slots=True)
-class _Run:
+class _ReportedRun:
+    """A run or a suite as the page shows it. A single run is a suite of one task."""
+
     name: str
     whole: RunResult | SuiteResult
     tasks: dict[str, RunResult]
     folders: dict[str, Path]
+    """Where each task is saved, and so where its videos are. It is empty for an unsaved result."""
 
 
-def _opened(source: Comparable, name: str) -> _Run:
+def _load_run(source: Comparable, name: str) -> _ReportedRun:
     saved = not isinstance(source, RunResult | SuiteResult)
     whole = source if isinstance(source, RunResult | SuiteResult) else load(source)
     folder = Path(str(source))
@@ -59,12 +62,13 @@ def _opened(source: Comparable, name: str) -> _Run:
         folders = (
             {task: path for task, (path, _) in store.task_folders(folder).items()} if saved else {}
         )
-        return _Run(name, whole, dict(whole), folders)
+        return _ReportedRun(name, whole, dict(whole), folders)
     task = str(whole.identity.get("env", {}).get("id", "episodes"))
-    return _Run(name, whole, {task: whole}, {task: folder} if saved else {})
+    return _ReportedRun(name, whole, {task: whole}, {task: folder} if saved else {})
 
 
 def _names(sources: Sequence[Comparable]) -> list[str]:
+    """A title for each source: its folder's name, with the parent's if names would repeat."""
     paths = [
         Path(one).absolute() if isinstance(one, str | os.PathLike) else None for one in sources
     ]
@@ -76,7 +80,7 @@ def _names(sources: Sequence[Comparable]) -> list[str]:
     return names
 
 
-def _episode_table(runs: Sequence[_Run]) -> tuple[dict[str, Any], list[str], int]:
+def _episode_table(runs: Sequence[_ReportedRun]) -> tuple[dict[str, Any], list[str], int]:
     """The page's data, the videos that it has room for, and how many it has not."""
     groups, rows, found = [], list[list[Any]](), []
     for run in runs:
@@ -94,7 +98,7 @@ def _episode_table(runs: Sequence[_Run]) -> tuple[dict[str, Any], list[str], int
                 )
                 if folder and filmed and (place := videos_of(folder, e.index)) in filmed:
                     found += [(rows[-1], path) for path in sorted(place.glob("*.mp4"))]
-    videos, room = list[str](), _MOST_VIDEO_BYTES
+    videos, room = list[str](), _MAX_VIDEO_BYTES
     for row, path in sorted(found, key=lambda item: item[0][3] == "success"):  # failures first
         if not path.is_symlink() and (size := path.stat().st_size) <= room:
             row.append([path.stem, len(videos)])
@@ -103,10 +107,11 @@ def _episode_table(runs: Sequence[_Run]) -> tuple[dict[str, Any], list[str], int
     return {"groups": groups, "rows": rows}, videos, len(found) - len(videos)
 
 
-def _flat(facts: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, str]]:
+def _flatten(facts: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, str]]:
+    """Nested facts as dotted names and their text, without the empty ones."""
     for key, value in facts.items():
         if isinstance(value, Mapping) and key not in ("packages", "parameters"):
-            yield from _flat(value, f"{path}{key}.")
+            yield from _flatten(value, f"{path}{key}.")
         elif isinstance(value, Mapping):
             if value:
                 yield path + key, ", ".join(f"{name} {item}" for name, item in value.items())
@@ -114,11 +119,14 @@ def _flat(facts: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, str]]
             yield path + key, value if isinstance(value, str) else json.dumps(value)
 
 
-def _facts(run: _Run, of: str) -> list[tuple[str, str]]:
-    """Each field once, or where tasks differ, once for each value with the tasks that have it."""
+def _facts(run: _ReportedRun, of: str) -> list[tuple[str, str]]:
+    """The rows that list a run's "identity" or "fingerprint".
+
+    Each field comes once or, where tasks differ, once for each value with the tasks that have it.
+    """
     tasks: dict[str, dict[str, list[str]]] = {}
     for task, result in run.tasks.items():
-        for name, text in _flat(getattr(result, of)):
+        for name, text in _flatten(getattr(result, of)):
             tasks.setdefault(name, {}).setdefault(text, []).append(task)
     return [
         (name if len(values) == 1 else f"{name} ({', '.join(names)})", text)
@@ -127,7 +135,7 @@ def _facts(run: _Run, of: str) -> list[tuple[str, str]]:
     ]
 
 
-def _time(run: _Run) -> dict[str, tuple[int, float, float]]:
+def _time_spent(run: _ReportedRun) -> dict[str, tuple[int, float, float]]:
     """For each kind of call: how many, their seconds in all, and the servers' share of those."""
     spent: dict[str, tuple[int, float, float]] = {}
     for row in (row for result in run.tasks.values() for row in result.telemetry):
@@ -146,7 +154,8 @@ def _colour(place: int) -> str:
     return _COLOURS[place % len(_COLOURS)]
 
 
-def _finished(figure: Figure, runs: Runs) -> str:
+def _to_data_url(figure: Figure, runs: _NamedRuns) -> str:
+    """Finish a figure with a legend if there are several runs, and give it as an SVG data URL."""
     if len(runs) > 1:
         marks = [figure.axes[0].plot([], [], "s", color=_colour(i))[0] for i in range(len(runs))]
         names = [" " + printable(name)[:60] for name, _ in runs]  # a leading _ would hide one
@@ -157,7 +166,8 @@ def _finished(figure: Figure, runs: Runs) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(data.getvalue()).decode()
 
 
-def _plot_rates(runs: Runs) -> str | None:
+def _plot_rates(runs: _NamedRuns) -> str | None:
+    """A figure of each task's success rate and its interval, or None if no task has a rate."""
     rated = (task for _, tasks in runs for task, r in tasks.items() if r.success_rate is not None)
     if not (rows := {task: row for row, task in enumerate(dict.fromkeys(rated))}):
         return None
@@ -180,47 +190,36 @@ def _plot_rates(runs: Runs) -> str | None:
         )
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(axis="x", color="#e5e8ec")
-        return _finished(figure, runs)
+        return _to_data_url(figure, runs)
 
 
-def _plot_histograms(runs: Runs) -> str:
+def _plot_histograms(runs: _NamedRuns) -> str:
+    """A figure of the spread of the episodes' rewards and lengths."""
     with rc_context(_STYLE):
         figure = Figure((10, 2.9), layout="constrained")
         for axes, column in zip(figure.subplots(1, 2), ("reward", "steps"), strict=True):
-            samples = [
-                np.array(
-                    [getattr(e, column) for result in tasks.values() for e in result.scored], float
-                )
-                for _, tasks in runs
-            ]
+            scored = ([e for run in tasks.values() for e in run.scored] for _, tasks in runs)
+            samples = [np.array([getattr(e, column) for e in each], float) for each in scored]
             samples = [sample[np.abs(sample) < 1e300] for sample in samples]
-            low, high = (
-                (np.concatenate(samples).min(), np.concatenate(samples).max())
-                if any(map(len, samples))
-                else (0, 1)
-            )
+            pooled = np.concatenate(samples)
+            low, high = (pooled.min(), pooled.max()) if pooled.size else (0, 1)
             margin = 0.5 + 10 * (low == high) if column == "steps" or low == high else 0
             bins = int(min(high - low + 2 * margin, 40)) if column == "steps" else 40
             margin = max(margin, 1e-9 * max(abs(low), abs(high)))
             edges = np.linspace(low - margin, high + margin, bins + 1)
             for place, sample in enumerate(samples):
-                axes.stairs(
-                    np.histogram(sample, edges)[0],
-                    edges,
-                    fill=True,
-                    color=_colour(place),
-                    alpha=0.6,
-                )
+                counts = np.histogram(sample, edges)[0]
+                axes.stairs(counts, edges, fill=True, color=_colour(place), alpha=0.6)
             axes.set(xlabel=f"{column} in an episode", ylabel="episodes")
             axes.yaxis.get_major_locator().set_params(integer=True)
-        return _finished(figure, runs)
+        return _to_data_url(figure, runs)
 
 
 def write_report(runs: Comparable | Sequence[Comparable], path: str | os.PathLike[str]) -> None:
     sources = [runs] if isinstance(runs, str) or not isinstance(runs, Sequence) else runs
     if not sources:
         raise ValueError("a report needs at least one run")
-    opened = list(map(_opened, sources, _names(sources)))
+    opened = list(map(_load_run, sources, _names(sources)))
     comparison, incomparable = None, None
     if len(opened) == 2:
         try:
@@ -244,7 +243,7 @@ def write_report(runs: Comparable | Sequence[Comparable], path: str | os.PathLik
         videos=videos,
         videos_left_out=left_out,
         facts=_facts,
-        time=_time,
+        time=_time_spent,
         percent_range=percent_range,
     )
     write_whole(path, page.encode(errors="backslashreplace"))
