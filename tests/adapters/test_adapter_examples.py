@@ -33,7 +33,7 @@ def manual():
     return names
 
 
-def example(manual, name):
+def adapter_from(manual, name):
     return adapt.resolve(*(manual[n] for n in ("tags", "observation_space", "action_space", name)))
 
 
@@ -52,7 +52,7 @@ def test_the_manual_shows_what_describe_prints(manual):
 
 
 def test_openvla_sees_a_turned_compressed_zoomed_frame_and_flips_its_gripper(manual):
-    adapter, stream = example(manual, "openvla"), io.BytesIO()
+    adapter, stream = adapter_from(manual, "openvla"), io.BytesIO()
     PIL.Image.fromarray(OBS["front"][::-1, ::-1]).save(stream, "JPEG", quality=95)
     want = exact_resize(np.asarray(PIL.Image.open(stream)), 224, 224, "lanczos3_aa", crop=0.9**0.5)
 
@@ -62,7 +62,7 @@ def test_openvla_sees_a_turned_compressed_zoomed_frame_and_flips_its_gripper(man
 
 
 def test_openpi_sees_both_cameras_turned_and_a_signed_axis_angle(manual):
-    payload = example(manual, "openpi").transform_obs(OBS)
+    payload = adapter_from(manual, "openpi").transform_obs(OBS)
 
     for key, camera in (("observation/image", "front"), ("observation/wrist_image", "wrist")):
         assert levels_apart(payload[key], padded_as_openpi(OBS[camera][::-1, ::-1], 224, 224)) <= 1
