@@ -25,8 +25,8 @@ _prepared = Attached(lambda name: list[bool]())
 class SupportsMake(Protocol):
     """An EnvFactory, or anything else that can make an env."""
 
-    @property
-    def make(self) -> Callable[..., object]: ...
+    # As a method, and not a property, so that type checkers accept a factory's class too.
+    def make(self, *arguments: Any, **keywords: Any) -> object: ...
 
 
 def is_factory(candidate: object) -> TypeGuard[SupportsMake]:
