@@ -13,7 +13,7 @@ from functools import partial
 
 import numpy as np
 
-from rlmesh.results import strata, verdicts
+from rlmesh.results import intervals, verdicts
 from rlmesh.results.matching import Outcomes
 
 TASKS, EPISODES, LEVEL = (2, 3, 10, 50, 90), (1, 2, 3, 10, 50), 0.95
@@ -37,7 +37,7 @@ def misses_rate(random, rates, episodes):
 
 def rate_interval(random, rates, episodes):
     won = random.random((len(rates), episodes)) < rates[:, None]
-    return strata.mean_interval(list(map(sample, won)), LEVEL, rates=True)
+    return intervals.mean_interval(list(map(sample, won)), LEVEL, rates=True)
 
 
 def relative_width(random, rates, episodes):
@@ -48,7 +48,7 @@ def relative_width(random, rates, episodes):
 
 def misses_reward(random, rates, episodes):
     rewards = random.normal(rates[:, None], 0.2, (len(rates), episodes))
-    low, high = strata.mean_interval(list(map(sample, rewards)), LEVEL, rates=False)
+    low, high = intervals.mean_interval(list(map(sample, rewards)), LEVEL, rates=False)
     return not low <= rates.mean() <= high
 
 

@@ -16,7 +16,7 @@ from rigs import RLMESH
 
 import rlmesh
 from rlmesh._runtime import machine
-from rlmesh.results import lock
+from rlmesh.results import journal
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")
 
@@ -111,13 +111,13 @@ def test_a_video_that_cannot_be_written_fails_the_run_and_is_made_on_resuming(wr
 
 HOLDER = """
 import fcntl, pathlib, socket, sys, time
-from rlmesh.results import lock
+from rlmesh.results import journal
 def refuse(*arguments):
     raise OSError(37, "No locks available")
-fcntl.flock, lock._LEASE_SECONDS = refuse, 1.0
+fcntl.flock, journal._LEASE_SECONDS = refuse, 1.0
 if sys.argv[2] == "another":
     socket.gethostname = lambda: "another"
-held = lock.FolderLock(pathlib.Path(sys.argv[1]), "suite.json")
+held = journal.FolderLock(pathlib.Path(sys.argv[1]), "suite.json")
 print("held", flush=True)
 time.sleep(100)
 """
@@ -129,16 +129,16 @@ def test_without_flock_a_folder_has_one_writer_and_outlives_a_kill(host, tmp_pat
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr("fcntl.flock", refuse)
-    monkeypatch.setattr(lock, "_LEASE_SECONDS", 1.0)
+    monkeypatch.setattr(journal, "_LEASE_SECONDS", 1.0)
     command = [sys.executable, "-c", HOLDER, tmp_path, host]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as holder, ExitStack() as ending:
         ending.callback(holder.kill)
         assert holder.stdout.readline() == b"held\n"
         with pytest.raises(RuntimeError, match="another run is writing"):
-            lock.FolderLock(tmp_path, "suite.json")
+            journal.FolderLock(tmp_path, "suite.json")
 
     for _ in range(2):
-        lock.FolderLock(tmp_path, "suite.json").release()
+        journal.FolderLock(tmp_path, "suite.json").release()
     assert not (tmp_path / ".lease").exists()
 
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Coroutine, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rlmesh._api.describe import variants_of
 from rlmesh._api.keywords import RunKeywords, TaskKeywords, shows_keywords
-from rlmesh._envs.builder import is_factory
+from rlmesh._envs.builder import SupportsMake, is_factory
 from rlmesh._options import RunOptions, overridden_keywords
 from rlmesh._rlmesh import add_note, unknown_name
 from rlmesh._runner.runner import TaskPlan, evaluate, suite_result
 from rlmesh._runtime.driver import Driver
-from rlmesh._targets.envs import EnvLike, SupportsMake
+from rlmesh._targets.envs import EnvLike
 from rlmesh._targets.lookup import named_env
 from rlmesh._targets.models import ModelLike
 from rlmesh.results import SuiteResult
@@ -46,7 +46,7 @@ class Task:
         return options
 
 
-Tasks = Mapping[str, Task | EnvLike] | SupportsMake | Callable[[], SupportsMake]
+Tasks = Mapping[str, Task | EnvLike] | SupportsMake
 """Names with their envs, or an EnvFactory or its class."""
 
 

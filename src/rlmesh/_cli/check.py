@@ -15,10 +15,10 @@ from rlmesh._api.describe import describe as describe_object
 from rlmesh._check.findings import Report, Verdict
 from rlmesh._cli.arguments import json_object, load_env
 from rlmesh._cli.output import error_line, stdout_to_stderr
-from rlmesh._data.metadata import sanitize
+from rlmesh._data.values import sanitize
 from rlmesh._envs.autoreset import KEYWORDS
 from rlmesh._envs.env import is_env
-from rlmesh._envs.wrappers import core_of
+from rlmesh._envs.foreign import core_of
 from rlmesh._remote.address import Address
 from rlmesh._remote.options import ConnectOptions
 from rlmesh._targets.lookup import find, is_address

@@ -20,6 +20,7 @@ from rlmesh._cli.arguments import RUN_FOLDER, json_object, load_env
 from rlmesh._cli.playing import install_handlers
 from rlmesh._cli.run import load_tasks
 from rlmesh._cli.saved_command import read_command, with_secrets
+from rlmesh._identity.provenance import brief, differences
 from rlmesh._options import seed_in_identity
 from rlmesh._rlmesh import unknown_name
 from rlmesh._secrets import redact, remember
@@ -29,7 +30,6 @@ from rlmesh._watch.hooks import RunHooks, StepEvent
 from rlmesh._watch.view import as_view
 from rlmesh.policies._registry import load_model
 from rlmesh.results import EpisodeResult, RunResult, SuiteResult
-from rlmesh.results.differences import brief, differences
 from rlmesh.results.text import printable
 
 # The keywords of `run` that are taken from the saved run's identity.
@@ -56,7 +56,7 @@ class _Throttle(RunHooks):
 
 
 def _load_episode(folder: Path, task: str | None, index: int) -> tuple[RunResult, EpisodeResult]:
-    from rlmesh.results.store import load
+    from rlmesh.results.suite import load
 
     if isinstance(run := load(folder), SuiteResult):
         if task not in run:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from types import SimpleNamespace
 from typing import Any
 
-from rlmesh._identity.files import path_digest
-from rlmesh._identity.provenance import Facts, plain, source_digest
-from rlmesh._identity.reader import ContentReader, Parameters
-from rlmesh._identity.tree import text_digest
+from rlmesh._identity.digests import path_digest
+from rlmesh._identity.provenance import ContentReader, Facts, plain, source_digest
+from rlmesh._identity.tree import Parameters, text_digest
 from rlmesh._models.core import (
     ModelCore,
     checkpoint_of,

@@ -13,13 +13,12 @@ import numpy as np
 from rlmesh._data.frameworks import to_numpy
 from rlmesh._data.values import Action, digest, is_image, space_leaves, value_leaves
 from rlmesh._episode.lane import EpisodeRules, Lane
-from rlmesh._identity.provenance import Facts
+from rlmesh._identity.provenance import Facts, brief, differences
 from rlmesh._identity.tree import Content, Node, changes, digest_of, hard_part
 from rlmesh._origin import module_name
 from rlmesh._rlmesh import Cancelled, RetryableError
 from rlmesh._secrets import redact
 from rlmesh.results import EpisodeResult
-from rlmesh.results.differences import brief, differences
 from rlmesh.results.store import Header
 
 if TYPE_CHECKING:

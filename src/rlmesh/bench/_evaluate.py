@@ -10,12 +10,11 @@ from rlmesh._api.model import Model
 from rlmesh._api.run import run, run_async
 from rlmesh._data.arguments import whole_number
 from rlmesh._data.values import Action, Observation
-from rlmesh._envs.env import is_env
+from rlmesh._envs.env import SupportsStep, is_env
 from rlmesh._models.core import NO_ADAPTER, RANDOM_SAMPLE, is_local_model
 from rlmesh._options import DEFAULT_MAX_STEPS, RunOptions
 from rlmesh._remote.client.handles import RemoteModelCore
 from rlmesh._secrets import redact
-from rlmesh._targets.envs import SupportsStep
 from rlmesh._targets.models import ModelLike
 from rlmesh._watch.hooks import RunContext, RunHooks, as_hooks
 from rlmesh.bench._config import as_data, refuse_unknown_fields
@@ -24,7 +23,7 @@ from rlmesh.bench._record import row_of, statistics_of
 from rlmesh.bench._referee import FINDINGS_KEY, Referee, RefereeFactory, RefereeSettings
 from rlmesh.bench._timestep import unpack_timestep
 from rlmesh.results import EpisodeResult, RunResult, intervals
-from rlmesh.results.repeats import distinct
+from rlmesh.results.episode import distinct
 from rlmesh.results.text import VERDICTS, percent_range, printable
 
 if TYPE_CHECKING:

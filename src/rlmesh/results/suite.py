@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from rlmesh.results import text
@@ -21,9 +22,15 @@ class SuiteResult(Mapping[str, RunResult]):
     @staticmethod
     def load(out: str | os.PathLike[str]) -> SuiteResult:
         """Read a saved suite, finished or not."""
-        from rlmesh.results.store import load_suite
+        from rlmesh.results import store  # a run that is not saved never imports msgspec
 
-        return load_suite(out)
+        def load_task(folder: Path, planned: int) -> RunResult:
+            has_begun = (folder / store.HEADER).exists()
+            return RunResult.load(folder) if has_begun else RunResult(num_missing=planned)
+
+        return SuiteResult(
+            {name: load_task(*task) for name, task in store.task_folders(out).items()}
+        )
 
     def __getitem__(self, task: str) -> RunResult:
         return self._results[task]
@@ -48,12 +55,12 @@ class SuiteResult(Mapping[str, RunResult]):
 
     @property
     def mean_reward(self) -> float | None:
-        """None unless every task has a scored episode."""
+        """The mean over tasks. It is None unless every task has a scored episode."""
         return self._mean([run.mean_reward if run.scored else None for run in self.values()])
 
     @property
     def success_rate(self) -> float | None:
-        """None unless every task has a rate."""
+        """The mean over tasks. It is None unless every task has a rate."""
         return self._mean([result.success_rate for result in self.values()])
 
     @property
@@ -61,11 +68,12 @@ class SuiteResult(Mapping[str, RunResult]):
         return self._mean([result.success_rate_if_errors_failed for result in self.values()])
 
     @staticmethod
-    def _mean(figures: list[Any]) -> float | None:
-        return None if None in figures or not figures else math.fsum(figures) / len(figures)
+    def _mean(figures: list[float | None]) -> float | None:
+        known = [figure for figure in figures if figure is not None]
+        return math.fsum(known) / len(known) if known and len(known) == len(figures) else None
 
     def success_interval(self, level: float = 0.95) -> Interval | None:
-        """Stratified by task: it is about these tasks, not others like them."""
+        """The interval for `success_rate`. It is about these tasks, not others like them."""
         if self.success_rate is None:
             return None
         if any(result.until_width for result in self.values()):  # all of which hold at once
@@ -145,3 +153,11 @@ class SuiteResult(Mapping[str, RunResult]):
     def _repr_html_(self) -> str:
         notes = [[note] for note in self.notes()]
         return text.html_table(self.table()) + text.html_table(notes, headed=False)
+
+
+def load(out: str | os.PathLike[str]) -> RunResult | SuiteResult:
+    """Read whichever of a run and a suite is saved in that folder."""
+    from rlmesh.results import store
+
+    is_suite = (Path(out).expanduser() / store.SUITE).is_file()
+    return SuiteResult.load(out) if is_suite else RunResult.load(out)
