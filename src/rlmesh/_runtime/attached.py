@@ -1,4 +1,4 @@
-"""Gives an object a companion for its lifetime, without touching the object itself."""
+"""Keeps a value for an object as long as that lives, without touching the object itself."""
 
 from __future__ import annotations
 
@@ -11,21 +11,25 @@ T = TypeVar("T")
 
 
 class Attached(Generic[T]):
-    """Goes by identity, as envs need not be hashable. An attribute would break their pickling."""
+    """Gives each object that it is called with a value of its own, made on first use.
 
-    def __init__(self, make: Callable[[str], T], retire: Callable[[T], object] = id) -> None:
-        self._make, self._retire = make, retire
-        self._companions: dict[int, T] = {}
+    It goes by identity, as envs need not be hashable. An attribute would break their pickling.
+    `make` is given the name of the object's class, and `release` the value once the object is gone.
+    """
+
+    def __init__(self, make: Callable[[str], T], release: Callable[[T], object] = id) -> None:
+        self._make, self._release = make, release
+        self._values: dict[int, T] = {}
 
     def __call__(self, owner: object) -> T:
         key = id(owner)
-        if (companion := self._companions.get(key)) is None:
-            companion = self._make(type(owner).__name__)
+        if (value := self._values.get(key)) is None:
+            value = self._make(type(owner).__name__)
             with contextlib.suppress(TypeError):  # it has no weak references, so gets one each time
                 weakref.finalize(owner, self._forget, key).atexit = False
-                companion = self._companions.setdefault(key, companion)
-        return companion
+                value = self._values.setdefault(key, value)
+        return value
 
     def _forget(self, key: int) -> None:
-        if (companion := self._companions.pop(key, None)) is not None:
-            self._retire(companion)
+        if (value := self._values.pop(key, None)) is not None:
+            self._release(value)

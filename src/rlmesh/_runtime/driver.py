@@ -4,8 +4,9 @@ Invariants:
 - A driver runs one coroutine at a time.
 - An interruption (a token, a cancelled task, Ctrl-C) abandons the wait in progress and is raised
   inside the coroutine, which then cleans up through `clean_up`.
-- Cleanup is never abandoned. After an interruption it is in a hurry: it waits for a call in flight
-  until that seems stuck, and then stays queued behind it while the caller gets control back.
+- Cleanup is never abandoned. After an interruption it has a deadline. Past that, it waits for a
+  call in flight only until that seems stuck, and then stays queued behind it while the caller gets
+  control back.
 """
 
 from __future__ import annotations
@@ -22,19 +23,21 @@ from types import CoroutineType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from rlmesh._rlmesh import Cancelled
-from rlmesh._runtime import caller, thread_modes
-from rlmesh._runtime.caller import Caller
+from rlmesh._runtime import thread_modes
+from rlmesh._runtime.caller import Caller, this_thread
 from rlmesh._runtime.cleanup import Cleanup
 from rlmesh._runtime.future import AwaitInTask, Future
 from rlmesh._runtime.owner_thread import OwnerThread, ThreadCall
 from rlmesh._runtime.thread_modes import CallWrapper
 
 if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
     from rlmesh._runtime.asyncio_bridge import LoopWaker
 
 T = TypeVar("T")
 _CLEANUP_SECONDS = 0.25
-_GLANCE_SECONDS = 0.02
+_RECHECK_SECONDS = 0.02
 
 
 class CancelToken:
@@ -49,6 +52,7 @@ class CancelToken:
         return self._cancelled
 
     def cancel(self) -> None:
+        """Stop the sessions and runs that hold it. Any thread or signal handler may call this."""
         # No lock, so that a signal handler may call this.
         self._cancelled = True
         for reference in self._listeners.copy():
@@ -61,30 +65,37 @@ class CancelToken:
             method()
 
 
-class _LeftQueued(Exception):
-    """Cleanup in a hurry has stopped waiting for a step, which will still happen."""
+class _CleanupTimeout(Exception):
+    """Cleanup is past its deadline and has stopped waiting for a step, which will still happen."""
 
 
 class Driver:
+    """Runs the coroutines of one session, run or handle, for sync and async callers alike.
+
+    `run` and `run_async` are the ways in. The coroutine calls the user's code through `call`,
+    `submit`, `launch` or `to_thread`, which choose the thread.
+    """
+
     def __init__(self, token: CancelToken | None = None) -> None:
         self.blocking = True
         """Whether the present caller is a sync one."""
         self.busy = False
+        """Whether a coroutine is being run."""
         self.stopped = False
-        """Checked before each piece of work; if set, call `raise_stop`."""
+        """Whether `stop` has been called. Check it before each piece of work."""
         self._stop_error: Callable[[], Exception] = lambda: Cancelled("the session was cancelled")
         self._waiting: Future[Any] | None = None
-        self._nudge: Callable[[], None] = lambda: None
-        self._loop: Any = None
-        self._async_bell: LoopWaker | None = None
-        self._modes: CallWrapper | None = None
-        self._workers: set[OwnerThread] = set()
+        self._wake: Callable[[], None] = lambda: None
+        self._loop: AbstractEventLoop | None = None
+        self._loop_waker: LoopWaker | None = None
+        self._caller_modes: CallWrapper | None = None
+        self._owner_threads: set[OwnerThread] = set()
         self._cleaning_up = 0
         self._cleanup_deadline: float | None = None
-        self._bell: SimpleQueue[None] = SimpleQueue()
-        self._idle: list[Future[None]] = []
-        self._thread = 0
-        self._task: object = None
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        self._idle_waiters: list[Future[None]] = []
+        self._caller_thread = 0
+        self._caller_task: object = None
         if token is not None:
             token._subscribe(self.stop)
 
@@ -92,28 +103,30 @@ class Driver:
         """Interrupt the present and all later work, cleanup aside. Any thread may call this."""
         self._stop_error = error or self._stop_error
         self.stopped = True
-        if (pending := self._waiting) is not None and not self._cleaning_up:
-            pending.abandon()
-            self._nudge()
+        if (future := self._waiting) is not None and not self._cleaning_up:
+            future.abandon()
+            self._wake()
 
     @property
     def caller(self) -> Caller:
         """Who is waiting for the present coroutine, on whichever thread that is running."""
-        return Caller(self._thread, self._task)
+        return Caller(self._caller_thread, self._caller_task)
 
     def is_cancelled(self) -> bool:
         """Whether the awaiting task has been cancelled, though its loop may not have got to it."""
-        return self._async_bell is not None and self._async_bell.cancelled
+        return self._loop_waker is not None and self._loop_waker.cancelled
 
     def raise_if_stopped(self) -> None:
         if self.stopped:
             self.raise_stop()
 
     def raise_stop(self) -> NoReturn:
+        """Raise the error of a driver that is stopped, and start the cleanup deadline."""
         self.start_cleanup_deadline()
         raise self._stop_error() from None
 
     def start_cleanup_deadline(self) -> None:
+        """Limit how long cleanup waits from now on, unless it is limited already."""
         self._cleanup_deadline = self._cleanup_deadline or time.monotonic() + _CLEANUP_SECONDS
 
     @property
@@ -121,64 +134,70 @@ class Driver:
         return self._cleanup_deadline is not None
 
     def clear_cleanup_deadline(self) -> None:
-        """New work is starting, so an earlier interruption no longer hurries cleanup."""
+        """Call this as new work starts, so that an earlier interruption does not limit cleanup."""
         self._cleanup_deadline = None
 
     def when_idle(self, *, blocking: bool) -> Future[None]:
-        """For another driver to wait on until the present coroutine has ended."""
+        """A future on which another driver can wait until the present coroutine has ended."""
         if Caller.now(blocking=blocking).would_block(self.caller):
             raise RuntimeError(
                 "the session is in use further up this thread; to end its run from here, call "
                 "cancel_handle().cancel()"
             )
-        self._idle.append(idle := Future[None]())
+        self._idle_waiters.append(idle := Future[None]())
         if not self.busy:
             idle.finish()
         return idle
 
     async def call(
         self,
-        worker: OwnerThread,
+        thread: OwnerThread,
         function: Callable[..., Any],
-        *arguments: Any,
+        *arguments: object,
         essential: bool = False,
     ) -> Any:
-        """Call user code: on the spot for a sync caller, else on its owner's thread."""
-        if self.blocking and (not (worker.pinned or worker.backlog) or worker.is_current):
+        """Call the user's code: on the spot for a sync caller, and otherwise on its owner thread.
+
+        A sync caller also goes through a thread that is pinned, or has calls to finish. A coroutine
+        that the function returns is awaited. An `essential` call is made even if its caller is
+        cancelled while it is queued.
+        """
+        if self.blocking and (not (thread.pinned or thread.backlog) or thread.is_current):
             result = function(*arguments)
         else:
-            call = self.submit(worker, function, *arguments)
+            call = self.submit(thread, function, *arguments)
             call.essential = essential
             result = await call
         return await self.launch(result) if type(result) is CoroutineType else result
 
-    def _callers_modes(self) -> CallWrapper | None:
+    def _modes_of_caller(self) -> CallWrapper | None:
         # An async caller's thread may not be this one, so its modes were taken when it came in.
-        return thread_modes.capture() if self.blocking else self._modes
+        return thread_modes.capture() if self.blocking else self._caller_modes
 
     def submit(
-        self, worker: OwnerThread, function: Callable[..., T], *arguments: Any
+        self, thread: OwnerThread, function: Callable[..., T], *arguments: object
     ) -> ThreadCall[T]:
-        """Start a call of user code on its owner's thread, in the caller's torch and jax modes."""
-        self._workers.add(worker)
-        if (modes := self._callers_modes()) is None:
-            return worker.submit(function, *arguments)
-        return worker.submit(modes, function, *arguments)
+        """Start a call of the user's code on its thread, in the caller's torch and jax modes."""
+        self._owner_threads.add(thread)
+        if (modes := self._modes_of_caller()) is None:
+            return thread.submit(function, *arguments)
+        return thread.submit(modes, function, *arguments)
 
-    async def to_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+    async def to_thread(self, function: Callable[..., T], *arguments: object) -> T:
         """Make a blocking call that belongs to no env or model, leaving an event loop free."""
-        worker = OwnerThread("aside")
+        thread = OwnerThread("blocking-call")
         try:
-            result: T = await self.call(worker, function, *arguments, essential=True)
+            result: T = await self.call(thread, function, *arguments, essential=True)
         finally:
-            self._workers.discard(worker)
-            worker.stop()
+            self._owner_threads.discard(thread)
+            thread.stop()
         return result
 
     def launch(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """Start an asyncio coroutine: on an async caller's loop, or else on the background loop."""
         from rlmesh._runtime.asyncio_bridge import CoroutineFuture
 
-        if self.blocking and (modes := self._callers_modes()) is not None:
+        if self.blocking and (modes := self._modes_of_caller()) is not None:
             coroutine = thread_modes.wrapped(modes, coroutine)
         return CoroutineFuture(coroutine, None if self.blocking else self._loop)
 
@@ -193,7 +212,7 @@ class Driver:
             for step in itertools.chain(self._waits_for_calls_in_flight(), steps):
                 try:
                     await step()
-                except _LeftQueued:
+                except _CleanupTimeout:
                     pass
                 except Exception as later:
                     error = error or later
@@ -206,23 +225,27 @@ class Driver:
         return error
 
     def _waits_for_calls_in_flight(self) -> list[Cleanup]:
-        """After an interruption, the caller must not find its env or model in the middle of one."""
-        busy = [one for one in self._workers.copy() if one.backlog and not one.is_current]
-        return [partial(worker.submit, bool) for worker in busy if self.has_cleanup_deadline]
+        """Steps that wait for each busy owner thread, if there has been an interruption.
+
+        The caller must not get its env or model back in the middle of a call.
+        """
+        busy = [one for one in self._owner_threads.copy() if one.backlog and not one.is_current]
+        return [partial(thread.submit, bool) for thread in busy if self.has_cleanup_deadline]
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine to its end, blocking this thread whenever it waits."""
         self._enter(coroutine, blocking=True)
-        caller.blocking.drivers += 1
+        this_thread.sync_calls += 1
         try:
-            pending = coroutine.send(None)
+            future = coroutine.send(None)
             while True:
                 try:
-                    self._block(pending)
+                    self._block(future)
                 except BaseException as error:
-                    pending = coroutine.throw(self._interrupted(pending, error))
+                    future = coroutine.throw(self._interrupted(future, error))
                 else:
                     self._waiting = None
-                    pending = coroutine.send(None)
+                    future = coroutine.send(None)
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
         except RuntimeError as error:
@@ -232,30 +255,30 @@ class Driver:
                 raise error.__cause__ from None
             raise
         finally:
-            caller.blocking.drivers -= 1
+            this_thread.sync_calls -= 1
             self._leave()
 
     async def run_async(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        from rlmesh._runtime.asyncio_bridge import (
-            LoopWaker,  # asyncio is slow to import, and often not needed
-        )
+        """Run a coroutine to its end in the present asyncio task, leaving the loop free."""
+        # asyncio is slow to import, and often not needed.
+        from rlmesh._runtime.asyncio_bridge import LoopWaker
 
         self._enter(coroutine, blocking=False)
-        self._async_bell = bell = LoopWaker()
-        self._loop, self._modes = bell.loop, thread_modes.capture()
+        self._loop_waker = waker = LoopWaker()
+        self._loop, self._caller_modes = waker.loop, thread_modes.capture()
         try:
-            pending = coroutine.send(None)
+            future = coroutine.send(None)
             while True:
                 try:
-                    await self._await(pending, bell)
+                    await self._await(future, waker)
                 except GeneratorExit:
                     coroutine.close()
                     raise
                 except BaseException as error:
-                    pending = coroutine.throw(self._interrupted(pending, error))
+                    future = coroutine.throw(self._interrupted(future, error))
                 else:
                     self._waiting = None
-                    pending = coroutine.send(None)
+                    future = coroutine.send(None)
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
         finally:
@@ -268,24 +291,25 @@ class Driver:
                 "another call is still in progress here; a session or a handle does one thing at "
                 "a time, so give each task or thread its own"
             )
-        self.busy, self.blocking, self._thread = True, blocking, get_ident()
-        self._task = None if blocking else Caller.now(blocking=False).task
+        self.busy, self.blocking, self._caller_thread = True, blocking, get_ident()
+        self._caller_task = None if blocking else Caller.now(blocking=False).task
 
     def _leave(self) -> None:
         self.busy, self._waiting = False, None
-        while self._idle:
-            self._idle.pop().finish()
+        while self._idle_waiters:
+            self._idle_waiters.pop().finish()
 
-    def _interrupted(self, pending: Future[Any], error: BaseException) -> BaseException:
+    def _interrupted(self, future: Future[Any], error: BaseException) -> BaseException:
+        """Note that `error` has ended the wait for `future`. Returns it, to throw in."""
         self._waiting = None
         if not isinstance(error, Exception):
             self.start_cleanup_deadline()
         if not self._cleaning_up:
-            pending.abandon()
+            future.abandon()
         return error
 
-    def _patience(self, pending: Future[Any], waited: bool) -> float | None:
-        """How long to wait before looking again. Raises if the wait must end."""
+    def _next_timeout(self, future: Future[Any], waited: bool) -> float | None:
+        """How long to wait before checking again, or None for ever. Raises if the wait must end."""
         if not self._cleaning_up:
             if self.stopped:
                 self.raise_stop()
@@ -293,41 +317,43 @@ class Driver:
         if self._cleanup_deadline is None:
             return None
         left = self._cleanup_deadline - time.monotonic()
-        if left <= 0 and waited and pending.stalled:
-            raise _LeftQueued
-        return max(left, _GLANCE_SECONDS)
+        if left <= 0 and waited and future.is_stuck:
+            raise _CleanupTimeout
+        return max(left, _RECHECK_SECONDS)
 
-    def _block(self, pending: Future[Any]) -> None:
-        self._waiting = pending
-        if not (self.stopped or self._cleaning_up) or self._patience(pending, False) is None:
-            pending.pump()
-        if not pending.done:
-            bell, waited = self._bell, False
-            pending.wake = self._nudge = lambda: bell.put(None)
-            pending.start()
-            while not pending.done:
+    def _block(self, future: Future[Any]) -> None:
+        """Wait for a future in the sync mode."""
+        self._waiting = future
+        if not (self.stopped or self._cleaning_up) or self._next_timeout(future, False) is None:
+            future.fetch()
+        if not future.done:
+            wakeups, waited = self._wakeups, False
+            future.wake = self._wake = lambda: wakeups.put(None)
+            future.start()
+            while not future.done:
                 with contextlib.suppress(Empty):
-                    bell.get(timeout=self._patience(pending, waited))
+                    wakeups.get(timeout=self._next_timeout(future, waited))
                 waited = True
         if self.stopped and not self._cleaning_up:
             self.raise_stop()
 
-    async def _await(self, pending: Future[Any], bell: LoopWaker) -> None:
-        if isinstance(pending, AwaitInTask):
+    async def _await(self, future: Future[Any], waker: LoopWaker) -> None:
+        """Wait for a future in the async mode."""
+        if isinstance(future, AwaitInTask):
             try:
                 has_cleanup_deadline = self._cleaning_up and self._cleanup_deadline is not None
-                awaitable = pending.awaitable
-                pending.finish(
-                    await (bell.shielded(awaitable) if has_cleanup_deadline else awaitable)
+                awaitable = future.awaitable
+                future.finish(
+                    await (waker.shielded(awaitable) if has_cleanup_deadline else awaitable)
                 )
             except Exception as error:
-                pending.finish(error=error)
+                future.finish(error=error)
             return
-        self._waiting, waited = pending, False
-        pending.wake, self._nudge = bell.ring_now, bell.ring
-        pending.start()
-        while not pending.done:
-            await bell.wait(self._patience(pending, waited))
+        self._waiting, waited = future, False
+        future.wake, self._wake = waker.wake_now, waker.wake
+        future.start()
+        while not future.done:
+            await waker.wait(self._next_timeout(future, waited))
             waited = True
         if self.stopped and not self._cleaning_up:
             self.raise_stop()

@@ -11,28 +11,31 @@ import signal
 import threading
 from collections.abc import Callable
 
-STOPPING = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 restorers: list[Callable[[], object]] = []
-"""Each puts back what some handler has replaced. A child calls them all, the latest first."""
+"""Functions that put back the signal handlers which rlmesh replaced. A child calls each in turn,
+the latest first."""
 _forking = threading.local()
 
 
-def _block() -> None:
+def _block_signals() -> None:
     if restorers:
-        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
+        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
 
-def _unblock() -> None:
+def _unblock_signals() -> None:
     if (mask := vars(_forking).pop("mask", None)) is not None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _restore() -> None:
+def _restore_handlers() -> None:
     try:
         while restorers:
             restorers.pop()()
     finally:
-        _unblock()
+        _unblock_signals()
 
 
-os.register_at_fork(before=_block, after_in_parent=_unblock, after_in_child=_restore)
+os.register_at_fork(
+    before=_block_signals, after_in_parent=_unblock_signals, after_in_child=_restore_handlers
+)

@@ -1,19 +1,23 @@
-"""The only things that rlmesh's own coroutines wait for.
+"""Futures, which are the only things that rlmesh's own coroutines wait for.
 
-They yield a `Future` to their driver, which blocks on it or awaits it. So each piece of logic is
-written once, and knows nothing of event loops.
+A coroutine yields a `Future` to its driver, which blocks on it or awaits it. So each piece of logic
+is written once, and knows nothing of event loops.
 """
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Generator
-from typing import Any, Generic, TypeVar, cast
+from typing import Generic, TypeVar, cast
 
 T = TypeVar("T")
 
 
 class Future(Generic[T]):
-    """A result that another thread, task or process will supply."""
+    """A result that another thread, task or process will supply.
+
+    It has one waiter. The supplier calls `finish`. The methods after that one are called by whoever
+    waits, and do nothing unless a subclass overrides them.
+    """
 
     __slots__ = ("_error", "_value", "done", "wake")
 
@@ -30,6 +34,7 @@ class Future(Generic[T]):
         return self.result()
 
     def result(self) -> T:
+        """Return the value of a future that is done, or raise its error. It raises only once."""
         if self._error is not None:
             try:
                 raise self._error
@@ -38,29 +43,31 @@ class Future(Generic[T]):
         return cast(T, self._value)
 
     def finish(self, value: T | None = None, error: BaseException | None = None) -> None:
+        """Supply the value or the error, and wake the waiter. Any thread may call this."""
         self._value, self._error, self.done = value, error, True
         if (wake := self.wake) is not None:
             wake()
 
-    def pump(self) -> None:
-        """Spare a thread hop by fetching the result on the waiter's thread, if that is possible."""
+    def fetch(self) -> None:
+        """Block to get the result on the waiter's own thread, if possible, to save a thread hop."""
 
     def start(self) -> None:
-        """Make sure that the result will arrive although nobody pumps."""
+        """Make sure that the result will arrive although nobody calls `fetch`."""
 
     @property
     def needs_start(self) -> bool:
+        """Whether the result would never arrive without a call of `start`."""
         return False
 
-    def linger(self) -> None:
-        """As `pump`, but for some microseconds at most."""
+    def spin(self) -> None:
+        """Try to get the result as `fetch` does, but for some microseconds at most."""
 
     def abandon(self) -> None:
-        """The waiter has been cancelled. Any thread may call this, more than once."""
+        """Called when the waiter is cancelled. Any thread may call this, more than once."""
 
     @property
-    def stalled(self) -> bool:
-        """Whether cleanup that is in a hurry should leave this to finish by itself."""
+    def is_stuck(self) -> bool:
+        """Whether cleanup that is past its deadline should leave this to finish by itself."""
         return True
 
 
@@ -69,41 +76,46 @@ class AwaitInTask(Future[T]):
 
     __slots__ = ("awaitable",)
 
-    def __init__(self, awaitable: Awaitable[Any]) -> None:
+    def __init__(self, awaitable: Awaitable[T]) -> None:
         super().__init__()
         self.awaitable = awaitable
 
 
 class Interruption(BaseException):
-    """Ours, to unwind a call that nobody waits for any more."""
+    """Raised by rlmesh inside a call that nobody waits for any more, to unwind it."""
 
 
 def is_failure(error: BaseException) -> bool:
-    """Whether hosted code has failed, which it may do with SystemExit or the like too."""
+    """Whether an error means that the user's code failed, and not that it was interrupted.
+
+    SystemExit and the like count as failures.
+    """
     return not isinstance(error, Interruption | GeneratorExit | KeyboardInterrupt)
 
 
 class SingleFlight:
-    """The first to ask does the work. Whoever asks meanwhile shares its outcome."""
+    """Runs one piece of work at a time. Whoever asks for it meanwhile shares its outcome."""
 
     def __init__(self) -> None:
         self.busy = False
-        self._others: list[Future[None]] = []
+        self._waiters: list[Future[None]] = []
 
     async def run(self, work: Callable[[], Awaitable[object]]) -> None:
         if self.busy:
-            self._others.append(done := Future[None]())
+            self._waiters.append(done := Future[None]())
             await done
             return
         self.busy = True
         try:
             await work()
         except BaseException as error:
-            self._tell(error if isinstance(error, Exception) else InterruptedError("cancelled"))
+            self._finish_waiters(
+                error if isinstance(error, Exception) else InterruptedError("cancelled")
+            )
             raise
-        self._tell(None)
+        self._finish_waiters(None)
 
-    def _tell(self, error: Exception | None) -> None:
-        others, self._others, self.busy = self._others, [], False
-        for other in others:
-            other.finish(error=error)
+    def _finish_waiters(self, error: Exception | None) -> None:
+        waiters, self._waiters, self.busy = self._waiters, [], False
+        for waiter in waiters:
+            waiter.finish(error=error)

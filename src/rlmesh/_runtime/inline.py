@@ -23,18 +23,23 @@ T = TypeVar("T")
 
 
 class _InlineRunner(Future[T]):
+    """The result of a coroutine that is advanced by whichever thread ends its present wait."""
+
     def __init__(self, coroutine: Coroutine[Any, Any, T], is_cancelled: Callable[[], bool]) -> None:
         super().__init__()
         self._is_cancelled = is_cancelled
         self._coroutine, self._context = coroutine, contextvars.copy_context()
-        self._loop, self._home = sys.modules["asyncio"].get_running_loop(), threading.get_ident()
+        self._loop, self._loop_thread = (
+            sys.modules["asyncio"].get_running_loop(),
+            threading.get_ident(),
+        )
         self._waiting: Future[Any] | None = None
-        self._over = False
+        self._ended = False
         self._lock = threading.Lock()
 
     def _is_ready(self) -> bool:
         waited = self._waiting is None or self._waiting.done
-        return waited and not (self._over or self._is_cancelled())
+        return waited and not (self._ended or self._is_cancelled())
 
     def start(self) -> None:
         # Whoever has the lock looks again after letting go, so nobody ever waits for it here.
@@ -45,30 +50,31 @@ class _InlineRunner(Future[T]):
                 self._lock.release()
 
     def _advance(self) -> None:
-        at_home = threading.get_ident() == self._home
+        on_loop_thread = threading.get_ident() == self._loop_thread
         while self._is_ready():
             try:
-                self._waiting = pending = self._coroutine.send(None)
+                self._waiting = future = self._coroutine.send(None)
             except BaseException as end:
-                self._over = True
+                self._ended = True
                 self.finish(end.value) if type(end) is StopIteration else self.finish(error=end)
                 return
-            if not at_home:
-                pending.linger()
-            pending.wake = self.start
-            if pending.done:
+            if not on_loop_thread:
+                future.spin()
+            future.wake = self.start
+            if future.done:
                 continue
-            if at_home:
-                pending.start()
-            elif pending.needs_start:
+            if on_loop_thread:
+                future.start()
+            elif future.needs_start:
                 with contextlib.suppress(RuntimeError):  # the loop has closed
-                    self._loop.call_soon_threadsafe(pending.start)
+                    self._loop.call_soon_threadsafe(future.start)
 
     def abandon(self) -> None:
-        self._over = True
+        self._ended = True
 
     def close(self) -> None:
-        self._over = True
+        """Wait for any thread that is advancing the coroutine, and then close it."""
+        self._ended = True
         with self._lock:
             if (waiting := self._waiting) is not None:
                 waiting.wake, self._waiting = None, None
@@ -77,9 +83,13 @@ class _InlineRunner(Future[T]):
 
 
 async def continue_inline(coroutine: Coroutine[Any, Any, T], is_cancelled: Callable[[], bool]) -> T:
-    """Only under the async driver, and only for a coroutine that needs nothing of the task."""
-    roamer = _InlineRunner(coroutine, is_cancelled)
+    """Await `coroutine`, letting the thread that ends each of its waits run it up to the next.
+
+    Use it only under the async driver, and only for a coroutine that needs nothing of the task.
+    `is_cancelled` says, on any thread, whether that task has been cancelled.
+    """
+    runner = _InlineRunner(coroutine, is_cancelled)
     try:
-        return await roamer
+        return await runner
     finally:
-        roamer.close()
+        runner.close()

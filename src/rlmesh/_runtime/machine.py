@@ -1,4 +1,4 @@
-"""What this machine has to give to workers, within the limits that Docker or Slurm has set."""
+"""Counts this machine's cores and free memory, within the limits that Docker or Slurm has set."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def _read(path: Path) -> str:
 
 
 def _numbers(folder: Path, *names: str) -> list[int]:
-    """Those in some files of a cgroup. "max" and -1, which mean no limit, are left out."""
+    """The numbers in some files of a cgroup. "max" and -1, which mean no limit, are left out."""
     words = (word for name in names for word in _read(folder / name).split())
     return [int(word) for word in words if word.isdecimal()]
 
@@ -39,6 +39,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def cores() -> int:
+    """How many cores this process may keep busy."""
     count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     for folder in _cgroups("cpu"):
         match _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
@@ -48,7 +49,7 @@ def cores() -> int:
 
 
 def available_memory() -> float:
-    """In bytes. Cached files count as available, since the kernel drops them to make room."""
+    """The free bytes. Cached files count as free, since the kernel drops them to make room."""
     found = re.search(r"MemAvailable:\s*(\d+)", _read(_ROOT / "proc/meminfo"))
     available = int(found[1]) * 1024 if found else math.inf
     for folder in _cgroups("memory"):

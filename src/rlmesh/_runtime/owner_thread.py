@@ -17,38 +17,43 @@ from rlmesh._runtime.attached import Attached
 from rlmesh._runtime.future import Future
 
 T = TypeVar("T")
-_STUCK = 3
+_STUCK_FACTOR = 3
 
 
 class ThreadCall(Future[T]):
-    __slots__ = ("_arguments", "_context", "_function", "_withdrawn", "_worker", "essential")
+    """The result of one call on an `OwnerThread`. It runs in its submitter's context variables."""
 
-    def __init__(self, worker: OwnerThread, function: Callable[..., T], arguments: Any) -> None:
+    __slots__ = ("_arguments", "_cancelled", "_context", "_function", "_owner", "essential")
+
+    def __init__(
+        self, thread: OwnerThread, function: Callable[..., T], arguments: tuple[object, ...]
+    ) -> None:
         super().__init__()
-        self._worker, self._function, self._arguments = worker, function, arguments
+        self._owner, self._function, self._arguments = thread, function, arguments
         self._context = contextvars.copy_context()
-        self._withdrawn = False
+        self._cancelled = False
         self.essential = False
-        """It is to run even if its caller stops waiting."""
+        """Whether it is to run even if its caller stops waiting."""
 
     def run(self) -> None:
         value = error = None
         try:
-            if not self._withdrawn:
+            if not self._cancelled:
                 value = self._context.run(self._function, *self._arguments)
         except BaseException as raised:
             error = raised
         del self._function, self._arguments
-        self._worker.slowest = max(self._worker.slowest, time.monotonic() - self._worker.began)
-        self._worker.backlog.discard(self)
+        self._owner.slowest = max(self._owner.slowest, time.monotonic() - self._owner.began)
+        self._owner.backlog.discard(self)
         self.finish(value, error)
 
     def abandon(self) -> None:
-        self._withdrawn = not self.essential
+        self._cancelled = not self.essential
 
     @property
-    def stalled(self) -> bool:
-        return self._worker.running not in (self, None) and self._worker.seems_stuck
+    def is_stuck(self) -> bool:
+        """Whether it is queued behind a call that seems stuck. One that has begun is waited for."""
+        return self._owner.running not in (self, None) and self._owner.seems_stuck
 
     def join(self, timeout: float | None = None) -> bool:
         """Wait without a driver. Returns whether the call is done."""
@@ -62,8 +67,9 @@ class OwnerThread:
 
     def __init__(self, name: str, *, pinned: bool = False) -> None:
         self.pinned = pinned
-        """The owner was built on this thread, so even sync callers must go through it."""
+        """Whether its env or model was built on it, so that even sync callers must use it."""
         self.backlog: set[ThreadCall[Any]] = set()
+        """The calls that are queued or running."""
         self.running: ThreadCall[Any] | None = None
         self.began = self.slowest = 0.0
         """When the latest call began, and how long the slowest has taken."""
@@ -72,13 +78,14 @@ class OwnerThread:
         self._thread: threading.Thread | None = None
         self._lock = threading.RLock()
 
-    def submit(self, function: Callable[..., T], *arguments: Any) -> ThreadCall[T]:
+    def submit(self, function: Callable[..., T], *arguments: object) -> ThreadCall[T]:
+        """Queue a call. Any thread may do this."""
         call = ThreadCall(self, function, arguments)
         self.backlog.add(call)
         with self._lock:
             if self._thread is None or not self._thread.is_alive():  # it dies in a fork
                 self._thread = threading.Thread(
-                    target=_work, args=(self, self._calls), name=self._name, daemon=True
+                    target=_run_calls, args=(self, self._calls), name=self._name, daemon=True
                 )
                 self._thread.start()
             self._calls.put(call)
@@ -87,16 +94,20 @@ class OwnerThread:
     @property
     def seems_stuck(self) -> bool:
         """Whether the present call has taken far longer than any before it."""
-        return time.monotonic() - self.began > _STUCK * self.slowest
+        return time.monotonic() - self.began > _STUCK_FACTOR * self.slowest
 
     @property
     def is_current(self) -> bool:
+        """Whether the caller is running on this thread."""
         return self._thread is threading.current_thread()
 
     def adopt(self) -> Callable[[], None]:
-        """Take the calling thread as the worker's. It must then call the function returned."""
+        """Use the calling thread in place of a new one.
+
+        The caller must then call the function returned, which runs the calls until `stop`.
+        """
         self._thread, calls = threading.current_thread(), self._calls
-        return lambda: _work(self, calls)
+        return lambda: _run_calls(self, calls)
 
     def stop(self) -> None:
         """Let the thread end once it has run the calls submitted so far."""
@@ -105,12 +116,12 @@ class OwnerThread:
             self._calls, self._thread = SimpleQueue(), None
 
 
-def _work(worker: OwnerThread, calls: SimpleQueue[ThreadCall[Any] | None]) -> None:
+def _run_calls(thread: OwnerThread, calls: SimpleQueue[ThreadCall[Any] | None]) -> None:
     while (call := calls.get()) is not None:
-        worker.began, worker.running = time.monotonic(), call
+        thread.began, thread.running = time.monotonic(), call
         call.run()
-        worker.running = call = None
+        thread.running = call = None
 
 
 owner_thread_of = Attached(OwnerThread, OwnerThread.stop)
-"""The worker that an env or a model has for life, whichever sessions use it."""
+"""Gives the thread that an env or a model has for life, whichever sessions use it."""

@@ -1,8 +1,8 @@
-"""Many of our coroutines inside one, so that lanes overlap under either driver.
+"""Runs many of rlmesh's coroutines inside one, so that lanes overlap under either driver.
 
 Invariants:
 - Coroutines run one at a time, on the driver's thread, so what they share needs no locks.
-- Only `spawn` and a pending's `wake` may come from other threads.
+- Only `spawn` and a future's `wake` may come from other threads.
 - The first failure is raised once every other coroutine has been interrupted and has ended.
 """
 
@@ -10,14 +10,16 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine, Generator, Iterable
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from rlmesh._runtime.future import AwaitInTask, Future, Interruption
+from rlmesh._runtime.poller import Poller
 
 T = TypeVar("T")
 Job = Coroutine[Any, Any, object]
+"""A coroutine that awaits only rlmesh's own futures, and whose result is not wanted."""
 
 
 def next_turn() -> Future[None]:
@@ -27,82 +29,83 @@ def next_turn() -> Future[None]:
     return turn
 
 
-class Inbox(Protocol):
-    """Where a blocking scheduler looks for more coroutines to spawn."""
-
-    def read(self) -> None: ...
-
-    def read_until(self, bell: Future[None]) -> None: ...
-
-
 class _Idle(Future[None]):
-    __slots__ = ("_inbox",)
+    """The wait of a scheduler that has nothing ready. A blocking driver spends it in the poller."""
 
-    def __init__(self, inbox: Inbox) -> None:
+    __slots__ = ("_poller",)
+
+    def __init__(self, poller: Poller) -> None:
         super().__init__()
-        self._inbox = inbox
+        self._poller = poller
 
-    def pump(self) -> None:
-        self._inbox.read_until(self)
+    def fetch(self) -> None:
+        self._poller.poll_until(self)
 
     def abandon(self) -> None:
         self.finish()
 
 
 class Scheduler:
-    def __init__(self, inbox: Inbox | None = None) -> None:
-        self._inbox = inbox
+    """Takes turns among its coroutines, in the order in which they become ready.
+
+    A scheduler under a blocking driver may be given a poller, which it runs while it is idle.
+    """
+
+    def __init__(self, poller: Poller | None = None) -> None:
+        self._poller = poller
         self._waiting: dict[Job, Future[Any]] = {}
         self._ready: deque[tuple[Job, Future[Any] | None]] = deque()
-        self._bell = Future[None]()
+        self._wakeup = Future[None]()
 
     def spawn(self, job: Job) -> None:
+        """Add a coroutine, which starts once `run` gets to it. Any thread may call this."""
         self._wake(job, None)
 
-    def _wake(self, job: Job, pending: Future[Any] | None) -> None:
-        self._ready.append((job, pending))
-        self._bell.finish()
+    def _wake(self, job: Job, future: Future[Any] | None) -> None:
+        self._ready.append((job, future))
+        self._wakeup.finish()
 
     async def run(self) -> None:
-        """Until no coroutine is left."""
-        inbox, jobs = self._inbox, 0
+        """Run until no coroutine is left."""
+        poller, turns = self._poller, 0
         try:
             while self._ready or self._waiting:
                 if not self._ready:
-                    self._bell = bell = Future() if inbox is None else _Idle(inbox)
+                    self._wakeup = wakeup = Future() if poller is None else _Idle(poller)
                     if not self._ready:
-                        await bell
+                        await wakeup
                     continue
-                if inbox is not None and (jobs := jobs + 1) % 1024 == 0:
-                    inbox.read()  # however busy others keep us
-                job, pending = self._ready.popleft()
-                if pending is None or self._waiting.get(job) is pending:  # it may be woken twice
-                    while (foreign := self._advance(job)) is not None:
-                        await _Relay(foreign)
+                if poller is not None and (turns := turns + 1) % 1024 == 0:
+                    poller.poll()  # so that busy coroutines cannot starve the sockets
+                job, future = self._ready.popleft()
+                if future is None or self._waiting.get(job) is future:  # it may be woken twice
+                    while (in_task := self._advance(job)) is not None:
+                        await _Relay(in_task)
         except BaseException:
             self._interrupt()
             raise
 
     def _advance(self, job: Job) -> Future[Any] | None:
-        """Run `job` up to its next wait. Returns that if only the driver can see to it."""
+        """Run `job` up to its next wait. Returns that wait if only the driver's task can do it."""
         self._waiting.pop(job, None)
         try:
-            pending: Future[Any] = job.send(None)
+            future: Future[Any] = job.send(None)
         except StopIteration:
             return None
-        self._waiting[job] = pending
-        if type(pending) is AwaitInTask:
-            return pending
-        pending.wake = wake = partial(self._wake, job, pending)
-        pending.start()
-        if pending.done:
+        self._waiting[job] = future
+        if type(future) is AwaitInTask:
+            return future
+        future.wake = wake = partial(self._wake, job, future)
+        future.start()
+        if future.done:
             wake()
         return None
 
     def _interrupt(self) -> None:
-        for job, pending in self._waiting.items():
-            pending.wake = None
-            pending.abandon()
+        """Unwind every coroutine at once. None of them gets to wait for anything more."""
+        for job, future in self._waiting.items():
+            future.wake = None
+            future.abandon()
             with contextlib.suppress(BaseException):
                 while True:
                     job.throw(Interruption())
@@ -113,17 +116,20 @@ class Scheduler:
 
 
 class _Relay:
-    """Hands a pending to the driver, and leaves its result for the coroutine that made it."""
+    """Hands a future to the driver, and leaves its result for the coroutine that made it."""
 
-    def __init__(self, pending: Future[Any]) -> None:
-        self._pending = pending
+    def __init__(self, future: Future[Any]) -> None:
+        self._future = future
 
-    def __await__(self) -> Any:
-        yield self._pending
+    def __await__(self) -> Generator[Future[Any], None, None]:
+        yield self._future
 
 
 async def gather(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The results of `jobs`, in order. It may itself be one of a scheduler's coroutines."""
+    """Run `jobs` concurrently, and return their results in order.
+
+    It may itself be one of a scheduler's coroutines.
+    """
     jobs = list(jobs)
     if len(jobs) == 1:
         return [await jobs[0]]

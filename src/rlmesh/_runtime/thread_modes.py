@@ -12,11 +12,13 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 CallWrapper = Callable[..., Any]
 """Makes a call in some setting, as `wrapper(function, *arguments)`."""
+_TorchModes = tuple[bool, bool, tuple[tuple[str, object], ...]]
+"""Whether gradients are on, whether inference mode is, and each device's autocast dtype."""
+_TORCH_DEFAULTS: _TorchModes = (True, False, ())
 _DEVICES = ("cpu", "cuda")
-_TORCH_DEFAULTS = (True, False, ())
 
 
-def _torch_modes(torch: Any) -> tuple[bool, bool, tuple[tuple[str, Any], ...]]:
+def _torch_modes(torch: Any) -> _TorchModes:
     if hasattr(torch, "get_autocast_dtype"):
         casts = [(d, torch.get_autocast_dtype(d)) for d in _DEVICES if torch.is_autocast_enabled(d)]
     else:  # before torch 2.4
@@ -27,7 +29,7 @@ def _torch_modes(torch: Any) -> tuple[bool, bool, tuple[tuple[str, Any], ...]]:
 
 @functools.cache
 def _jax_settings() -> list[Any]:
-    """Each has a `value`, and called with one is a context manager."""
+    """jax's per-thread settings. Each has a `value`, and called with one is a context manager."""
     jax = sys.modules["jax"]
     kind = type(jax.default_matmul_precision)
     # `jax.disable_jit` is a function over the setting, which has no public name.
@@ -35,7 +37,7 @@ def _jax_settings() -> list[Any]:
 
 
 def capture() -> CallWrapper | None:
-    """This thread's settings, to apply on another. None if there are none to carry."""
+    """A wrapper that applies this thread's settings on another, or None if there are none."""
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     modes = _torch_modes(torch) if hasattr(torch, "autocast") else _TORCH_DEFAULTS
     values = [x.value for x in _jax_settings()] if hasattr(jax, "disable_jit") else None
@@ -44,7 +46,10 @@ def capture() -> CallWrapper | None:
     return functools.partial(_apply, modes, values)
 
 
-def _apply(modes: Any, values: list[Any] | None, function: Callable[..., T], *arguments: Any) -> T:
+def _apply(
+    modes: _TorchModes, values: list[object] | None, function: Callable[..., T], *arguments: object
+) -> T:
+    """Make a call with torch's `modes`, and with jax's settings at `values`."""
     settings = zip(_jax_settings(), values, strict=True) if values else ()
     contexts = [setting(value) for setting, value in settings if setting.value != value]
     if not contexts and modes == _TORCH_DEFAULTS:
@@ -62,8 +67,11 @@ def _apply(modes: Any, values: list[Any] | None, function: Callable[..., T], *ar
 
 
 @types.coroutine
-def _advance_through(wrapper: CallWrapper, coroutine: Any) -> Generator[Any, Any, Any]:
-    resume, value = coroutine.send, None
+def _advance_through(
+    wrapper: CallWrapper, coroutine: Coroutine[Any, Any, T]
+) -> Generator[Any, Any, Any]:
+    resume: Callable[[Any], object] = coroutine.send
+    value = None
     try:
         while True:
             try:
@@ -81,6 +89,9 @@ def _advance_through(wrapper: CallWrapper, coroutine: Any) -> Generator[Any, Any
 
 
 async def wrapped(wrapper: CallWrapper, coroutine: Coroutine[Any, Any, T]) -> T:
-    """Runs each stretch between two awaits through `wrapper`, as other tasks share the thread."""
+    """Await a coroutine, running each stretch between two of its awaits through `wrapper`.
+
+    The settings cannot stay on throughout, as other tasks share the thread.
+    """
     result: T = await _advance_through(wrapper, coroutine)
     return result

@@ -1,4 +1,4 @@
-"""A deadline that costs next to nothing to set and clear on every request."""
+"""Timers: a deadline that costs next to nothing to set on every request, and a sleep."""
 
 from __future__ import annotations
 
@@ -13,40 +13,41 @@ from rlmesh._runtime.future import Future
 
 
 class DeadlineTimer:
-    """Calls `ring` on a thread of its own once `time.monotonic()` passes the deadline.
+    """Calls `callback` on a thread of its own once `time.monotonic()` passes the deadline.
 
     The thread sleeps until the earliest deadline it has seen and then looks again, so moving the
     deadline later, as each new request does, wakes nobody.
     """
 
-    def __init__(self, ring: Callable[[], object]) -> None:
-        self._ring: Callable[[], object] | None = ring
-        self.deadline = self._next_look = math.inf
-        self._nudges: SimpleQueue[None] = SimpleQueue()
+    def __init__(self, callback: Callable[[], object]) -> None:
+        self._callback: Callable[[], object] | None = callback
+        self.deadline = self._next_check = math.inf
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._unstarted = threading.Lock()
 
     def set(self, deadline: float) -> None:
-        """`math.inf` clears it."""
+        """Replace the deadline. `math.inf` clears it, and so does its passing."""
         self.deadline = deadline
-        if deadline < self._next_look:
-            self._nudges.put(None)
+        if deadline < self._next_check:
+            self._wakeups.put(None)
             if self._unstarted.acquire(blocking=False):
-                threading.Thread(target=self._watch, name="rlmesh-alarm", daemon=True).start()
+                threading.Thread(target=self._run, name="rlmesh-timer", daemon=True).start()
 
     def close(self) -> None:
-        self._ring = None
-        self._nudges.put(None)
+        """End the timer's thread. No deadline is acted on after this."""
+        self._callback = None
+        self._wakeups.put(None)
 
-    def _watch(self) -> None:
-        while (ring := self._ring) is not None:
-            self._next_look = math.inf  # so that a `set` during the next line nudges
-            self._next_look = deadline = self.deadline
+    def _run(self) -> None:
+        while (callback := self._callback) is not None:
+            self._next_check = math.inf  # so that a `set` during the next line wakes us
+            self._next_check = deadline = self.deadline
             if (left := deadline - time.monotonic()) <= 0:
                 self.deadline = math.inf
-                ring()
+                callback()
                 continue
             with contextlib.suppress(Empty):
-                self._nudges.get(timeout=min(left, threading.TIMEOUT_MAX / 2))
+                self._wakeups.get(timeout=min(left, threading.TIMEOUT_MAX / 2))
 
 
 class Sleep(Future[None]):

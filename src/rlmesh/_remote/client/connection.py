@@ -53,12 +53,12 @@ class _Next(Future[bytes]):
         super().__init__()
         self._stream = stream
 
-    def pump(self) -> None:
+    def fetch(self) -> None:
         data = self._stream.receive()
         self.finish(data, self._stream.failure() if data is None else None)
 
     def start(self) -> None:
-        threading.Thread(target=self.pump, name="rlmesh-reader", daemon=True).start()
+        threading.Thread(target=self.fetch, name="rlmesh-reader", daemon=True).start()
 
     def abandon(self) -> None:
         self._stream.cancel()

@@ -16,6 +16,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -42,7 +43,7 @@ class Reply(Future[Any]):
         # First to say that it is slow, and then to give up.
         self.look_at = now + (SLOW_SECONDS if seconds is None or seconds > 60 else seconds / 2)
 
-    def pump(self) -> None:
+    def fetch(self) -> None:
         multiplexer = self._multiplexer
         if multiplexer.loop is not None:
             multiplexer.leave_loop()
@@ -57,7 +58,7 @@ class Reply(Future[Any]):
     def needs_start(self) -> bool:
         return not self._multiplexer.has_reader and self._multiplexer.loop is None
 
-    def linger(self) -> None:
+    def spin(self) -> None:
         multiplexer, link = self._multiplexer, self._multiplexer.stream
         if isinstance(link, ClientLink) and not (multiplexer.has_reader or link.waiter.rests()):
             if multiplexer.loop is not None:
@@ -152,7 +153,7 @@ class RequestMultiplexer:
         elif loop is not self.loop:
             self.leave_loop()
             self.loop, self._watched = loop, self.stream.duplicate()  # type: ignore[attr-defined]
-            loop.add_reader(self._watched, self._read_ready, self._watched)
+            loop.add_reader(self._watched, partial(self._read_ready, self._watched))
 
     def _read_on(self) -> None:
         while self.failure is None:

@@ -6,6 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Protocol
 
 from google.protobuf.message import DecodeError
@@ -109,7 +110,9 @@ class ModelSession:
         service.sessions.add(self)
         try:
             if isinstance(stream, LinkStream) and service.poller is not None:
-                service.poller.add_reader(stream.socket, self._read_link, stream, service.poller)
+                service.poller.add_reader(
+                    stream.socket, partial(self._read_link, stream, service.poller)
+                )
                 self._ended.wait()
             else:
                 while self._take(stream.receive()):

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator
 
 from rlmesh._remote.server.lifecycle import Lifecycle
-from rlmesh._runtime.forks import STOPPING, restorers
+from rlmesh._runtime.forks import STOP_SIGNALS, restorers
 from rlmesh._runtime.future import Interruption
 from rlmesh._runtime.owner_thread import OwnerThread
 
@@ -44,7 +44,7 @@ def stop_on_signals(endpoint: Lifecycle, worker: OwnerThread) -> Iterator[None]:
     def watch() -> None:
         # Python runs handlers only on the main thread, between bytecodes. The byte comes at once.
         with heard:
-            while (data := heard.recv(1)) and data[0] not in STOPPING:
+            while (data := heard.recv(1)) and data[0] not in STOP_SIGNALS:
                 pass
             if overdue or not data:
                 return
@@ -59,7 +59,7 @@ def stop_on_signals(endpoint: Lifecycle, worker: OwnerThread) -> Iterator[None]:
     heard, sounded = socket.socketpair()
     sounded.setblocking(False)
     previous_fd = signal.set_wakeup_fd(sounded.fileno(), warn_on_full_buffer=False)
-    previous = {number: signal.signal(number, handle) for number in STOPPING}
+    previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
     endpoint.on_overdue = interrupt_call
 
     def restore() -> None:
