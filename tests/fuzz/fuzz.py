@@ -35,8 +35,8 @@ with atheris.instrument_imports(include=["rlmesh"], enable_loader_override=False
     from rlmesh._envs.validator import ValueValidator
     from rlmesh._remote.wire.schema import POOL, core_pb, spaces_pb, table
     from rlmesh._remote.wire.space_codec import (
+        projection_codecs,
         read_contract,
-        view_codecs,
         write_contract,
         write_space,
     )
@@ -200,9 +200,9 @@ class Messages:
             if pick < len(self.names):
                 table(self.names[pick]).decode(data[1:])
                 return
-            codec, auditor = self.codecs[pick - len(self.names)][2], ValueValidator("warn")
-            codec.decode(data[1:], auditor.observed)
-            codec.decode(data[1:], auditor.commanded)
+            codec, validator = self.codecs[pick - len(self.names)][2], ValueValidator("warn")
+            codec.decode(data[1:], validator.observed)
+            codec.decode(data[1:], validator.commanded)
 
 
 class Infos:
@@ -314,7 +314,7 @@ class Adapters:
             tags = adapt.EnvTags.from_json(texts.get("tags", ""))
             if "view" in texts:
                 contract = EnvContract(observation_space=self.space, metadata=tags.to_metadata())
-                view_codecs(ObservationProjection(contract, texts["view"]))
+                projection_codecs(ObservationProjection(contract, texts["view"]))
             else:
                 spec = adapt.ModelSpec.from_json(texts.get("spec", ""))
                 adapt.resolve(tags, self.space, box(4), spec)

@@ -17,7 +17,8 @@ from rigs import ROOT, same
 
 import rlmesh
 from rlmesh._core.meta import read_map
-from rlmesh._remote.wire.schema import DTYPES, FILES, env_pb, spaces_pb, table
+from rlmesh._remote.wire import messages
+from rlmesh._remote.wire.schema import DTYPES, FILES, env_pb, model_pb, spaces_pb, table
 from rlmesh._remote.wire.space_codec import read_space, write_space
 from rlmesh._remote.wire.value_codec import meta_writer, value_codec
 
@@ -222,3 +223,28 @@ def test_the_compiled_schema_is_fresh(tmp_path):
     subprocess.run([*protoc, "--include_imports", *sources], check=True)
     fresh = descriptor_pb2.FileDescriptorSet.FromString((tmp_path / "fresh").read_bytes())
     assert list(fresh.file) == list(FILES), "run `make proto`"
+
+
+WHOLE_MESSAGES = {
+    "EnvRequest": [env_pb.JoinRequest],
+    "EnvResponse": [env_pb.JoinResponse],
+    "ModelResponse": [model_pb.JoinResponse],
+    "JoinRequest": [env_pb.JoinRequest, model_pb.JoinRequest],
+    "JoinResponse": [env_pb.JoinResponse, model_pb.JoinResponse],
+    "Request": [env_pb.JoinRequest, model_pb.JoinRequest],
+}
+TYPED = [x for x in vars(messages).values() if getattr(x, "__module__", "") == messages.__name__]
+
+
+@pytest.mark.parametrize("typed", TYPED, ids=lambda typed: typed.__name__)
+def test_the_type_of_a_decoded_message_has_only_fields_that_the_schema_has(typed):
+    name = typed.__name__
+    for message in WHOLE_MESSAGES.get(name) or [(vars(env_pb) | vars(model_pb))[name]]:
+        decoded = table(message.DESCRIPTOR.full_name).decode(b"")
+        for field, kind in typed.__annotations__.items():
+            if field in ("received", "earlier"):  # a server adds these
+                continue
+            absent = getattr(decoded, field)
+            is_arm = name in WHOLE_MESSAGES and kind in vars(messages)
+            assert (absent is None) == (is_arm or kind == "object" or kind.endswith("| None"))
+            assert (absent == ()) == kind.startswith("Sequence")

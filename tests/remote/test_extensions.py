@@ -216,19 +216,19 @@ def test_a_killed_server_leaves_nothing_behind(spawn):
     assert set(os.listdir("/dev/shm")) == before
 
 
-class Neighbour:
+class LinkClient:
     """A client of the link, written out by hand."""
 
     def __init__(self, server, secret=None):
         self.channel = grpc.insecure_channel(server.address.partition("://")[2])
         self.said = queue.SimpleQueue()
         offer = self.channel.stream_stream("/rlmesh.core.v1.LinkService/Offer")
-        self.tether = offer(iter(self.said.get, None))
+        self.control = offer(iter(self.said.get, None))
         self.said.put(b"")
-        self.ticket = core_pb.OfferResponse.FromString(next(self.tether))
-        self.socket = self.knock(secret or self.ticket.client_secret)
+        self.ticket = core_pb.OfferResponse.FromString(next(self.control))
+        self.socket = self.connect(secret or self.ticket.client_secret)
 
-    def knock(self, secret):
+    def connect(self, secret):
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         connection.connect("\0" + self.ticket.name)
         connection.send(secret)
@@ -236,7 +236,7 @@ class Neighbour:
 
     def enter(self):
         self.said.put(b"")
-        return next(self.tether, None) == b"" and self.socket.recv(64) == self.ticket.server_secret
+        return next(self.control, None) == b"" and self.socket.recv(64) == self.ticket.server_secret
 
     def close(self):
         self.said.put(None)
@@ -245,28 +245,28 @@ class Neighbour:
 
 
 @pytest.fixture
-def neighbour(serve):
+def link_client(serve):
     with only("SAME_HOST"):
         server, made = serve(Clock(), max_message_bytes=100_000), []
-        yield lambda *secret: made.append(Neighbour(server, *secret)) or made[-1]
+        yield lambda *secret: made.append(LinkClient(server, *secret)) or made[-1]
         for one in made:
             one.close()
         assert idle().run(server).total_steps == 3
 
 
 @linux
-def test_only_the_holder_of_the_ticket_gets_in_and_only_once(neighbour):
-    assert not neighbour(b"x" * 32).enter()
+def test_only_the_holder_of_the_ticket_gets_in_and_only_once(link_client):
+    assert not link_client(b"x" * 32).enter()
 
-    client = neighbour(b"a stranger who knocks first")
-    stranger, client.socket = client.socket, client.knock(client.ticket.client_secret)
+    client = link_client(b"a stranger who knocks first")
+    stranger, client.socket = client.socket, client.connect(client.ticket.client_secret)
     assert client.enter()
     with stranger:
         assert stranger.recv(64) == b""
     client.socket.send(b"\0" + env_pb.JoinRequest(request_id="r", reset={}).SerializeToString())
     assert env_pb.JoinResponse.FromString(client.socket.recv(999)[1:]).WhichOneof("kind") == "reset"
     with pytest.raises(ConnectionRefusedError):
-        client.knock(client.ticket.client_secret)
+        client.connect(client.ticket.client_secret)
 
 
 @linux
@@ -282,10 +282,10 @@ def test_only_the_holder_of_the_ticket_gets_in_and_only_once(neighbour):
         ((2, 0, 10), 4096, True, "malformed"),
     ],
 )
-def test_the_peers_memory_is_not_trusted(neighbour, notice, size, sealed, cause):
+def test_the_peers_memory_is_not_trusted(link_client, notice, size, sealed, cause):
     import fcntl
 
-    client = neighbour()
+    client = link_client()
     assert client.enter()
     with open(os.memfd_create("test", os.MFD_ALLOW_SEALING), "wb") as memory:
         memory.truncate(size or 0)
@@ -295,13 +295,13 @@ def test_the_peers_memory_is_not_trusted(neighbour, notice, size, sealed, cause)
             client.socket, [struct.pack("<IIQ", *notice)], [memory.fileno()] * bool(size)
         )
     with pytest.raises(grpc.RpcError, match=cause):
-        next(client.tether)
+        next(client.control)
 
 
 @linux
 def test_the_link_needs_the_token(serve):
     with only("SAME_HOST"), pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
-        Neighbour(serve(Clock(), token="sesame"))
+        LinkClient(serve(Clock(), token="sesame"))
 
 
 def test_more_lanes_than_the_socket_has_room_for(run, serve):

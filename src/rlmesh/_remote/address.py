@@ -1,4 +1,4 @@
-"""Where a server listens."""
+"""The addresses at which servers listen, and how users write them."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import ipaddress
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 from rlmesh._secrets import redact
 
+Transport = Literal["tcp", "unix"]
 _FORMS = "tcp://host:port, host:port, a port, tls://host:port or unix:///path"
 _NETWORK = re.compile(r"(?:(tcp|http|tls)://)?(?:(\[[\w:.%]+\]|[\w.-]*):)?([0-9]{1,5})/?")
 _WEB = re.compile(r"ws(s?)://(\[[^]]*\]|[^:/]*)(:[^/]*)?(.*)")
@@ -18,6 +19,8 @@ _LONGEST_PATH = 103  # macOS's limit; Linux allows 107
 
 @dataclass(frozen=True, slots=True)
 class Address:
+    """A host and a port, or else the path of a Unix socket. Port 0 asks for any free one."""
+
     host: str = "127.0.0.1"
     port: int = 0
     path: str | None = None
@@ -38,13 +41,13 @@ class Address:
     @classmethod
     def of(
         cls,
-        address: Any,
+        address: object,
         host: str | None = None,
         port: int | None = None,
         path: str | os.PathLike[str] | None = None,
         transport: str | None = None,
     ) -> Address:
-        """From the keywords that servers and handles share."""
+        """Build one from the arguments that servers and handles share."""
         if address is not None:
             if any(part is not None for part in (host, port, path, transport)):
                 raise ValueError("address cannot be combined with host, port, path or transport")
@@ -62,7 +65,7 @@ class Address:
 
     @property
     def target(self) -> str:
-        """As gRPC spells it."""
+        """The address as gRPC spells it."""
         if self.path is not None:
             return f"unix:{self.path}"
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
@@ -85,18 +88,18 @@ class Address:
 
 @dataclass(frozen=True, slots=True)
 class WebAddress:
-    """Of a websocket."""
+    """A `ws://` or `wss://` address, at which an openpi server listens."""
 
-    place: Address
+    server: Address
     path: str = ""
 
     @classmethod
     def parse(cls, text: object) -> WebAddress | None:
-        """None if it is some other kind of address."""
+        """Returns None if `text` is some other kind of address."""
         if not (found := _WEB.fullmatch(str(text).strip())):
             return None
         port = found[3] or (":443" if found[1] else ":80")
         return cls(Address.parse(f"{'tls' if found[1] else 'tcp'}://{found[2]}{port}"), found[4])
 
     def __str__(self) -> str:
-        return f"{'wss' if self.place.tls else 'ws'}://{self.place.target}{self.path}"
+        return f"{'wss' if self.server.tls else 'ws'}://{self.server.target}{self.path}"

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from google.protobuf.message import DecodeError
 
@@ -25,27 +25,31 @@ from rlmesh._remote.client.multiplexer import Reply, RequestMultiplexer
 from rlmesh._remote.options import DEFAULT_GRACE, ConnectOptions, Relocate, too_large
 from rlmesh._remote.transport import same_host
 from rlmesh._remote.transport.grpc_channel import Channel, ClientStream
-from rlmesh._remote.transport.grpc_forks import refuse_if_forked
+from rlmesh._remote.transport.grpc_stream import refuse_if_forked
 from rlmesh._remote.transport.same_host import ClientLink
-from rlmesh._remote.transport.streams import Outgoing
+from rlmesh._remote.transport.streams import ClientEnd
+from rlmesh._remote.wire.messages import Fields, JoinResponse
 from rlmesh._remote.wire.schema import (
     CONTENT,
     GENERATION,
+    MODEL_SERVICE,
     PROVENANCE,
     SAME_HOST,
+    ServiceSchema,
     capabilities_of,
     core_pb,
     peer_info,
-    table,
 )
 from rlmesh._rlmesh import LostConnectionError, ProtocolException, RetryableError
 from rlmesh._runtime.future import Future, SingleFlight
 from rlmesh._runtime.timers import DeadlineTimer
 from rlmesh.results.differences import refuse_another
 
+R = TypeVar("R", bound=JoinResponse)
 
-class _Next(Future[bytes]):
-    """One message from a stream that is to go on without a reader."""
+
+class _NextMessage(Future[bytes]):
+    """One message from a gRPC call, read without starting a reader that would take the rest."""
 
     __slots__ = ("_stream",)
 
@@ -64,35 +68,37 @@ class _Next(Future[bytes]):
         self._stream.cancel()
 
 
-class Connection:
-    def __init__(
-        self, address: Address, options: ConnectOptions, service: str, messages: Any
-    ) -> None:
+class Connection(Generic[R]):
+    """A client's connection to an env server or a model server, whose responses are of type `R`.
+
+    `handshake` opens a gRPC channel, and `join` opens on it the stream that carries the requests.
+    Either is done again after a loss.
+    """
+
+    def __init__(self, address: Address, options: ConnectOptions, schema: ServiceSchema) -> None:
+        self._channel: Channel | None = None  # first, as `__del__` reads it
         if address.path is None and not address.port:
             raise ValueError(
                 "give the server's address, or its host and port, or its socket's path"
             )
         self.address, self.options, self.env_id = address, options, uuid7()
         self.edition = ""
+        """The workflow edition that the handshake has agreed on."""
         self.capabilities: frozenset[str] = frozenset()
-        self.multiplexer: RequestMultiplexer | None = None
+        self.multiplexer: RequestMultiplexer[R] | None = None
         self.relocate: Relocate | None = None
         self.joining = SingleFlight()
         self._joined_before = False
         self._identity: Facts | None = None  # once it has been asked for, it must stay the same
-        self._service, self._messages = service, messages
-        package = service.rpartition(".")[0]
-        self._requests, self._responses = (
-            table(f"{package}.Join{x}") for x in ("Request", "Response")
-        )
-        self._channel: Channel | None = None
-        self._names_env = hasattr(messages, "AdapterContext")
+        self._schema, self._requests = schema, schema.requests
+        self._names_env = schema is MODEL_SERVICE
         self._numbers = itertools.count(1)
         self._pid = os.getpid()
         refuse_if_forked()
 
     @property
     def connected(self) -> bool:
+        """Whether the gRPC channel is up."""
         refuse_if_forked(self._pid)
         return self._channel is not None and self._channel.connected
 
@@ -102,8 +108,8 @@ class Connection:
         self._channel = Channel(self.address, self.options)
         try:
             offers = [*offers, *[PROVENANCE] * (self._identity is not None)]
-            response = await self._greet(offers, wait=wait)
-            self.edition = self._agree(response.base)
+            response = await self._send_handshake(offers, wait=wait)
+            self.edition = self._agree_on_edition(response.base)
             if self._identity is not None:
                 refuse_another(
                     self.address, self._identity, self._provenance_in(response.base).identity
@@ -114,7 +120,10 @@ class Connection:
         self.capabilities = capabilities_of(response.base)
         return response
 
-    async def _greet(self, offers: Iterable[str], *, wait: bool, slow: bool = False) -> Any:
+    async def _send_handshake(
+        self, offers: Iterable[str], *, wait: bool, slow: bool = False
+    ) -> Any:
+        """Make a Handshake call on the open channel. It also serves to ask about the server."""
         base = core_pb.HandshakeRequest(
             protocol_generation=GENERATION,
             peer_info=peer_info("rlmesh-python"),
@@ -122,25 +131,25 @@ class Connection:
             supported_workflow_editions=EDITIONS,
             preferred_workflow_edition=self.options.workflow_edition,
         )
-        return await self._call("Handshake", base, wait=wait, slow=slow)
+        return await self._unary_call("Handshake", base, wait=wait, slow=slow)
 
     async def provenance(self) -> Provenance:
-        """What the server says that it hosts. That takes it some time, so it must be asked."""
+        """Ask the server what it hosts. That takes it some time, so it only says if asked."""
         if self._channel is None:
             raise LostConnectionError(f"the connection to {self.address} was lost")
-        found = self._provenance_in((await self._greet([PROVENANCE], wait=False)).base)
+        found = self._provenance_in((await self._send_handshake([PROVENANCE], wait=False)).base)
         self._identity = found.identity
         return found
 
     async def content(self) -> Content | None:
-        """That of what the server hosts, as it is now. None if it does not tell."""
+        """Ask for the digests of what the server hosts, as it is now. None if it does not tell."""
         import msgspec  # only a saved run asks
 
         if self._channel is None or self.lost:
             raise LostConnectionError(f"the connection to {self.address} was lost")
-        told = (await self._greet([CONTENT], wait=False, slow=True)).base.peer_info.extra
+        extra = (await self._send_handshake([CONTENT], wait=False, slow=True)).base.peer_info.extra
         try:
-            return msgspec.json.decode(told[CONTENT], type=Content) if CONTENT in told else None
+            return msgspec.json.decode(extra[CONTENT], type=Content) if CONTENT in extra else None
         except (msgspec.MsgspecError, RecursionError) as error:
             raise ProtocolException(f"{self.address} sent a bad {CONTENT}: {error}") from None
 
@@ -150,12 +159,13 @@ class Connection:
             basics = {field.name: getattr(peer, field.name) for field in peer.DESCRIPTOR.fields}
             return Provenance({}, fingerprint_of(basics))
         try:
-            told = json.loads(peer.extra[PROVENANCE])
-            return Provenance(dict(told["identity"]), dict(told["fingerprint"]))
+            facts = json.loads(peer.extra[PROVENANCE])
+            return Provenance(dict(facts["identity"]), dict(facts["fingerprint"]))
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise ProtocolException(f"{self.address} sent a bad {PROVENANCE}: {error!r}") from None
 
-    def _agree(self, server: Any) -> str:
+    def _agree_on_edition(self, server: Any) -> str:
+        """The latest workflow edition that both sides have, and that neither's choice rules out."""
         if not server.compatible:
             raise ProtocolException(f"{self.address} is not compatible: {server.error_message}")
         latest = min(
@@ -168,15 +178,20 @@ class Connection:
             f"no workflow edition in common with {self.address}: it has {theirs}, we {EDITIONS}"
         )
 
-    async def _call(self, method: str, base: Any, *, wait: bool, slow: bool = False) -> Any:
+    async def _unary_call(self, method: str, base: Any, *, wait: bool, slow: bool = False) -> Any:
+        """Send one request, and await its response.
+
+        With `wait`, a server that is not listening yet is waited for. A `slow` call has the request
+        timeout in place of the connect timeout.
+        """
         assert self._channel is not None
         options = self.options
         seconds = options.request_timeout_seconds if slow else options.connect_timeout_seconds
-        stream = self._channel.open(f"/{self._service}/{method}", seconds=seconds, wait=wait)
-        parse = getattr(self._messages, f"{method}Response").FromString
-        call = RequestMultiplexer(stream, parse, self.address)
+        stream = self._channel.open(f"/{self._schema.name}/{method}", seconds=seconds, wait=wait)
+        parse = getattr(self._schema.messages, f"{method}Response").FromString
+        call: RequestMultiplexer[Any] = RequestMultiplexer(stream, parse, self.address)
         try:
-            request = getattr(self._messages, f"{method}Request")(base=base)
+            request = getattr(self._schema.messages, f"{method}Request")(base=base)
             reply = call.expect()
             stream.send(request.SerializeToString())
             stream.close_sending()
@@ -185,23 +200,28 @@ class Connection:
             call.close()
 
     async def shutdown(self, reason: str) -> bool:
+        """Ask the server to stop. Returns whether it agrees."""
         if not self.connected:
             self.disconnect()
             self._channel = Channel(self.address, self.options)
-        response = await self._call("Shutdown", core_pb.ShutdownRequest(reason=reason), wait=False)
+        response = await self._unary_call(
+            "Shutdown", core_pb.ShutdownRequest(reason=reason), wait=False
+        )
         return bool(response.base.accepted)
 
     @property
     def alive(self) -> bool:
+        """Whether there is a Join stream that has not failed."""
         return self.multiplexer is not None and self.multiplexer.failure is None
 
     @property
     def lost(self) -> bool:
-        """Whether the server has died or hung, as against our having ended the conversation."""
+        """Whether the server has died or hung, as against our having ended the stream."""
         return self.multiplexer is not None and isinstance(self.multiplexer.failure, RetryableError)
 
     @property
     def joined(self) -> bool:
+        """Whether requests can be sent: the channel and the stream are up, and fully set up."""
         return self.connected and self.alive and not self.joining.busy
 
     async def join(self, connect: Callable[..., Awaitable[None]]) -> None:
@@ -214,36 +234,36 @@ class Connection:
             await connect(wait=not (self.alive or self.relocate))
         self._joined_before = True
         assert self._channel is not None
-        stream: Outgoing | None = None
+        stream: ClientEnd | None = None
         if SAME_HOST in self.capabilities and same_host.is_enabled():
-            stream = await self._link(self._channel)
-        stream = stream or self._channel.open(f"/{self._service}/Join")
-        self.multiplexer = RequestMultiplexer(stream, self._responses.decode, self.address)
+            stream = await self._open_link(self._channel)
+        stream = stream or self._channel.open(f"/{self._schema.name}/Join")
+        self.multiplexer = RequestMultiplexer(stream, self._schema.responses.decode, self.address)
 
-    async def _link(self, channel: Channel) -> ClientLink | None:
-        """None if the server turns out to be on another host."""
-        tether, link = channel.open(same_host.METHOD), None
-        alarm = DeadlineTimer(tether.cancel)
-        alarm.set(time.monotonic() + (self.options.connect_timeout_seconds or math.inf))
+    async def _open_link(self, channel: Channel) -> ClientLink | None:
+        """Set up a same-host link. Returns None if the server turns out to be on another host."""
+        control, link = channel.open(same_host.METHOD), None
+        timer = DeadlineTimer(control.cancel)
+        timer.set(time.monotonic() + (self.options.connect_timeout_seconds or math.inf))
         try:
-            tether.send(b"")
-            ticket = core_pb.OfferResponse.FromString(await _Next(tether))
-            if connection := same_host.knock(ticket):
-                tether.send(b"")
-                await _Next(tether)
-                if same_host.is_proved(connection, ticket):
-                    link = ClientLink(connection, tether, self.options.max_message_bytes)
+            control.send(b"")
+            ticket = core_pb.OfferResponse.FromString(await _NextMessage(control))
+            if connection := same_host.connect(ticket):
+                control.send(b"")
+                await _NextMessage(control)
+                if same_host.is_authentic(connection, ticket):
+                    link = ClientLink(connection, control, self.options.max_message_bytes)
         except (ConnectionError, ProtocolException, DecodeError):
             pass  # gRPC may do better, or else will say what is wrong
         finally:
-            alarm.close()
+            timer.close()
             if link is None:
-                tether.cancel()
-                tether.drain()
+                control.cancel()
+                control.drain()
         return link
 
-    def post(self, op: str, body: dict[str, Any], seconds: float | None = None) -> Reply:
-        """Send a request on the Join stream, at once. Pass the reply's result to `checked`."""
+    def send(self, op: str, body: Fields, seconds: float | None = None) -> Reply[R]:
+        """Send a request on the Join stream, at once. Await the reply, then call `response_of`."""
         refuse_if_forked(self._pid)
         if self.multiplexer is None:
             raise LostConnectionError(f"the connection to {self.address} was lost; call reset()")
@@ -253,13 +273,13 @@ class Connection:
         data = self._requests.encode({op: body, "request_id": request_id})
         if len(data) > self.options.max_message_bytes:
             raise too_large(f"the {op} request", len(data), self.options.max_message_bytes)
-        reply = self.multiplexer.ask(
+        reply = self.multiplexer.send(
             data, request_id, seconds or self.options.request_timeout_seconds
         )
         reply.sent = len(data)
         return reply
 
-    def checked(self, op: str, reply: Reply, meter: Meter | None = None) -> Any:
+    def response_of(self, op: str, reply: Reply[R], meter: Meter | None = None) -> R:
         """The response of a reply that is done. It has the arm `op`, or an error."""
         response = reply.result()
         if (kind := response and response.kind) != op and kind != "error":
@@ -268,28 +288,29 @@ class Connection:
             meter.record(reply.sent, reply.size, response)
         return response
 
-    async def ask(self, op: str, body: dict[str, Any]) -> Any:
-        await (reply := self.post(op, body))
-        return self.checked(op, reply)
+    async def request(self, op: str, body: Fields) -> R:
+        """Send a request, and wait for its response."""
+        await (reply := self.send(op, body))
+        return self.response_of(op, reply)
 
-    async def leave(self, op: str, body: dict[str, Any]) -> None:
-        """Say goodbye if the server still listens, and hang up."""
+    async def close_with(self, op: str, body: Fields) -> None:
+        """Send a last request if the server still listens, and disconnect."""
         try:
             with contextlib.suppress(ConnectionError, TimeoutError, RuntimeError):
                 if self.alive:
-                    await self.post(op, body, seconds=DEFAULT_GRACE)
+                    await self.send(op, body, seconds=DEFAULT_GRACE)
         finally:
             self.disconnect()
 
-    def lose(self, why: str) -> None:
-        """The server still answers, but only to say that it is going."""
+    def mark_lost(self, why: str) -> None:
+        """Count the server as lost: it still answers, but only to say that it is stopping."""
         if self.multiplexer is not None:
             self.multiplexer.fail(
                 LostConnectionError(f"lost the connection to {self.address}: {why}")
             )
 
     def __del__(self) -> None:
-        if getattr(self, "_channel", None) is not None and not sys.is_finalizing():
+        if self._channel is not None and not sys.is_finalizing():
             self.disconnect()
 
     def disconnect(self) -> None:

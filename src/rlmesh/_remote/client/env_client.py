@@ -1,31 +1,33 @@
-"""The connection to a served env: dialling, dialling again, and what its errors mean."""
+"""The connection to a served env: connecting, reconnecting, and what its errors mean."""
 
 from __future__ import annotations
 
 import io
-from typing import Any
 
 import numpy as np
 
 from rlmesh._core.codec import ValueCodec
 from rlmesh._core.meta import read_map, read_value
 from rlmesh._data.contract import EnvContract
+from rlmesh._data.values import Info, Observation
 from rlmesh._envs.validator import CONFORMANCE_KEY, as_sentence, validation_policy
-from rlmesh._episode.ports import SHARED_ENV, Episode
+from rlmesh._episode.ports import SHARED_ENV, Episode, ResetOptions, Start
 from rlmesh._episode.resources import TaskResources
 from rlmesh._remote.address import Address
 from rlmesh._remote.client.connection import Connection
 from rlmesh._remote.client.multiplexer import Reply
-from rlmesh._remote.options import AHEAD_SECONDS, ConnectOptions, switched_off
+from rlmesh._remote.options import AHEAD_SECONDS, ConnectOptions, disabled_extensions
+from rlmesh._remote.wire.messages import EnvResponse, Fields, ResetResponse, StepResponse
 from rlmesh._remote.wire.schema import (
     ALIKE_LANES,
+    ENV_SERVICE,
     EXACT_VALUES,
     STEP_AHEAD,
     SUBSET_STEP,
     VIEW,
     env_pb,
 )
-from rlmesh._remote.wire.space_codec import read_contract, view_codecs
+from rlmesh._remote.wire.space_codec import projection_codecs, read_contract
 from rlmesh._remote.wire.value_codec import Codecs, meta_writer
 from rlmesh._rlmesh import (
     EnvironmentException,
@@ -43,29 +45,36 @@ _ERRORS: dict[int, type[Exception]] = {
     env_pb.ENV_ERROR_CODE_CLOSED: LostEpisodeError,
     env_pb.ENV_ERROR_CODE_INVALID_ACTION: ValueError,
 }
-_CUT_OFF = object()  # in place of who reset a lane, once another lane has dialled again
+_CUT_OFF = object()  # in place of who reset a lane, once another lane has reconnected
 
 
 class EnvClient:
-    """Requests name their lanes, or none for all. Values have a row for each, unless it is one."""
+    """The connection to an env server, which the ports of all its lanes share.
+
+    A request names its lanes, or none to mean all. Values have a row for each lane, unless there is
+    only one.
+    """
 
     def __init__(self, address: Address, options: ConnectOptions) -> None:
-        self.connection = Connection(address, options, "rlmesh.env.v1.EnvService", env_pb)
+        self.connection: Connection[EnvResponse] = Connection(address, options, ENV_SERVICE)
         self.contract: EnvContract
-        self.closed = False
+        self.closed = self._has_contract = False
         self.codecs: Codecs
         self.exact = self.steps_ahead = False
-        self.view_codec: ValueCodec | None = None
-        self._view: ObservationProjection | None = None
+        """Whether the server has agreed to `x.exact_values.v1`, and to `x.step_ahead.v1`."""
+        self.projection_codec: ValueCodec | None = None
+        self._projection: ObservationProjection | None = None
         self._ready: dict[int, object] = {}  # for each lane that may step, who reset it
         self._report_to(TaskResources())
 
     @property
     def steps_lanes_alone(self) -> bool:
+        """Whether each lane can be reset and stepped by itself."""
         return self.contract.num_envs == 1 or SUBSET_STEP in self.connection.capabilities
 
     @property
     def lanes_alike(self) -> bool:
+        """Whether an episode is known to come out the same on any lane."""
         return self.contract.num_envs == 1 or ALIKE_LANES in self.connection.capabilities
 
     def _report_to(self, resources: TaskResources) -> None:
@@ -78,6 +87,7 @@ class EnvClient:
         await (self._configure() if self.connection.joined and self.exact else self.join())
 
     async def connect(self, *, wait: bool = True) -> None:
+        """Make the handshake and read the env's contract, which must not change on reconnecting."""
         connection = self.connection
         message = (await connection.handshake([EXACT_VALUES], wait=wait)).env_contract
         alone = SUBSET_STEP in connection.capabilities
@@ -89,9 +99,9 @@ class EnvClient:
             connection.disconnect()
             kind = ValueError if "max_message_bytes" in str(error) else ProtocolException
             raise kind(f"cannot use the env at {connection.address}: {error}") from None
-        if not hasattr(self, "codecs"):
+        if not self._has_contract:
             self.contract, self.codecs = contract, Codecs(contract, message.spec)
-            self._all_lanes = range(contract.num_envs)
+            self._all_lanes, self._has_contract = range(contract.num_envs), True
         elif changed := self.contract.differences(contract):
             connection.disconnect()
             raise ProtocolException(
@@ -99,7 +109,7 @@ class EnvClient:
             )
 
     async def join(self) -> None:
-        """Make sure of a live session, dialling again if the last one was lost."""
+        """Make sure of a live session, reconnecting if the last one was lost."""
         self._check_open()
         if not self.connection.joined:
             await self.connection.joining.run(self._join)
@@ -113,22 +123,25 @@ class EnvClient:
         request = {
             "selected_workflow_edition": self.connection.edition,
             "validation_policy": validation_policy(),
-            "extensions": self.connection.capabilities & _OFFERS - switched_off(),
-            "view": self._view and self._view.text,
+            "extensions": self.connection.capabilities & _OFFERS - disabled_extensions(),
+            "view": self._projection and self._projection.text,
         }
         try:
-            agreed = (await self._ask("configure", request)).extensions
+            agreed = (await self._request("configure", request)).configure.extensions
         except BaseException:
             self.connection.disconnect()
             raise
         self.exact, self.steps_ahead = EXACT_VALUES in agreed, STEP_AHEAD in agreed
 
-    async def use_projection(self, view: ObservationProjection) -> bool:
-        """Every lane asks. Requests are answered in order, so only the first need wait."""
-        if VIEW not in self.connection.capabilities - switched_off():
+    async def use_projection(self, projection: ObservationProjection) -> bool:
+        """Ask for observations cut down in this way. Returns whether the server can do that.
+
+        Every lane asks. Requests are answered in order, so only the first need wait.
+        """
+        if VIEW not in self.connection.capabilities - disabled_extensions():
             return False
-        if self._view is not view:
-            self._view, self.view_codec = view, view_codecs(view)[1]
+        if self._projection is not projection:
+            self._projection, self.projection_codec = projection, projection_codecs(projection)[1]
             await (self._configure() if self.connection.joined else self.join())
         return True
 
@@ -136,26 +149,29 @@ class EnvClient:
         if self.closed:
             raise ConnectionError(f"the handle to {self.connection.address} is closed")
 
-    async def _ask(self, op: str, request: dict[str, Any]) -> Any:
-        await (reply := self.connection.post(op, request))
+    async def _request(self, op: str, request: Fields) -> EnvResponse:
+        """Send a request and wait for its response. If that is an error, raise it."""
+        await (reply := self.connection.send(op, request))
         if (response := self.response_in(op, reply)).kind != op:
             raise self.error_in(op, response, [])
-        return getattr(response, op)
+        return response
 
-    def response_in(self, op: str, reply: Reply) -> Any:
-        response = self.connection.checked(op, reply, self._meters.get(op))
+    def response_in(self, op: str, reply: Reply[EnvResponse]) -> EnvResponse:
+        """The response of a reply that is done, once its timings and advisories are recorded."""
+        response = self.connection.response_of(op, reply, self._meters.get(op))
         for advisory in response.advisories:
             self._advisories.warn(advisory, once=advisory.partition(": element")[0])
         return response
 
-    def error_in(self, op: str, response: Any, lanes: list[int]) -> Exception:
+    def error_in(self, op: str, response: EnvResponse, lanes: list[int]) -> Exception:
+        """The exception for an error response. Lanes or a connection that it spoilt are marked."""
         error = response.error
         if op == "step" and error.code != env_pb.ENV_ERROR_CODE_INVALID_ACTION:
-            self._unready(lanes)
+            self._require_reset(lanes)
         if not error.is_recoverable:
             self.connection.disconnect()
         elif error.code == env_pb.ENV_ERROR_CODE_CLOSED:
-            self.connection.lose(error.message)
+            self.connection.mark_lost(error.message)
         kind = _ERRORS.get(error.code, EnvironmentException)
         return kind(
             with_trace(
@@ -163,8 +179,10 @@ class EnvClient:
             )
         )
 
-    def read(self, body: Any, codec: ValueCodec | None) -> tuple[Any, dict[str, Any]]:
-        """The observation, unless there is no codec for it, and the info."""
+    def read(
+        self, body: ResetResponse | StepResponse, codec: ValueCodec | None
+    ) -> tuple[Observation, Info]:
+        """Decode a reply's observation and info. Without a codec, the observation is None."""
         try:
             observation = codec and codec.decode(body.observation)
             info = read_map(body.infos)
@@ -175,15 +193,16 @@ class EnvClient:
                 self._advisories.warn(as_sentence(note))
         return observation, info
 
-    def _unready(self, lanes: list[int]) -> None:
+    def _require_reset(self, lanes: list[int]) -> None:
         for lane in lanes or self._all_lanes:
             self._ready.pop(lane, None)
 
     def bad_reply(self, fault: object) -> Exception:
+        """The error for a reply that makes no sense. Every lane must then be reset."""
         self._ready.clear()
         return ProtocolException(f"{self.connection.address} sent a bad reply: {fault}")
 
-    def _note_lossy(self, key: str, what: str) -> None:
+    def _warn_lossy(self, key: str, what: str) -> None:
         self._advisories.warn(f"reset option {key!r} holds {what}, so it is sent as plain data")
 
     async def reset(
@@ -191,14 +210,17 @@ class EnvClient:
         lanes: list[int],
         ids: list[str],
         seeds: list[int | None],
-        options: Any,
-        driver: object,
+        options: ResetOptions,
+        owner: object,
         projected: Episode | None = None,
-    ) -> tuple[Any, dict[str, Any]]:
-        """`projected` is the episode, if its observations are to come through the view."""
+    ) -> Start:
+        """Reset some lanes, which only `owner` may then step.
+
+        `projected` is the episode, if its observations are to come through the projection.
+        """
         await self.join()
-        writer = meta_writer(exact=self.exact, lossy=self._note_lossy)
-        request: dict[str, Any] = {
+        writer = meta_writer(exact=self.exact, lossy=self._warn_lossy)
+        request: Fields = {
             "env_indices": lanes,
             "episode_ids": ids,
             "through_view": projected and True,
@@ -214,26 +236,28 @@ class EnvClient:
             request["exact_seeds"] = writer.value(seeds, "seeds")
         if options is not None:
             request["options"] = writer.map(options)
-        self._unready(lanes)
-        codec = self.view_codec if projected else self.codecs.observations[len(ids)]
-        result = self.read(body := await self._ask("reset", request), codec)
+        self._require_reset(lanes)
+        codec = self.projection_codec if projected else self.codecs.observations[len(ids)]
+        result = self.read(body := (await self._request("reset", request)).reset, codec)
         if projected is not None:
             projected.start_digest = body.start_digest or None
-        self._ready.update(dict.fromkeys(lanes or self._all_lanes, driver))
+        self._ready.update(dict.fromkeys(lanes or self._all_lanes, owner))
         return result
 
-    def post_step(
-        self, request: dict[str, Any], lane: int, driver: object, steps: int = 1
-    ) -> Reply:
+    def send_step(
+        self, request: Fields, lane: int, owner: object, steps: int = 1
+    ) -> Reply[EnvResponse]:
+        """Send a request for up to `steps` steps, if `owner` was the last to reset `lane`."""
         multiplexer = self.connection.multiplexer
-        if self._ready.get(lane) is not driver or multiplexer is None or multiplexer.failure:
+        if self._ready.get(lane) is not owner or multiplexer is None or multiplexer.failure:
             raise self._not_ready(lane)
         seconds = self.connection.options.request_timeout_seconds
-        return self.connection.post(
+        return self.connection.send(
             "step", request, seconds and seconds + AHEAD_SECONDS * (steps > 1)
         )
 
     def _not_ready(self, lane: int) -> Exception:
+        """The error that says why a lane cannot step."""
         self._check_open()
         if self._ready.get(lane) is _CUT_OFF:
             return LostConnectionError(
@@ -250,9 +274,9 @@ class EnvClient:
             "step()"
         )
 
-    async def render(self, lane: int = 0) -> Any:
+    async def render(self, lane: int = 0) -> object:
         await self.join()
-        render = await self._ask("render", {"env_indices": [lane]})
+        render = (await self._request("render", {"env_indices": [lane]})).render
         if render.exact is not None:
             return read_value(render.exact)
         if render.frame is None or render.format > env_pb.RENDER_FORMAT_PNG:
@@ -266,6 +290,6 @@ class EnvClient:
         return await self.connection.shutdown(reason)
 
     async def close(self) -> None:
-        """Waits for the server to let go of the env, so that the next client finds it free."""
+        """Disconnect once the server has let go of the env, so the next client finds it free."""
         self.closed = True
-        await self.connection.leave("close", {})
+        await self.connection.close_with("close", {})

@@ -1,21 +1,27 @@
-"""What users' handles on served envs and served models are built on."""
+"""The classes on which users' handles, RemoteEnv, RemoteVectorEnv and RemoteModel, are built."""
 
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, TypeVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex, TypedDict, TypeVar
 
 from rlmesh._data.contract import EnvContract
 from rlmesh._data.frameworks import Framework, to_numpy
+from rlmesh._data.values import Action
+from rlmesh._episode.ports import ResetOptions, Start, Transition
 from rlmesh._models.core import Spec
-from rlmesh._remote.address import Address, WebAddress
+from rlmesh._remote.address import Address, Transport, WebAddress
 from rlmesh._remote.options import ConnectOptions
 from rlmesh._runtime.driver import Driver
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+T = TypeVar("T", bound=tuple[Any, ...])
 H = TypeVar("H", bound="EnvHandle")
+Seeds = SupportsIndex | Sequence[SupportsIndex | None] | None
+"""A seed or, for a vector env, a list or an array of them."""
 
 
 class ConnectKeywords(TypedDict, total=False):
@@ -31,6 +37,11 @@ class ConnectKeywords(TypedDict, total=False):
 
 
 class EnvHandle:
+    """A user's own connection to a served env. Each call has an `_async` twin.
+
+    A subclass gives it Gymnasium's form, by `_adopt`, `_reset` and `_step`.
+    """
+
     is_remote = True
     _rlmesh_framework: ClassVar[str] = "numpy"
 
@@ -41,7 +52,7 @@ class EnvHandle:
         host: str | None = None,
         port: int | None = None,
         path: str | os.PathLike[str] | None = None,
-        transport: str | None = None,
+        transport: Transport | None = None,
         device: object = None,
         **options: Unpack[ConnectKeywords],
     ) -> None:
@@ -61,7 +72,7 @@ class EnvHandle:
         host: str | None = None,
         port: int | None = None,
         path: str | os.PathLike[str] | None = None,
-        transport: str | None = None,
+        transport: Transport | None = None,
         device: object = None,
         **options: Unpack[ConnectKeywords],
     ) -> H:
@@ -86,16 +97,17 @@ class EnvHandle:
             raise
 
     def _adopt(self, contract: EnvContract) -> None:
+        """Take on the env's spaces, or raise ValueError if it is the wrong kind for this class."""
         raise NotImplementedError
 
-    def _inward(self, value: Any) -> Any:
+    def _from_framework(self, value: Action) -> Action:
         return value if self._framework is None else to_numpy(value)
 
-    def _outward(self, result: Any) -> Any:
-        """Infos stay as they came."""
+    def _to_framework(self, result: T) -> T:
+        """Convert a result to the handle's framework, but for its last item, which is the info."""
         if self._framework is None:
             return result
-        return (*self._framework.from_numpy(result[:-1]), result[-1])
+        return (*self._framework.from_numpy(result[:-1]), result[-1])  # type: ignore[return-value]
 
     @property
     def address(self) -> str:
@@ -114,27 +126,29 @@ class EnvHandle:
     def selected_workflow_edition(self) -> str:
         return self._client.connection.edition
 
-    async def _reset(self, seed: Any, options: Any) -> Any:
+    async def _reset(self, seed: Seeds, options: ResetOptions) -> Start:
         raise NotImplementedError
 
-    async def _step(self, action: Any) -> Any:
+    async def _step(self, action: Action) -> Transition:
         raise NotImplementedError
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        """After a failed, timed-out or cancelled call, this starts afresh, dialling if need be."""
-        return self._outward(self._driver.run(self._reset(seed, options)))
+    def reset(self, *, seed: Seeds = None, options: ResetOptions = None) -> Start:
+        """Start an episode. After a failed, timed-out or cancelled call, it also reconnects."""
+        return self._to_framework(self._driver.run(self._reset(seed, options)))
 
-    async def reset_async(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        return self._outward(await self._driver.run_async(self._reset(seed, options)))
+    async def reset_async(self, *, seed: Seeds = None, options: ResetOptions = None) -> Start:
+        return self._to_framework(await self._driver.run_async(self._reset(seed, options)))
 
-    def step(self, action: Any) -> Any:
-        return self._outward(self._driver.run(self._step(self._inward(action))))
+    def step(self, action: Action) -> Transition:
+        return self._to_framework(self._driver.run(self._step(self._from_framework(action))))
 
-    async def step_async(self, action: Any) -> Any:
-        return self._outward(await self._driver.run_async(self._step(self._inward(action))))
+    async def step_async(self, action: Action) -> Transition:
+        return self._to_framework(
+            await self._driver.run_async(self._step(self._from_framework(action)))
+        )
 
     async def _render(self, env_index: int) -> Any:
-        return self._outward((await self._client.render(env_index), None))[0]
+        return self._to_framework((await self._client.render(env_index), None))[0]
 
     def render(self, *, env_index: int = 0) -> Any:
         """One lane's frame, or None if it has none."""
@@ -151,13 +165,11 @@ class EnvHandle:
         return await self._driver.run_async(self._client.shutdown(reason))
 
     async def _close(self, error: BaseException | None = None) -> None:
-        if (failure := await self._driver.clean_up([self._client.close], error)) not in (
-            None,
-            error,
-        ):
+        failure = await self._driver.clean_up([self._client.close], error)
+        if failure is not None and failure is not error:
             raise failure
 
-    def close(self, **_: Any) -> None:
+    def close(self, **_: object) -> None:
         """Free the env for the next client. The server stays up."""
         self._driver.run(self._close())
 
@@ -183,6 +195,8 @@ class EnvHandle:
 
 
 class RemoteModelCore:
+    """The address of a served model, and how to connect. Each session makes its own connection."""
+
     def __init__(
         self,
         address: str | int | None = None,
@@ -190,7 +204,7 @@ class RemoteModelCore:
         host: str | None = None,
         port: int | None = None,
         path: str | os.PathLike[str] | None = None,
-        transport: str | None = None,
+        transport: Transport | None = None,
         spec: Spec = None,
         **options: Unpack[ConnectKeywords],
     ) -> None:

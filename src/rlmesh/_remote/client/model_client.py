@@ -5,18 +5,27 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Awaitable, Generator
-from typing import Any
 
+from rlmesh._core.meta import MetaWriter
 from rlmesh._data.contract import EnvContract
+from rlmesh._data.values import Action, Observation
 from rlmesh._episode.ports import Episode, ModelPort
 from rlmesh._episode.resources import Capacity, TaskResources
 from rlmesh._models.episode_lock import turn_taking_advice
 from rlmesh._remote.address import Address
 from rlmesh._remote.client.connection import Connection
 from rlmesh._remote.client.multiplexer import Reply
-from rlmesh._remote.options import ConnectOptions, switched_off
-from rlmesh._remote.wire.schema import EXACT_VALUES, HISTORY, MODEL_SESSION, VIEW, model_pb
-from rlmesh._remote.wire.space_codec import check_size, view_codecs, write_contract
+from rlmesh._remote.options import ConnectOptions, disabled_extensions
+from rlmesh._remote.wire.messages import Fields, ModelError, ModelResponse, ResolveAdapterResponse
+from rlmesh._remote.wire.schema import (
+    EXACT_VALUES,
+    HISTORY,
+    MODEL_SERVICE,
+    MODEL_SESSION,
+    VIEW,
+    model_pb,
+)
+from rlmesh._remote.wire.space_codec import check_size, projection_codecs, write_contract
 from rlmesh._remote.wire.value_codec import Codecs, meta_writer
 from rlmesh._rlmesh import (
     LostConnectionError,
@@ -31,19 +40,32 @@ from rlmesh.adapters._projection import ObservationProjection
 _OFFERS = frozenset({EXACT_VALUES, MODEL_SESSION, VIEW})
 
 
-def _message(error: Any, address: Address) -> str:
+def _error_message(error: ModelError, address: Address) -> str:
     cause = error.message.removeprefix("model error: ")
     return with_trace(f"model error: {cause} ({address})", error.debug_info)
 
 
 class ModelClient:
+    """The connection to a model server for one env, which the ports of all its lanes share."""
+
+    # `bind` sets these, by what the server says of its model for this env.
+    resolution: ResolveAdapterResponse
+    horizon: int
+    predicts_chunks: bool
+    exact: bool
+    """Whether the server has agreed to `x.exact_values.v1`."""
+    ours: bool
+    """Whether the server has agreed to `x.model_session.v1`, as rlmesh's own do."""
+    codecs: Codecs
+    infos: MetaWriter
+    projection: ObservationProjection | None
+
     def __init__(self, address: Address, options: ConnectOptions) -> None:
-        self.connection = Connection(address, options, "rlmesh.model.v1.ModelService", model_pb)
+        self.connection: Connection[ModelResponse] = Connection(address, options, MODEL_SERVICE)
         self.advice = turn_taking_advice(f"the model at {address}")
-        self.resolution: Any = None
-        """The server's ResolveAdapterResponse."""
+        self._resolved = False
         self.capacity = Capacity(advice=self.advice)
-        self.takes_turns, self._most_at_once = False, math.inf
+        self.takes_turns, self._max_at_once = False, math.inf
 
     async def connect(self, *, wait: bool = True) -> None:
         await self.connection.handshake(_OFFERS, wait=wait)
@@ -55,15 +77,14 @@ class ModelClient:
         instruction: str | None,
         resources: TaskResources,
     ) -> None:
+        """Connect, and have the server resolve its adapter for this env."""
         self._contract, self._asked_horizon, self._instruction = contract, horizon, instruction
-        self.meter, self._advisories = (
-            resources.telemetry.meter("model.predict"),
-            resources.advisories,
-        )
+        self.meter = resources.telemetry.meter("model.predict")
+        self._advisories = resources.advisories
         await self.join()
 
     async def join(self) -> None:
-        """Make sure of a live session, dialling again if the last one was lost."""
+        """Make sure of a live session, reconnecting if the last one was lost."""
         if not self.connection.joined:
             await self.connection.joining.run(self._join)
 
@@ -76,6 +97,7 @@ class ModelClient:
             raise
 
     async def _resolve(self) -> None:
+        """Send the env's spec, and set up codecs and limits by the server's answer."""
         connection = self.connection
         if self._instruction is not None and MODEL_SESSION not in connection.capabilities:
             raise ValueError(
@@ -89,58 +111,60 @@ class ModelClient:
             "execution_horizon": self._asked_horizon
             or int(MODEL_SESSION not in connection.capabilities),
             "delivers_history": HISTORY in connection.capabilities,
-            "extensions": connection.capabilities & _OFFERS - switched_off(),
+            "extensions": connection.capabilities & _OFFERS - disabled_extensions(),
             "instruction": self._instruction,
         }
-        response = await connection.ask("resolve_adapter", request)
+        response = await connection.request("resolve_adapter", request)
         if (error := response.error) is not None:
             # A server that is not ours does not say which of its failures are of resolution.
             crashed = error.debug_info and MODEL_SESSION in connection.capabilities
             kind = RuntimeError if crashed else AdapterResolutionError
-            raise kind(_message(error, connection.address))
-        resolution, before = response.resolve_adapter, self.resolution
+            raise kind(_error_message(error, connection.address))
+        resolution, before = response.resolve_adapter, self.resolution if self._resolved else None
         if before and (before.description, before.view) != (
             resolution.description,
             resolution.view,
         ):
             raise ProtocolException(f"{connection.address} now serves a model with another spec")
         self.predicts_chunks = bool(resolution.predicts_chunks or resolution.native_chunk)
-        self.resolution, self.horizon = (
-            resolution,
-            resolution.execution_horizon or self._asked_horizon or 1,
-        )
+        self.resolution, self._resolved = resolution, True
+        self.horizon = resolution.execution_horizon or self._asked_horizon or 1
         if resolution.unproven and not before:
             self.capacity.resize(1, provisional=True)
         else:
-            self.take_limit(resolution.max_episodes)
-        self.exact, self.ours = (
-            EXACT_VALUES in resolution.extensions,
-            MODEL_SESSION in resolution.extensions,
-        )
+            self.set_limit(resolution.max_episodes)
+        self.exact = EXACT_VALUES in resolution.extensions
+        self.ours = MODEL_SESSION in resolution.extensions
         self.codecs = Codecs(self._contract, spec)
         self.projection = (
             ObservationProjection(self._contract, resolution.view) if resolution.view else None
         )
         if self.projection is not None:
-            self.codecs.observations = view_codecs(self.projection)
-        self.infos = meta_writer(exact=self.exact, lossy=self._note_lossy)
+            self.codecs.observations = projection_codecs(self.projection)
+        self.infos = meta_writer(exact=self.exact, lossy=self._warn_lossy)
         for note in resolution.advisories:
             self._advisories.report(note.severity, note.message)
 
-    def take_limit(self, max_episodes: int) -> None:
+    def set_limit(self, max_episodes: int) -> None:
+        """Open no more episodes at once than the server allows. 0 is no limit."""
         self.takes_turns = max_episodes > 0
-        self.capacity.resize(min(max_episodes, self._most_at_once) or math.inf)
+        self.capacity.resize(min(max_episodes, self._max_at_once) or math.inf)
 
     def limit_to_one(self) -> None:
-        """For lanes that step together: one that waited for its turn would stop the others."""
-        self._most_at_once = 1
+        """If episodes take turns on the model, open only one at a time.
+
+        This is for lanes that step together, where one that waited for its turn would stop the
+        others.
+        """
+        self._max_at_once = 1
         if self.takes_turns:
             self.capacity.resize(1)
 
-    def _note_lossy(self, key: str, what: str) -> None:
+    def _warn_lossy(self, key: str, what: str) -> None:
         self._advisories.warn(f"info[{key!r}] holds {what}, so the model gets it as plain data")
 
-    def body_of(self, response: Any, op: str) -> Any:
+    def raise_if_error(self, response: ModelResponse, op: str) -> None:
+        """Raise the error in a response to `op`, and act on what it says of the server."""
         if response.kind != op:
             error = response.error
             kind: type[RuntimeError] = PlayAgain if error.play_again else RuntimeError
@@ -149,28 +173,28 @@ class ModelClient:
                 self.limit_to_one()
             if error.code == model_pb.MODEL_ERROR_CODE_CLOSED:
                 kind = LostEpisodeError
-                self.connection.lose(error.message)
-            raise kind(_message(error, self.connection.address))
-        return getattr(response, op)
+                self.connection.mark_lost(error.message)
+            raise kind(_error_message(error, self.connection.address))
 
     async def close(self) -> None:
-        await self.connection.leave("release_adapter", {})
+        await self.connection.close_with("release_adapter", {})
 
 
-class _Actions:
-    """The answer to one prediction, which may be awaited later than it was asked for."""
+class _Prediction:
+    """The actions of one prediction, which may be awaited later than it was asked for."""
 
-    def __init__(self, client: ModelClient, answer: Reply, episode: Episode) -> None:
-        self._client, self._answer, self._episode = client, answer, episode
+    def __init__(self, client: ModelClient, reply: Reply[ModelResponse], episode: Episode) -> None:
+        self._client, self._reply, self._episode = client, reply, episode
         self._asked = time.perf_counter_ns()
 
-    def __await__(self) -> Generator[Any, None, list[Any]]:
+    def __await__(self) -> Generator[Reply[ModelResponse], None, list[Action]]:
         client = self._client
-        yield self._answer
-        response = client.connection.checked("predict", self._answer, client.meter)
-        body = client.body_of(response, "predict")
+        yield self._reply
+        response = client.connection.response_of("predict", self._reply, client.meter)
+        client.raise_if_error(response, "predict")
+        body = response.predict
         if client.capacity.provisional or (body.max_episodes and not client.takes_turns):
-            client.take_limit(body.max_episodes)
+            client.set_limit(body.max_episodes)
         if self._episode.worked is not None:
             self._episode.add_work((response.user_ns or time.perf_counter_ns() - self._asked) / 1e9)
         client.predicts_chunks |= len(packed := body.actions) > 1
@@ -206,25 +230,26 @@ class ServedModelPort(ModelPort):
             raise ValueError(
                 f"{client.connection.address} stacks frames, and cannot be asked early"
             )
-        self._episode, self._step, self._history = episode, 0, list[dict[str, Any]]()
-        self._ending: Reply | None = None
+        self._episode, self._step, self._history = episode, 0, list[Fields]()
+        self._ending: Reply[ModelResponse] | None = None
         self._multiplexer = client.connection.multiplexer
-        self._row: dict[str, Any] = {"episode_id": episode.id, "seed": episode.seed}
+        self._row: Fields = {"episode_id": episode.id, "seed": episode.seed}
         if episode.seed is not None and episode.seed >= 2**63:
             if not client.ours:
                 raise ValueError(f"{client.connection.address} takes seeds below 2**63 only")
             self._row |= {"seed": episode.seed - 2**64, "unsigned_seed": True}
 
-    def _frame(self, observation: Any) -> dict[str, Any]:
+    def _frame(self, observation: Observation) -> Fields:
+        """Encode the next step's observation, as the fields of a request or of its history."""
         if self._client.projection is not None and not self._episode.projected:
             observation = self._client.projection(observation)
         packed = self._client.codecs.observations[1].encode(observation, self._client.exact)
         self._step += 1
         return {"observation": packed, "episode_info": [self._row], "step": self._step - 1}
 
-    def _ask(self, observation: Any) -> Any:
+    def _send_predict(self, observation: Observation) -> Reply[ModelResponse]:
         client = self._client
-        if client.connection.multiplexer is not self._multiplexer:  # another lane has dialled again
+        if client.connection.multiplexer is not self._multiplexer:  # another lane has reconnected
             raise LostConnectionError(
                 f"the episode went with the connection to {client.connection.address}; call reset()"
             )
@@ -235,17 +260,17 @@ class ServedModelPort(ModelPort):
             del request["step"]
         request["history"], self._history = self._history, []
         request["prefetches"] = self._episode.prefetches or None
-        return client.connection.post("predict", request)
+        return client.connection.send("predict", request)
 
-    async def infer(self, observation: Any) -> list[Any]:
-        return await _Actions(self._client, self._ask(observation), self._episode)
+    async def infer(self, observation: Observation) -> list[Action]:
+        return await _Prediction(self._client, self._send_predict(observation), self._episode)
 
-    async def infer_ahead(self, observation: Any, *, seen: bool) -> Awaitable[list[Any]]:
+    async def infer_ahead(self, observation: Observation, *, seen: bool) -> Awaitable[list[Action]]:
         self._step -= seen
-        (answer := self._ask(observation)).start()
-        return _Actions(self._client, answer, self._episode)
+        (reply := self._send_predict(observation)).start()
+        return _Prediction(self._client, reply, self._episode)
 
-    def observe(self, observation: Any) -> None:
+    def observe(self, observation: Observation) -> None:
         if self._client.resolution.history is None:
             self._step += 1
             return
@@ -255,15 +280,17 @@ class ServedModelPort(ModelPort):
 
     def episode_done(self) -> None:
         if self._client.takes_turns and self._client.connection.alive:
-            self._ending = self._post_end()
+            self._ending = self._send_end()
             self._ending.start()
 
-    def _post_end(self) -> Reply:
-        return self._client.connection.post("reset_adapter", {"episode_ids": [self._episode.id]})
+    def _send_end(self) -> Reply[ModelResponse]:
+        return self._client.connection.send("reset_adapter", {"episode_ids": [self._episode.id]})
 
     async def end_episode(self) -> None:
         client = self._client
         # Else the server has dropped the episode with the stream.
         if client.connection.alive and client.connection.multiplexer is self._multiplexer:
-            await (reply := self._ending or self._post_end())
-            client.body_of(client.connection.checked("reset_adapter", reply), "reset_adapter")
+            await (reply := self._ending or self._send_end())
+            client.raise_if_error(
+                client.connection.response_of("reset_adapter", reply), "reset_adapter"
+            )

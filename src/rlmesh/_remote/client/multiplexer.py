@@ -2,7 +2,7 @@
 
 Invariants:
 - A reply goes only to the request whose id it repeats.
-- Any failure, timeout or cancellation ends the whole conversation, and fails every request in
+- Any failure, timeout or cancellation ends the whole stream, and fails every request in
   flight. So a late reply can never answer a later request.
 - A sync caller reads the stream itself, and an event loop or a poller watches a same-host link.
   The first caller that can do neither starts a reader thread, which from then on reads for all.
@@ -17,36 +17,40 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Generic, TypeVar
 
 from google.protobuf.message import DecodeError
 
 from rlmesh._core.wire import Writer
 from rlmesh._remote.options import SLOW_SECONDS
-from rlmesh._remote.transport.same_host import ClientLink
-from rlmesh._remote.transport.streams import Outgoing
+from rlmesh._remote.transport.streams import ClientEnd, Pollable
+from rlmesh._remote.wire.messages import Data
 from rlmesh._rlmesh import LostConnectionError, ProtocolException, RequestTimeoutError
 from rlmesh._runtime.caller import awaiting_loop
 from rlmesh._runtime.future import Future
+from rlmesh._runtime.poller import EventLoop
 from rlmesh._runtime.timers import DeadlineTimer
 
+T = TypeVar("T")
 _log = logging.getLogger("rlmesh")
 
 
-class Reply(Future[Any]):
-    __slots__ = ("_multiplexer", "began", "look_at", "seconds", "sent", "size")
+class Reply(Future[T]):
+    """The response to one request. `sent` and `size` are the bytes of the two messages."""
 
-    def __init__(self, multiplexer: RequestMultiplexer, seconds: float | None) -> None:
+    __slots__ = ("_multiplexer", "began", "check_at", "seconds", "sent", "size")
+
+    def __init__(self, multiplexer: RequestMultiplexer[T], seconds: float | None) -> None:
         self.done, self._value, self._error, self.wake = False, None, None, None
         self._multiplexer, self.seconds, self.sent, self.size = multiplexer, seconds, 0, 0
         self.began = now = time.monotonic()
-        # First to say that it is slow, and then to give up.
-        self.look_at = now + (SLOW_SECONDS if seconds is None or seconds > 60 else seconds / 2)
+        # It is checked on twice: first to log that it is slow, and then to give up.
+        self.check_at = now + (SLOW_SECONDS if seconds is None or seconds > 60 else seconds / 2)
 
     def fetch(self) -> None:
         multiplexer = self._multiplexer
         if multiplexer.loop is not None:
-            multiplexer.leave_loop()
+            multiplexer.detach_from_loop()
         while not (self.done or multiplexer.has_reader):
             multiplexer.deliver(multiplexer.stream.receive())
 
@@ -59,39 +63,45 @@ class Reply(Future[Any]):
         return not self._multiplexer.has_reader and self._multiplexer.loop is None
 
     def spin(self) -> None:
-        multiplexer, link = self._multiplexer, self._multiplexer.stream
-        if isinstance(link, ClientLink) and not (multiplexer.has_reader or link.waiter.rests()):
+        multiplexer, link = self._multiplexer, self._multiplexer.link
+        if link is not None and not (multiplexer.has_reader or link.waiter.rests()):
             if multiplexer.loop is not None:
-                multiplexer.leave_loop()
+                multiplexer.detach_from_loop()
             if link.waiter.spin(link.socket.fileno()):
-                multiplexer.read_if_there()
+                multiplexer.read_if_ready(link)
 
     def abandon(self) -> None:
         if not self.done:
             self._multiplexer.fail(InterruptedError("the call was cancelled"))
 
 
-class RequestMultiplexer:
-    def __init__(self, stream: Outgoing, parse: Callable[[Any], Any], peer: object) -> None:
-        self.stream = stream
+class RequestMultiplexer(Generic[T]):
+    """Matches one stream's responses to the requests that wait for them, and times those out."""
+
+    def __init__(self, stream: ClientEnd, parse: Callable[[Data], T], peer: object) -> None:
+        self.stream, self.link = stream, stream.pollable
         self.failure: Exception | None = None
+        """Why the stream has ended, if it has."""
         self.has_reader = False
-        self.loop: Any = None
+        """Whether a reader thread has been started."""
+        self.loop: EventLoop | None = None
         """The event loop that is watching the stream, if one is."""
         self._parse, self._peer = parse, peer
-        self._waiting: dict[str, Reply] = {}
-        self._alarm = DeadlineTimer(self._expire)
+        self._waiting: dict[str, Reply[T]] = {}
+        self._timer = DeadlineTimer(self._check_deadlines)
         self._lock = threading.RLock()
 
-    def expect(self, request_id: str = "", seconds: float | None = None) -> Reply:
+    def expect(self, request_id: str = "", seconds: float | None = None) -> Reply[T]:
+        """Register for the response to a request. That of a unary call has no id."""
         self._waiting[request_id] = reply = Reply(self, seconds)
         if self.failure is not None:  # checked after, as `fail` sets it before it looks for us
             self._fail_waiting()
-        elif reply.look_at < self._alarm.deadline and request_id:
-            self._alarm.set(reply.look_at)
+        elif reply.check_at < self._timer.deadline and request_id:
+            self._timer.set(reply.check_at)
         return reply
 
-    def ask(self, data: Writer, request_id: str, seconds: float | None) -> Reply:
+    def send(self, data: Writer, request_id: str, seconds: float | None) -> Reply[T]:
+        """Send an encoded request, which times out after `seconds`."""
         if self.has_reader or self.loop is not None:
             reply = self.expect(request_id, seconds)
             self.stream.send(data)
@@ -103,7 +113,8 @@ class RequestMultiplexer:
             self.fail(InterruptedError("the call was cancelled"))
             raise
 
-    def _expire(self) -> None:
+    def _check_deadlines(self) -> None:
+        """On the timer's thread, log a request that is slow, and fail all if one is overdue."""
         if self.loop is not None:  # it may be busy with a slow model, while the replies lie there
             self._read_ready(self._watched)
         waiting, now, slow = self._waiting.copy(), time.monotonic(), None
@@ -114,15 +125,16 @@ class RequestMultiplexer:
                 self.fail(
                     RequestTimeoutError(f"{late}; to wait longer, raise request_timeout_seconds")
                 )
-            elif reply.look_at <= now:
-                reply.look_at, slow = deadline, (op, self._peer, now - reply.began)
+            elif reply.check_at <= now:
+                reply.check_at, slow = deadline, (op, self._peer, now - reply.began)
         if slow and self.failure is None:
             _log.warning("still waiting for %s from %s after %.2g s", *slow)
-        soonest = min((reply.look_at for reply in waiting.values()), default=math.inf)
-        if soonest < self._alarm.deadline:
-            self._alarm.set(soonest)
+        soonest = min((reply.check_at for reply in waiting.values()), default=math.inf)
+        if soonest < self._timer.deadline:
+            self._timer.set(soonest)
 
-    def deliver(self, data: Any) -> None:
+    def deliver(self, data: Data | None) -> None:
+        """Give a message to the reply that waits for it. None means that the stream has ended."""
         if data is None:
             self.fail(self.failure or self.stream.failure())
             return
@@ -145,35 +157,38 @@ class RequestMultiplexer:
                 self._watch()
 
     def _watch(self) -> None:
-        loop = awaiting_loop() if isinstance(self.stream, ClientLink) else None
-        if loop is None:
-            self.leave_loop()
+        if (link := self.link) is None or (loop := awaiting_loop()) is None:
+            self.detach_from_loop()
             self.has_reader = True
-            threading.Thread(target=self._read_on, name="rlmesh-reader", daemon=True).start()
+            threading.Thread(
+                target=self._read_until_failure, name="rlmesh-reader", daemon=True
+            ).start()
         elif loop is not self.loop:
-            self.leave_loop()
-            self.loop, self._watched = loop, self.stream.duplicate()  # type: ignore[attr-defined]
+            self.detach_from_loop()
+            self.loop, self._watched = loop, link.duplicate()
             loop.add_reader(self._watched, partial(self._read_ready, self._watched))
 
-    def _read_on(self) -> None:
+    def _read_until_failure(self) -> None:
         while self.failure is None:
             self.deliver(self.stream.receive())
         self.stream.drain()
 
     def _read_ready(self, watched: object) -> None:
+        """Deliver the messages that have come, unless the loop no longer watches that socket."""
         with self._lock:
-            if self.loop is not None and watched is self._watched:
+            if self.loop is not None and watched is self._watched and self.link is not None:
                 for _ in range(len(self._waiting) or 1):
-                    if not self.read_if_there():
+                    if not self.read_if_ready(self.link):
                         break
 
-    def read_if_there(self) -> bool:
-        if (data := self.stream.receive(False)) is not False:  # type: ignore[call-arg]
+    def read_if_ready(self, link: Pollable) -> bool:
+        """Deliver a message if one has come, without blocking. Returns whether one had."""
+        if (data := link.receive(False)) is not False:
             self.deliver(data)
         return bool(data)
 
-    def leave_loop(self) -> None:
-        """The loop watches a duplicate of the socket, which only that loop may let go of."""
+    def detach_from_loop(self) -> None:
+        """Stop a loop from watching. It has a duplicate of the socket, which only it may close."""
         with self._lock:
             loop, self.loop = self.loop, None
             if loop is None:
@@ -190,12 +205,12 @@ class RequestMultiplexer:
         watched.close()  # the loop has closed
 
     def fail(self, error: Exception) -> None:
-        """End the conversation. Any thread may call this, and it does not block."""
+        """End the stream, and fail every request. Any thread may call this; it does not block."""
         if self.failure is None:
             self.failure = error
-            self._alarm.close()
+            self._timer.close()
             self.stream.cancel()
-            self.leave_loop()
+            self.detach_from_loop()
         self._fail_waiting()
 
     def _fail_waiting(self) -> None:

@@ -12,8 +12,9 @@ import logging
 import ssl
 import time
 from collections.abc import Coroutine, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from rlmesh._data.values import Payload
 from rlmesh._identity.provenance import Provenance, plain
 from rlmesh._models.episode_lock import turn_taking_advice
 from rlmesh._remote.address import WebAddress
@@ -25,7 +26,7 @@ from rlmesh._remote.openpi.codec import (
     unpack,
     websockets,
 )
-from rlmesh._remote.options import ConnectOptions, too_large
+from rlmesh._remote.options import SLOW_SECONDS, ConnectOptions, too_large
 from rlmesh._rlmesh import (
     LostConnectionError,
     PlayAgain,
@@ -37,9 +38,11 @@ from rlmesh._runtime.asyncio_bridge import on_background_loop
 from rlmesh._secrets import redact
 from rlmesh.results.differences import differences, refuse_another
 
+if TYPE_CHECKING:
+    from websockets.asyncio.client import ClientConnection
+
 T = TypeVar("T")
 _log = logging.getLogger("rlmesh")
-_SLOW_SECONDS = 30
 _TRACEBACK = "Traceback (most recent call last):"
 _CHAINED = ("The above exception was the direct cause", "During handling of the above exception")
 
@@ -54,31 +57,36 @@ def _exception_line(text: str) -> str:
 
 
 class OpenpiClient:
+    """The connections of one session to an openpi server, by episode id."""
+
     def __init__(self, address: WebAddress, options: ConnectOptions) -> None:
         self.provenance: Provenance | None = None
-        self.takes_turns = self.pinned = False
+        self.takes_turns = False
+        """Whether the server says that episodes must take turns on its model."""
+        self.pinned = False
         """Whether a server that comes back with other metadata is refused."""
         self._url, self._options = str(address), options
         self._address = redact(self._url)  # for messages
         self.advice = turn_taking_advice(f"the model at {self._address}")
-        self._greetings: list[Any] = []
-        self._connections: dict[str, Any] = {}
+        self._first_metadata: list[Mapping[Any, Any]] = []
+        self._connections: dict[str, ClientConnection] = {}
         self._settings: dict[str, Any] = {
             "compression": None,
             "max_size": options.max_message_bytes,
             "ping_interval": None,  # a server that is busy with an inference does not answer
             "open_timeout": None,
             "close_timeout": 0.2,
-            "proxy": None if address.place.is_local or options.skip_proxy else True,
+            "proxy": None if address.server.is_local or options.skip_proxy else True,
         }
-        if address.place.tls:
+        if address.server.tls:
             self._settings["ssl"] = ssl.create_default_context(cafile=options.tls_ca)
 
-    async def _in_time(self, work: Coroutine[Any, Any, T], what: str) -> T:
+    async def _with_timeout(self, work: Coroutine[Any, Any, T], what: str) -> T:
+        """Await `what` from the server, with our own errors for a timeout or a closed socket."""
         seconds = self._options.request_timeout_seconds
         message = "still waiting for %s from %s after %d s"
         slow = asyncio.get_running_loop().call_later(
-            _SLOW_SECONDS, _log.warning, message, what, self._address, _SLOW_SECONDS
+            SLOW_SECONDS, _log.warning, message, what, self._address, SLOW_SECONDS
         )
         try:
             return await asyncio.wait_for(work, seconds)
@@ -96,7 +104,8 @@ class OpenpiClient:
         finally:
             slow.cancel()
 
-    async def _dial(self, seed: int | None) -> Any:
+    async def _connect(self, seed: int | None) -> ClientConnection:
+        """Open a websocket, trying again until the connect timeout."""
         options, headers = self._options, {} if seed is None else {SEED_HEADER: str(seed)}
         if options.token:
             headers["Authorization"] = f"Api-Key {options.token}"
@@ -119,7 +128,8 @@ class OpenpiClient:
                     ) from None
                 await asyncio.sleep(0.1)
 
-    async def _receive(self, connection: Any) -> Mapping[Any, Any]:
+    async def _receive(self, connection: ClientConnection) -> Mapping[Any, Any]:
+        """The next message. A text frame is the server's traceback, and is raised."""
         if isinstance(data := await connection.recv(), str):
             cause = _exception_line(text := redact(data).strip())
             kind = PlayAgain if f".{PlayAgain.__name__}: " in cause else RuntimeError  # from ours
@@ -133,18 +143,19 @@ class OpenpiClient:
             raise ProtocolException(f"{self._address} sent a bad reply: {error}") from None
         return message
 
-    async def _join(self, episode: str, seed: int | None) -> None:
-        self._connections[episode] = connection = await self._dial(seed)
+    async def _open(self, episode: str, seed: int | None) -> None:
+        """Connect for an episode, and learn what the server is from the metadata that it sends."""
+        self._connections[episode] = connection = await self._connect(seed)
         metadata = await self._receive(connection)
-        told, self.takes_turns = metadata.get(PROVENANCE_KEY), bool(metadata.get(TURNS_KEY))
-        self._greetings = [*self._greetings, metadata][:2]
+        facts, self.takes_turns = metadata.get(PROVENANCE_KEY), bool(metadata.get(TURNS_KEY))
+        self._first_metadata = [*self._first_metadata, metadata][:2]
         # What differs between the first two, such as a time or a count, says nothing of the model.
-        first, second = (plain(self._greetings[i], stamps=False) for i in (0, -1))
+        first, second = (plain(self._first_metadata[i], stamps=False) for i in (0, -1))
         fleeting = {name.split(".")[0] for name, *_ in differences(first, second)}
         metadata = {key: item for key, item in metadata.items() if key not in fleeting}
         found = Provenance({"name": "openpi", "metadata": plain(metadata, stamps=False)}, {})
         with contextlib.suppress(TypeError, KeyError, ValueError):
-            found = Provenance(dict(told["identity"]), dict(told["fingerprint"]))  # type: ignore[index]
+            found = Provenance(dict(facts["identity"]), dict(facts["fingerprint"]))  # type: ignore[index]
         if self.pinned and self.provenance is not None:
             refuse_another(self._address, self.provenance.identity, found.identity)
         self.provenance = found
@@ -152,44 +163,47 @@ class OpenpiClient:
     async def _infer(self, episode: str, seed: int | None, request: bytes) -> Any:
         try:
             if episode not in self._connections:
-                await self._in_time(self._join(episode, seed), "its metadata")
+                await self._with_timeout(self._open(episode, seed), "its metadata")
             connection = self._connections[episode]
 
             async def exchange() -> Mapping[Any, Any]:
                 await connection.send(request)
                 return await self._receive(connection)
 
-            result = await self._in_time(exchange(), "actions")
+            result = await self._with_timeout(exchange(), "actions")
         except BaseException:
-            self._drop(episode)  # so that a late reply never answers a later request
+            self._abort(episode)  # so that a late reply never answers a later request
             raise
         if "actions" not in result:
             raise ProtocolException(f"{self._address} sent no `actions`, only {list(result)[:20]}")
         return result["actions"]
 
-    def _drop(self, episode: str) -> None:
+    def _abort(self, episode: str) -> None:
         if connection := self._connections.pop(episode, None):
             connection.transport.abort()
 
-    async def _leave(self, episode: str) -> None:
+    async def _close(self, episode: str) -> None:
         if connection := self._connections.pop(episode, None):
             await connection.close()
 
-    async def _greet(self) -> None:
-        name = f"greeting {id(asyncio.current_task())}"
+    async def _probe(self) -> None:
+        name = f"probe {id(asyncio.current_task())}"
         try:
-            await self._in_time(self._join(name, None), "its metadata")
+            await self._with_timeout(self._open(name, None), "its metadata")
         finally:
-            await self._leave(name)
+            await self._close(name)
 
-    def infer(self, episode: str, seed: int | None, observation: Any) -> Coroutine[Any, Any, Any]:
+    def infer(
+        self, episode: str, seed: int | None, observation: Payload
+    ) -> Coroutine[Any, Any, Any]:
+        """Pack an observation now. Returns a coroutine that sends it, and gives the `actions`."""
         if len(request := pack(observation)) > (limit := self._options.max_message_bytes):
             raise too_large("the observation", len(request), limit)
         return on_background_loop(self._infer(episode, seed, request))
 
-    async def end(self, episode: str) -> None:
-        await on_background_loop(self._leave(episode))
+    async def end_episode(self, episode: str) -> None:
+        await on_background_loop(self._close(episode))
 
-    async def greet(self) -> None:
+    async def probe(self) -> None:
         """Make sure that the server is there, and learn what it is."""
-        await on_background_loop(self._greet())
+        await on_background_loop(self._probe())

@@ -63,7 +63,7 @@ class OpenpiPort(AdaptingPort):
         self._action_axes = 1 if spec.adapter else None if shape is None else len(shape)
 
     async def reconnect(self) -> None:
-        await self._driver.launch(self._client.greet())
+        await self._driver.launch(self._client.probe())
 
     async def begin_episode(self, episode: Episode) -> None:
         self._state = EpisodeState(episode, self._spec.adapter_for(episode))
@@ -90,4 +90,4 @@ class OpenpiPort(AdaptingPort):
         return split_chunk(snapshot(chunk), _NAME, tuple_is_tree=False)[: self._horizon]
 
     async def end_episode(self) -> None:
-        await self._driver.launch(self._client.end(self._state.episode.id))
+        await self._driver.launch(self._client.end_episode(self._state.episode.id))

@@ -1,4 +1,4 @@
-"""Which client has which envs, and on which thread each env lives."""
+"""Keeps track of which client has which envs, and of the thread on which each env lives."""
 
 from __future__ import annotations
 
@@ -9,13 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rlmesh._envs.env import Env
-from rlmesh._remote.transport.grpc_listener import Refusal
-from rlmesh._remote.transport.grpc_stream import Status
-from rlmesh._remote.transport.streams import Incoming
+from rlmesh._remote.transport.streams import ServerEnd, StatusError
 from rlmesh._runtime.owner_thread import OwnerThread
 
 _log = logging.getLogger("rlmesh")
-# A client that hangs up and dials again may overtake the news that it hung up.
+# A client that disconnects and reconnects may overtake the news that it disconnected.
 _HANDOVER_SECONDS = 0.3
 
 
@@ -23,7 +21,7 @@ _HANDOVER_SECONDS = 0.3
 class EnvSlot:
     """A thread, and the env that is made, called and closed on it."""
 
-    worker: OwnerThread
+    thread: OwnerThread
     env: Env | None = None
 
     def destroy(self) -> None:
@@ -34,14 +32,17 @@ class EnvSlot:
 
 @dataclass(slots=True, eq=False)
 class EnvLease:
-    """What one client has: a berth for each lane, or one for a whole vector env."""
+    """The envs that one client has: a slot for each lane, or one for a whole vector env."""
 
     slots: Sequence[EnvSlot]
-    holder: Incoming | None = None
+    holder: ServerEnd | None = None
 
 
 class EnvHost:
-    """Env objects that clients take turns on or, with `make`, fresh envs for each client."""
+    """Leases a server's envs to its clients.
+
+    They take turns on the env objects of the `first` lease or, with `make`, each get fresh envs.
+    """
 
     def __init__(
         self, first: EnvLease, make: Callable[[], Env] | None, max_sessions: int, *, owns_envs: bool
@@ -49,13 +50,14 @@ class EnvHost:
         self.slots_per_lease, self.makes_envs = len(first.slots), make is not None
         self._make, self._owns_envs = make, owns_envs
         self._limit = 1 if make is None else max_sessions
-        self._seats = [first]
+        self._leases = [first]
         self._lock, self._making = threading.Lock(), threading.Lock()
         self._closed = False
 
-    def claim(self, stream: Incoming) -> EnvLease:
+    def acquire(self, stream: ServerEnd) -> EnvLease:
+        """Lease envs to a client, or end its call if none comes free in a moment."""
         deadline = time.monotonic() + _HANDOVER_SECONDS
-        while not (seat := self._take_seat(stream, queue=time.monotonic() > deadline)):
+        while not (lease := self._try_acquire(stream, queue=time.monotonic() > deadline)):
             if time.monotonic() > deadline + 0.02:
                 busy = (
                     "the env has an active Join session from another client; close that one, or "
@@ -63,46 +65,52 @@ class EnvHost:
                     if self._make is None
                     else f"all {self._limit} envs have an active Join session; raise max_sessions"
                 )
-                raise Refusal(Status.failed_precondition, busy)
+                raise StatusError("failed_precondition", busy)
             time.sleep(0.01)
-        return seat
+        return lease
 
-    def _take_seat(self, stream: Incoming, *, queue: bool) -> EnvLease | None:
+    def _try_acquire(self, stream: ServerEnd, *, queue: bool) -> EnvLease | None:
+        """A free lease or a new one. With `queue`, also one whose client has left during a call."""
         with self._lock:
             if self._closed:
-                raise Refusal(Status.unavailable, "the server is stopping")
-            seat = next((seat for seat in self._seats if seat.holder is None), None)
-            if seat is None and len(self._seats) < self._limit:
-                seat = EnvLease([EnvSlot(OwnerThread("env")) for _ in range(self.slots_per_lease)])
-                self._seats.append(seat)
-            if seat is None and queue:  # behind a call whose client has left
-                seat = next((s for s in self._seats if s.holder and s.holder.has_ended()), None)
-                for slot in seat.slots if seat else ():
-                    slot.worker.submit(self._clear, slot)
-            if seat is not None:
-                seat.holder = stream
-            return seat
+                raise StatusError("unavailable", "the server is stopping")
+            lease = next((lease for lease in self._leases if lease.holder is None), None)
+            if lease is None and len(self._leases) < self._limit:
+                lease = EnvLease([EnvSlot(OwnerThread("env")) for _ in range(self.slots_per_lease)])
+                self._leases.append(lease)
+            if lease is None and queue:  # behind a call whose client has left
+                lease = next((x for x in self._leases if x.holder and x.holder.has_ended()), None)
+                for slot in lease.slots if lease else ():
+                    slot.thread.submit(self._clear, slot)
+            if lease is not None:
+                lease.holder = stream
+            return lease
 
     def env_in(self, slot: EnvSlot) -> Env:
-        """On the berth's thread."""
+        """The slot's env, which is made now if need be. Call this on the slot's thread."""
         if slot.env is None:
             assert self._make is not None
             with self._making:  # a simulator's set-up is seldom thread-safe
                 slot.env = self._make()
         return slot.env
 
-    def release(self, seat: EnvLease, stream: Incoming) -> None:
-        """A made env is not passed on, so that no client's result depends on an earlier one's."""
+    def release(self, lease: EnvLease, stream: ServerEnd) -> None:
+        """Take a lease back from a client.
+
+        An env that was made for it is destroyed, so that no client's result depends on an earlier
+        one's.
+        """
         with self._lock:
-            ours = seat.holder is stream and not self._closed  # else it has been cleared already
-            calls = [slot.worker.submit(self._clear, slot) for slot in seat.slots if ours]
+            ours = lease.holder is stream and not self._closed  # else it has been cleared already
+            calls = [slot.thread.submit(self._clear, slot) for slot in lease.slots if ours]
         for call in calls:
             call.join()
         with self._lock:
-            if seat.holder is stream:
-                seat.holder = None
+            if lease.holder is stream:
+                lease.holder = None
 
     def _clear(self, slot: EnvSlot) -> None:
+        """Destroy the slot's env, if it was made for its last client."""
         try:
             if self._make is not None:
                 slot.destroy()
@@ -110,12 +118,13 @@ class EnvHost:
             _log.exception("closing an env failed")
 
     def close(self, seconds: float) -> None:
+        """Destroy the envs if they are the server's own, and stop their threads."""
         with self._lock:
             self._closed = True
-        slots = [slot for seat in self._seats for slot in seat.slots]
-        calls = [slot.worker.submit(slot.destroy) for slot in slots if self._owns_envs]
+        slots = [slot for lease in self._leases for slot in lease.slots]
+        calls = [slot.thread.submit(slot.destroy) for slot in slots if self._owns_envs]
         for slot in slots:
-            slot.worker.stop()
+            slot.thread.stop()
         deadline = time.monotonic() + seconds
         finished = [call for call in calls if call.join(deadline - time.monotonic())]
         if len(finished) < len(calls):

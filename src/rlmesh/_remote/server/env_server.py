@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Protocol, TypeVar
 
 from rlmesh._data.contract import EnvContract
 from rlmesh._data.frameworks import Framework
@@ -17,41 +17,58 @@ from rlmesh._envs.env import Env, is_env
 from rlmesh._envs.identity import builder_reader, env_reporter, objects_reader
 from rlmesh._envs.thread_affinity import has_current_context
 from rlmesh._envs.wrappers import core_of
-from rlmesh._remote.address import Address
+from rlmesh._remote.address import Address, Transport
 from rlmesh._remote.options import ServeOptions
+from rlmesh._remote.server.env_host import EnvHost, EnvLease, EnvSlot
 from rlmesh._remote.server.server import Server
 from rlmesh._runtime.owner_thread import OwnerThread
 from rlmesh.adapters import EnvTags, check_tags
 
-if TYPE_CHECKING:
-    from rlmesh._remote.server.env_host import EnvSlot
+T = TypeVar("T")
+
+
+class SupportsStep(Protocol):
+    """An env in any of the styles that rlmesh knows."""
+
+    @property
+    def reset(self) -> Callable[..., object]: ...
+
+    @property
+    def step(self) -> Callable[..., object]: ...
+
+
+class SupportsMake(Protocol):
+    """An EnvFactory, or anything else that can make an env."""
+
+    @property
+    def make(self) -> Callable[..., object]: ...
 
 
 class EnvServer(Server):
-    """Binds at once. `serve()` then blocks, and `start()` serves in the background.
+    """Serves an env. It binds at once; `serve()` then blocks, and `start()` does not.
 
-    Clients take turns on env objects. Given an EnvFactory, each gets an env of its own.
-    `autoreset` says how a vector env restarts its lanes, if it does not say so itself.
+    Clients take turns on an env object, or on a list of them as lanes. Given an EnvFactory, each
+    gets an env of its own. `autoreset` says how a vector env restarts its lanes, if it does not say
+    so itself.
     """
 
     def __init__(
         self,
-        env: Any,
+        env: SupportsStep | SupportsMake | Sequence[SupportsStep],
         address: str | int | None = None,
         *,
         host: str | None = None,
         port: int | None = None,
         path: str | os.PathLike[str] | None = None,
-        transport: str | None = None,
+        transport: Transport | None = None,
         options: ServeOptions | None = None,
         tags: EnvTags | None = None,
         framework: str | None = None,
-        device: Any = None,
+        device: object = None,
         autoreset: str | None = None,
         close_env_on_shutdown: bool = True,
     ) -> None:
-        from rlmesh._remote.server.endpoint import Endpoint
-        from rlmesh._remote.server.env_host import EnvHost, EnvLease
+        from rlmesh._remote.server.endpoint import GrpcEndpoint  # a local run never imports grpc
         from rlmesh._remote.server.env_service import EnvService
 
         where, options = Address.of(address, host, port, path, transport), options or ServeOptions()
@@ -63,39 +80,39 @@ class EnvServer(Server):
         owns_envs = close_env_on_shutdown or builder is not None
         try:
             if builder and make:
-                self._build(builder, make)
+                self._build_envs(builder, make)
             else:
-                self._take(env, actions, autoreset)
+                self._wrap_envs(env, actions, autoreset)
             envs = [slot.env for slot in self._slots if slot.env]
             self._contract = _contract_of(envs, tags)
-            hosted = EnvHost(EnvLease(self._slots), make, options.max_sessions, owns_envs=owns_envs)
-            service = EnvService(hosted, self._contract, options.max_message_bytes)
+            env_host = EnvHost(
+                EnvLease(self._slots), make, options.max_sessions, owns_envs=owns_envs
+            )
+            service = EnvService(env_host, self._contract, options.max_message_bytes)
             content = (
                 builder_reader(builder) if builder else objects_reader([x.source for x in envs])
             )
-            self._endpoint = Endpoint(
+            self._endpoint = GrpcEndpoint(
                 service, where, options, env_reporter(envs[0], builder), content
             )
         except BaseException:
             for slot in self._slots if builder else ():
                 with contextlib.suppress(Exception):
                     _call_on(slot, slot.destroy)
-                slot.worker.stop()
+                slot.thread.stop()
             raise
-        self._greeting = f"env on {self.address} ({self._contract.id})"
+        self._description = f"env on {self.address} ({self._contract.id})"
 
-    def _build(self, builder: EnvBuilder, make: Callable[[], Env]) -> None:
-        from rlmesh._remote.server.env_host import EnvSlot
-
+    def _build_envs(self, builder: EnvBuilder, make: Callable[[], Env]) -> None:
+        """Fill the first client's slots from a factory, each on the thread that will step it."""
         # Some simulators run only on the main thread, so a lone env is built where it is served.
-        self._worker.pinned = not (builder.served_here and builder.lanes == 1)
+        self._thread.pinned = not (builder.served_here and builder.lanes == 1)
         for lane in range(builder.lanes):
-            self._slots.append(EnvSlot(OwnerThread("env", pinned=True) if lane else self._worker))
+            self._slots.append(EnvSlot(OwnerThread("env", pinned=True) if lane else self._thread))
             self._slots[-1].env = _call_on(self._slots[-1], make)
 
-    def _take(self, env: Any, actions: Framework | None, autoreset: str | None) -> None:
-        from rlmesh._remote.server.env_host import EnvSlot
-
+    def _wrap_envs(self, env: object, actions: Framework | None, autoreset: str | None) -> None:
+        """Fill the slots with the user's env objects."""
         lanes = list(env) if isinstance(env, list | tuple) else [env]
         if not all(map(is_env, lanes)):
             raise TypeError(
@@ -104,15 +121,15 @@ class EnvServer(Server):
         if len({id(core_of(lane)) for lane in lanes}) != len(lanes) or not lanes:
             raise ValueError("a list of envs must be non-empty, and hold no env twice")
         for lane in lanes:
-            worker = self._worker if len(lanes) == 1 else OwnerThread("env")
-            self._slots.append(EnvSlot(worker, Env(lane, actions, fixed=True, autoreset=autoreset)))
+            thread = self._thread if len(lanes) == 1 else OwnerThread("env")
+            self._slots.append(EnvSlot(thread, Env(lane, actions, fixed=True, autoreset=autoreset)))
 
     @property
     def env_contract(self) -> EnvContract:
         return self._contract
 
     def _before_serving(self, *, here: bool) -> None:
-        rendering = [b for b in self._slots if b.env and b.env.renders and not b.worker.pinned]
+        rendering = [x for x in self._slots if x.env and x.env.renders and not x.thread.pinned]
         if rendering and not here and has_current_context():
             raise RuntimeError(
                 "this env renders, and this thread holds an OpenGL context: on a background thread "
@@ -120,18 +137,20 @@ class EnvServer(Server):
                 "that the env is built on the thread that steps it"
             )
         for slot in rendering if here else ():
-            slot.worker = self._worker
-        self._endpoint.on_closed = self._worker.stop
+            slot.thread = self._thread
+        self._endpoint.on_closed = self._thread.stop
 
 
-def _call_on(slot: EnvSlot, function: Callable[[], Any]) -> Any:
-    if not slot.worker.pinned:
+def _call_on(slot: EnvSlot, function: Callable[[], T]) -> T:
+    """Call a function on the slot's thread if that is pinned, and otherwise here."""
+    if not slot.thread.pinned:
         return function()
-    (call := slot.worker.submit(function)).join()
+    (call := slot.thread.submit(function)).join()
     return call.result()
 
 
 def _contract_of(envs: list[Env], tags: EnvTags | None) -> EnvContract:
+    """The contract of all the lanes together, once they are found alike and fit for `tags`."""
     contract = envs[0].contract
     for lane, env in enumerate(envs if len(envs) > 1 else ()):
         if env.contract.num_envs > 1:

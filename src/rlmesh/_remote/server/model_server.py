@@ -15,7 +15,7 @@ from rlmesh._runtime.owner_thread import OwnerThread
 
 
 class ModelServer(Server):
-    """Binds at once. `serve()` then blocks, and `start()` serves in the background.
+    """Serves a model. It binds at once; `serve()` then blocks, and `start()` does not.
 
     Predictions from all clients share batches. The model is closed when the server stops.
     """
@@ -29,7 +29,7 @@ class ModelServer(Server):
         replicas: int = 1,
         protocol: Literal["rlmesh", "openpi"] = "rlmesh",
     ) -> None:
-        from rlmesh._remote.server.endpoint import Endpoint
+        from rlmesh._remote.server.endpoint import GrpcEndpoint  # a local run never imports grpc
         from rlmesh._remote.server.model_service import ModelService
 
         if protocol not in ("rlmesh", "openpi"):
@@ -44,25 +44,25 @@ class ModelServer(Server):
         count, driver = whole_number("replicas", replicas, 1), Driver()
         if count == 1 and not isinstance(model, ModelCore):
             model = model()
-        worker = self._worker if count == 1 else OwnerThread("model", pinned=True)
-        instances = Replicas(model, count, driver, worker)
+        model_thread = self._thread if count == 1 else OwnerThread("model", pinned=True)
+        instances = Replicas(model, count, driver, model_thread)
         driver.run(instances.open(None))
 
         def close() -> None:
             try:
                 driver.run(instances.close(served=True))
             finally:
-                worker.stop()
+                model_thread.stop()
 
         self._service = ModelService(
-            instances.bind, count, close, driver, self._worker, options.max_message_bytes
+            instances.bind, count, close, driver, self._thread, options.max_message_bytes
         )
         settings = where, options, instances.reporter()
         if protocol == "openpi":
             self._endpoint = OpenpiEndpoint(self._service, instances.bind_for_openpi(), *settings)
         else:
-            self._endpoint = Endpoint(self._service, *settings, instances.read_content)
-        self._greeting = f"model on {self.address} ({type(instances.model).__name__})"
+            self._endpoint = GrpcEndpoint(self._service, *settings, instances.read_content)
+        self._description = f"model on {self.address} ({type(instances.model).__name__})"
 
     def _before_serving(self, *, here: bool) -> None:
         self._service.start()

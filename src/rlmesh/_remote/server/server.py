@@ -18,33 +18,38 @@ S = TypeVar("S", bound="Server")
 
 
 class Server:
+    """What `EnvServer` and `ModelServer` share. A subclass sets the two attributes below."""
+
     _endpoint: Lifecycle
-    _greeting: str
+    _description: str
+    """What it serves and where, for the line that announces it."""
 
     def __init__(self, address: Address, options: ServeOptions) -> None:
         from rlmesh._remote.server.endpoint import check_address  # a local run never imports grpc
 
         check_address(address, options)
         self._token = options.token
-        self._worker = OwnerThread("server")
-        """Runs on the thread that calls `serve`, unless it is pinned to one of its own."""
+        self._thread = OwnerThread("server")
+        """Where a lone env or model is called. Unless it is pinned, `serve` adopts it."""
         self._started, self._lock = False, threading.Lock()
 
     def _before_serving(self, *, here: bool) -> None:
-        """`here`: the calling thread is about to run the worker's calls."""
+        """Called once before serving. With `here`, this thread will run the calls of `_thread`."""
 
     @property
     def address(self) -> str:
-        """With the port that was picked, if 0 was asked for."""
+        """Where it listens, with the port that was picked if 0 was asked for."""
         return str(self._endpoint.address)
 
     def _take_thread(self, *, here: bool) -> Callable[[], None]:
-        adopts = here and not self._worker.pinned
-        run_calls = self._worker.adopt() if adopts else lambda: None
+        """With `here`, make this thread `_thread`. Returns the function that runs its calls."""
+        adopts = here and not self._thread.pinned
+        run_calls = self._thread.adopt() if adopts else lambda: None
         self._before_serving(here=here)
         return run_calls
 
     def _begin(self, *, here: bool) -> Callable[[], None]:
+        """Start listening. Returns the function that runs any calls which are for this thread."""
         with self._lock:
             if self._started or self._endpoint.stopping.is_set():
                 raise RuntimeError("the server has already been started or shut down")
@@ -61,14 +66,14 @@ class Server:
         self._serve(lambda: None)
 
     def _announce(self) -> None:
-        print(f"RLMesh serving {self._greeting}", flush=True)
+        print(f"RLMesh serving {self._description}", flush=True)
 
     def _serve(self, when_ready: Callable[[], None] | None = None) -> None:
-        """By default it announces itself on standard output."""
+        """As `serve`, but call `when_ready` once it listens. By default that prints its address."""
         from rlmesh._remote.server.signals import stop_on_signals
 
         run_calls = self._begin(here=True)
-        with stop_on_signals(self._endpoint, self._worker):
+        with stop_on_signals(self._endpoint, self._thread):
             (when_ready or self._announce)()
             run_calls()
             self._endpoint.stopped.wait()
@@ -79,7 +84,7 @@ class Server:
         self._begin(here=False)
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Returns whether the server has stopped."""
+        """Wait for the server to stop. Returns whether it has."""
         if timeout is not None and not (math.isfinite(timeout) and timeout >= 0):
             raise ValueError(f"timeout must be finite and not negative, or None, got {timeout!r}")
         if not (self._started or self._endpoint.stopping.is_set()):
@@ -87,14 +92,16 @@ class Server:
         return self._endpoint.stopped.wait(timeout)
 
     def shutdown(self) -> None:
-        """Let calls in flight finish, close what is hosted, and free the address."""
+        """Let calls in flight finish, close the env or the model, and free the address."""
         with self._lock:
             first = not (self._started or self._endpoint.stopping.is_set())
             run_calls = self._take_thread(here=True) if first else None
             self._endpoint.stop()
         if run_calls is not None:
             run_calls()
-        if not self._worker.is_current:  # else this is a hosted call, which must end first
+        if (
+            not self._thread.is_current
+        ):  # else this is a call of the env or the model, which must end first
             self._endpoint.stopped.wait()
             self._raise_close_error()
 

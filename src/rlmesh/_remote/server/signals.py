@@ -17,8 +17,12 @@ from rlmesh._runtime.owner_thread import OwnerThread
 
 
 @contextlib.contextmanager
-def stop_on_signals(endpoint: Lifecycle, worker: OwnerThread) -> Iterator[None]:
-    """After SIGINT the block ends in KeyboardInterrupt; after SIGTERM it just ends."""
+def stop_on_signals(endpoint: Lifecycle, thread: OwnerThread) -> Iterator[None]:
+    """Within this block, SIGINT and SIGTERM stop the endpoint. Only the main thread can do it.
+
+    A call on `thread` that outlasts the drain timeout is interrupted. After SIGINT the block ends
+    in KeyboardInterrupt; after SIGTERM it just ends.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -28,7 +32,7 @@ def stop_on_signals(endpoint: Lifecycle, worker: OwnerThread) -> Iterator[None]:
 
     def handle(number: int, frame: object) -> None:
         if overdue:
-            if worker.running is not None:
+            if thread.running is not None:
                 raise Interruption("the server stopped before the call had finished")
             return
         again = bool(received)
@@ -42,9 +46,10 @@ def stop_on_signals(endpoint: Lifecycle, worker: OwnerThread) -> Iterator[None]:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     def watch() -> None:
+        """Stop the endpoint as soon as a signal comes, and exit if SIGTERM's stop then hangs."""
         # Python runs handlers only on the main thread, between bytecodes. The byte comes at once.
-        with heard:
-            while (data := heard.recv(1)) and data[0] not in STOP_SIGNALS:
+        with reader:
+            while (data := reader.recv(1)) and data[0] not in STOP_SIGNALS:
                 pass
             if overdue or not data:
                 return
@@ -56,9 +61,9 @@ def stop_on_signals(endpoint: Lifecycle, worker: OwnerThread) -> Iterator[None]:
                 )
                 os._exit(0)
 
-    heard, sounded = socket.socketpair()
-    sounded.setblocking(False)
-    previous_fd = signal.set_wakeup_fd(sounded.fileno(), warn_on_full_buffer=False)
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    previous_fd = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
     previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
     endpoint.on_overdue = interrupt_call
 
@@ -78,6 +83,6 @@ def stop_on_signals(endpoint: Lifecycle, worker: OwnerThread) -> Iterator[None]:
         restore()
         with contextlib.suppress(ValueError):  # this is a forked child, which has called it
             restorers.remove(restore)
-        sounded.close()
+        writer.close()
     if signal.SIGINT in received:
         raise KeyboardInterrupt

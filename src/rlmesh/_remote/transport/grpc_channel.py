@@ -36,6 +36,8 @@ _WAIT_FOR_READY = (
 
 
 class Channel:
+    """A client's gRPC connection to one server, on which it opens calls."""
+
     def __init__(self, address: Address, options: ConnectOptions) -> None:
         self.address = address
         settings = dict(_OPTIONS)
@@ -54,21 +56,23 @@ class Channel:
             credentials,
         )
 
-    def _is(self, *states: str) -> bool:
+    def _is_in_state(self, *states: str) -> bool:
         state = self._channel.check_connectivity_state(False)
         return any(state == getattr(cygrpc.ConnectivityState, name) for name in states)
 
     @property
     def connected(self) -> bool:
-        return self._is("ready")
+        return self._is_in_state("ready")
 
     def open(
         self, method: str, *, seconds: float | None = None, wait: bool = False
     ) -> ClientStream:
         """Start a call. With `wait`, a server that is not listening yet is waited for."""
-        hello = cygrpc.SendInitialMetadataOperation(self._metadata, _WAIT_FOR_READY if wait else 0)
+        headers = cygrpc.SendInitialMetadataOperation(
+            self._metadata, _WAIT_FOR_READY if wait else 0
+        )
         batches = [
-            ((hello, cygrpc.ReceiveInitialMetadataOperation(0)), OPEN),
+            ((headers, cygrpc.ReceiveInitialMetadataOperation(0)), OPEN),
             ((cygrpc.ReceiveStatusOnClientOperation(0),), END),
         ]
         deadline = None if seconds is None else time.time() + min(seconds, 1e9)
@@ -82,6 +86,8 @@ class Channel:
 
 
 class ClientStream(GrpcStream):
+    """The client's end of one gRPC call."""
+
     def __init__(self, channel: Channel, call: Any, method: str, seconds: float | None) -> None:
         super().__init__(call, call.operate, call.next_event, {OPEN, END})
         self._channel, self._method, self._seconds = channel, method, seconds
@@ -89,31 +95,33 @@ class ClientStream(GrpcStream):
 
     def _advance(self) -> None:
         try:
-            self._take(self._poll())
+            self._handle_event(self._poll())
         except BaseException:
             # After a Ctrl-C here we cannot know whether gRPC has freed the queue, so poll no more.
             self.cancel()
-            self._due.clear()
+            self._in_flight.clear()
             raise
 
     def close_sending(self) -> None:
+        """Tell the server that no more requests will come."""
         self._post(cygrpc.SendCloseFromClientOperation(0), "half-close")
 
     def too_large(self, details: str) -> Exception:
+        """The error for a message that was over either side's limit."""
         return ValueError(
             f"a message to or from {self.address} was too large; raise max_message_bytes on the "
             f"server and on the client ({details})"
         )
 
     def failure(self) -> Exception:
-        """Why `receive` gave None."""
+        """The error that explains why `receive` gave None, going by the call's status."""
         self.drain()
         where = self._channel.address
         if self.ending is None:
             return LostConnectionError(f"the call to {where} was interrupted")
         code, details = self.ending.code(), self.ending.details()
         if code == Status.deadline_exceeded:
-            if self._channel._is("ready", "connecting"):
+            if self._channel._is_in_state("ready", "connecting"):
                 return RequestTimeoutError(f"{where} did not answer within {self._seconds:g} s")
             return LostConnectionError(
                 f"could not connect to {where} within {self._seconds:g} s; is the server running "

@@ -19,7 +19,6 @@ from google.protobuf.message import DecodeError
 
 from rlmesh._remote.address import Address
 from rlmesh._remote.options import ServeOptions
-from rlmesh._remote.transport.grpc_forks import refuse_if_forked, start_for_serving
 from rlmesh._remote.transport.grpc_stream import (
     END,
     LAST,
@@ -28,7 +27,10 @@ from rlmesh._remote.transport.grpc_stream import (
     Status,
     channel_options,
     cygrpc,
+    refuse_if_forked,
+    start_for_serving,
 )
+from rlmesh._remote.transport.streams import StatusError
 from rlmesh._secrets import redact
 
 _log = logging.getLogger("rlmesh")
@@ -40,21 +42,15 @@ _OPTIONS: dict[str, int | str] = {
     "grpc.http2.min_ping_interval_without_data_ms": 1_000,
     "grpc.http2.max_ping_strikes": 0,
 }
-_MOST_CALLS = 4_096
+_MAX_CALLS = 4_096
 _LONGEST_STATUS = 2_000  # beyond 8 KB, clients drop it at random
 
 
-class Refusal(Exception):
-    """Ends a call with a gRPC status."""
-
-    def __init__(self, status: Any, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-
 class ServerStream(GrpcStream):
+    """The server's end of one gRPC call."""
+
     def __init__(self, call: Any, queue: Any) -> None:
-        def start(operations: tuple[Any, ...], tag: str) -> bool:
+        def start(operations: tuple[object, ...], tag: str) -> bool:
             return bool(call.start_server_batch(operations, tag) == cygrpc.CallError.ok)
 
         super().__init__(call, start, queue.poll, {OPEN, END})
@@ -63,48 +59,54 @@ class ServerStream(GrpcStream):
         start((cygrpc.ReceiveCloseOnServerOperation(0),), END)
 
     def has_ended(self) -> bool:
-        """Whether the client is gone, even if the stream's own reader is busy elsewhere."""
         if self._polling.acquire(blocking=False):
             try:
-                while self._due and getattr(event := self._poll(0), "tag", None):  # type: ignore[call-arg]
-                    self._take(event)
+                while self._in_flight and getattr(event := self._poll(0), "tag", None):
+                    self._handle_event(event)
             finally:
                 self._polling.release()
-        return END not in self._due
+        return END not in self._in_flight
 
     def cancel(self) -> None:
         self._call.cancel(Status.unavailable, b"the server is stopping")
 
-    def refuse(self, status: Any, details: str) -> None:
-        """As `finish`, without waiting for the client."""
+    def refuse(self, status: int, details: str) -> None:
+        """End the call with a status at once, without waiting for the client."""
         self._call.cancel(status, details.encode())
         self.drain()
 
-    def finish(self, status: Any, details: str) -> None:
+    def finish(self, status: int, details: str) -> None:
+        """End the call with a status, after every message that has been queued."""
         text = details[:_LONGEST_STATUS].encode(errors="replace")
         self._post(cygrpc.SendStatusFromServerOperation(None, status, text, 0), LAST)
         self.drain()
 
 
 Handler = Callable[[ServerStream], None]
+"""Answers one call of a method, on a thread of its own."""
 
 
 def parse_request(data: bytes | None, message_type: Any) -> Any:
+    """Parse a message of the protobuf library, or end the call if it is malformed."""
     try:
         return message_type.FromString(data or b"")
     except DecodeError as error:
-        raise Refusal(Status.invalid_argument, f"malformed request: {error}") from None
+        raise StatusError("invalid_argument", f"malformed request: {error}") from None
 
 
 def check_free(address: Address) -> None:
+    """Raise if a server could not listen on the address."""
     try:
-        _probe(address)
+        _try_to_bind(address)
     except OSError as error:
         raise RuntimeError(f"server error: cannot listen on {address}: {error}") from None
 
 
-def _probe(address: Address) -> None:
-    """gRPC does not say why a bind failed, and takes over a Unix socket that is in use."""
+def _try_to_bind(address: Address) -> None:
+    """Find out why a bind would fail.
+
+    gRPC does not say, and it takes over a Unix socket that is in use.
+    """
     if address.path is not None:
         path = Path(address.path)
         path.parent.stat()
@@ -125,6 +127,8 @@ def _probe(address: Address) -> None:
 
 
 class GrpcListener:
+    """Binds an address, checks each call's token, and gives the call to its method's handler."""
+
     def __init__(
         self, address: Address, options: ServeOptions, handlers: Mapping[str, Handler]
     ) -> None:
@@ -133,8 +137,8 @@ class GrpcListener:
         self._queue = start_for_serving()
         credentials = []
         if options.tls_cert and options.tls_key:
-            pair = Path(options.tls_key).read_bytes(), Path(options.tls_cert).read_bytes()
-            credentials.append(vars(grpc.ssl_server_credentials([pair]))["_credentials"])
+            key_and_chain = Path(options.tls_key).read_bytes(), Path(options.tls_cert).read_bytes()
+            credentials.append(vars(grpc.ssl_server_credentials([key_and_chain]))["_credentials"])
         check_free(address)
         self._streams: set[ServerStream] = set()
         self._server = cygrpc.Server(channel_options(options.max_message_bytes, _OPTIONS), False)
@@ -155,22 +159,22 @@ class GrpcListener:
         self._acceptor.start()
 
     def _accept(self) -> None:
-        due = {"shutdown"}
-        while due:
+        awaited = {"shutdown"}
+        while awaited:
             with self._lock:
-                if self._accepting and "call" not in due:
+                if self._accepting and "call" not in awaited:
                     queue = cygrpc.CompletionQueue()
                     self._server.request_call(queue, self._queue, "call")
-                    due.add("call")
+                    awaited.add("call")
             event = self._queue.poll()
-            due.remove(event.tag)
+            awaited.remove(event.tag)
             if event.tag == "call" and event.success:
-                self._admit(ServerStream(event.call, queue), event)
+                self._start_thread_for(ServerStream(event.call, queue), event)
             del event  # it holds its call, and shutdown waits for every call to be freed
 
-    def _admit(self, stream: ServerStream, event: Any) -> None:
+    def _start_thread_for(self, stream: ServerStream, event: Any) -> None:
         with contextlib.suppress(RuntimeError):  # the system has no more threads to give
-            if len(self._streams) < _MOST_CALLS:
+            if len(self._streams) < _MAX_CALLS:
                 arguments = stream, event
                 threading.Thread(None, self._answer, "rlmesh-call", arguments, daemon=True).start()
                 return
@@ -183,10 +187,10 @@ class GrpcListener:
             self._authorize(dict(event.invocation_metadata).get("authorization", ""))
             method = event.call_details.method.decode(errors="replace")
             if method not in self._handlers:
-                raise Refusal(Status.unimplemented, f"this server has no {method}")
+                raise StatusError("unimplemented", f"this server has no {method}")
             self._handlers[method](stream)
-        except Refusal as refusal:
-            status, details = refusal.status, str(refusal)
+        except StatusError as error:
+            status, details = getattr(Status, error.status), str(error)
         except BaseException as error:
             _log.debug("a call failed", exc_info=True)
             status, details = Status.internal, f"{type(error).__name__}: {error}"
@@ -201,10 +205,10 @@ class GrpcListener:
             hmac.compare_digest(given, wanted) | hmac.compare_digest(given, b"Bearer " + wanted)
         ):
             fault = "the token is wrong" if presented else "this server needs a token"
-            raise Refusal(Status.unauthenticated, f"{fault}; pass token= or set RLMESH_TOKEN")
+            raise StatusError("unauthenticated", f"{fault}; pass token= or set RLMESH_TOKEN")
 
     def stop_accepting(self) -> None:
-        """Frees the port. Calls in progress go on."""
+        """Free the port. Calls in progress go on."""
         if self._acceptor.ident is None:
             self.start()  # gRPC lets go of the port only by shutting down
         with self._lock:

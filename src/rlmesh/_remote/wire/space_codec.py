@@ -1,14 +1,18 @@
-"""Spaces and contracts on the wire."""
+"""Writes spaces and env contracts as protobuf messages, and reads those that a peer sends.
+
+The messages are the protobuf library's. Their classes are built at run time, so have no types.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
 import string
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from rlmesh import spaces
 from rlmesh._core.meta import read_map, read_value
@@ -18,7 +22,7 @@ from rlmesh._data.values import MAX_NESTING
 from rlmesh._envs.autoreset import DISABLED, NEXT_STEP, SAME_STEP
 from rlmesh._remote.options import too_large
 from rlmesh._remote.wire.schema import DTYPES, core_pb, spaces_pb
-from rlmesh._remote.wire.value_codec import ByRows, keep_heap_warm, meta_writer
+from rlmesh._remote.wire.value_codec import CodecsByRows, keep_heap_warm, meta_writer
 from rlmesh.adapters._projection import ObservationProjection
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
@@ -27,17 +31,17 @@ _MODES = {
     SAME_STEP: core_pb.AUTORESET_MODE_SAME_STEP,
     DISABLED: core_pb.AUTORESET_MODE_DISABLED,
 }
-_MOST_LANES = 1 << 16
-_MOST_AXES = 32
-_MOST_PARTS = 1 << 14  # four bytes of a spec can stand for a space of ten thousand
-_MOST_PATH_BYTES = 1 << 24
-_MOST_STACKED_BYTES = 1 << 25
-_LARGE = 1 << 12
+_MAX_LANES = 1 << 16
+_MAX_AXES = 32
+_MAX_PARTS = 1 << 14  # four bytes of a spec can stand for a space of ten thousand
+_MAX_PATH_BYTES = 1 << 24
+_MAX_STACKED_BYTES = 1 << 25
+_LARGE_BOX_SIZE = 1 << 12
 _UNSEEDABLE_KEY = "x.unseedable.v1"
 _ANY_LENGTH = 2**31 - 1
 
 
-def _code(dtype: Any) -> int:
+def _dtype_code(dtype: DTypeLike | None) -> int:
     if (code := _CODES.get(np.dtype(dtype))) is None:
         raise ValueError(
             f"a space of {dtype} cannot be served; the dtypes are: {list(map(str, _CODES))}"
@@ -45,9 +49,10 @@ def _code(dtype: Any) -> int:
     return int(code)
 
 
-def write_space(space: Any, spec: Any) -> None:
+def write_space(space: spaces.Space[Any], spec: Any) -> None:
+    """Fill in an empty SpaceSpec message."""
     if isinstance(space, spaces.Box):
-        spec.dtype, spec.box.scalar = _code(space.dtype), not space.shape
+        spec.dtype, spec.box.scalar = _dtype_code(space.dtype), not space.shape
         spec.shape.extend(space.shape or [1])
         if not uniform_bounds(space):
             bounds = spec.box.elementwise
@@ -58,14 +63,14 @@ def write_space(space: Any, spec: Any) -> None:
             bounds = spec.box.uniform
             bounds.low, bounds.high = space.low.flat[0].tobytes(), space.high.flat[0].tobytes()
     elif isinstance(space, spaces.Discrete):
-        spec.dtype = _code(space.dtype)
+        spec.dtype = _dtype_code(space.dtype)
         spec.discrete.n, spec.discrete.start = int(space.n), int(space.start)
     elif isinstance(space, spaces.MultiBinary):
-        spec.dtype = _code(np.uint8)
+        spec.dtype = _dtype_code(np.uint8)
         spec.shape.extend(space.shape)
         spec.multi_binary.SetInParent()
     elif isinstance(space, spaces.MultiDiscrete):
-        spec.dtype = _code(space.dtype)
+        spec.dtype = _dtype_code(space.dtype)
         spec.shape.extend(space.shape)
         spec.multi_discrete.nvec.extend(space.nvec.ravel().tolist())
         spec.multi_discrete.start.extend(space.start.ravel().tolist() if space.start.any() else ())
@@ -79,9 +84,9 @@ def write_space(space: Any, spec: Any) -> None:
                 encoded = meta_writer(exact=True).value(key, "key")
                 spec.dict.other_keys.add().MergeFromString(bytes(encoded))
     elif isinstance(space, spaces.Tuple):
-        _write_all(space.spaces, spec.tuple)
+        _write_children(space.spaces, spec.tuple)
     else:
-        spec.dtype, text = _code(np.uint8), spec.text
+        spec.dtype, text = _dtype_code(np.uint8), spec.text
         text.min_length, text.max_length = 1, _ANY_LENGTH
         if isinstance(space, spaces.Text):
             text.min_length, text.may_be_empty = max(space.min_length, 1), space.min_length == 0
@@ -90,13 +95,14 @@ def write_space(space: Any, spec: Any) -> None:
             _write_other(space, spec.other)
 
 
-def _write_all(children: Any, message: Any) -> None:
+def _write_children(children: Iterable[spaces.Space[Any]], message: Any) -> None:
     message.SetInParent()
     for child in children:
         write_space(child, message.spaces.add())
 
 
-def _write_other(space: Any, other: Any) -> None:
+def _write_other(space: spaces.Space[Any], other: Any) -> None:
+    """Write a space that the protocol has only as an extension."""
     if isinstance(space, spaces.Sequence):
         other.sequence.stack = space.stack
         write_space(space.feature_space, other.sequence.item)
@@ -105,7 +111,7 @@ def _write_other(space: Any, other: Any) -> None:
         if space.edge_space is not None:
             write_space(space.edge_space, other.graph.edge)
     elif isinstance(space, spaces.OneOf):
-        _write_all(space.spaces, other.one_of)
+        _write_children(space.spaces, other.one_of)
     else:
         other.custom = space.name if isinstance(space, spaces.Opaque) else type(space).__name__
 
@@ -119,8 +125,9 @@ def _inner_specs(spec: Any) -> Iterator[Any]:
 
 
 def _own_bytes(spec: Any) -> int:
-    if len(spec.shape) > _MOST_AXES:
-        raise ValueError(f"a space may have at most {_MOST_AXES} axes")
+    """The size of a value's own array, not counting the spaces inside it."""
+    if len(spec.shape) > _MAX_AXES:
+        raise ValueError(f"a space may have at most {_MAX_AXES} axes")
     width = DTYPES[spec.dtype].itemsize if spec.dtype in DTYPES else 0
     return int(abs(math.prod(spec.shape)) * width)
 
@@ -131,7 +138,7 @@ def fixed_bytes(spec: Any) -> int:
 
 
 def _check_cost(top: Any) -> None:
-    """Refuses a spec whose space and codec would take far more to build than it took to send."""
+    """Refuse a spec whose space and codec would take far more to build than it took to send."""
     parts = path_bytes = stacked_bytes = 0
 
     def visit(spec: Any, copies: int, path: int) -> None:
@@ -140,12 +147,12 @@ def _check_cost(top: Any) -> None:
         path_bytes += path  # each leaf is named by all the keys above it
         listed = 8 * len(spec.multi_discrete.nvec) + 128 * len(spec.text.charset)
         stacked_bytes += (copies - 1) * max(_own_bytes(spec), listed)
-        if parts > _MOST_PARTS:
-            raise ValueError(f"a space may have at most {_MOST_PARTS:,} parts")
-        if path_bytes > _MOST_PATH_BYTES:
-            raise ValueError(f"the keys to a space's parts may take {_MOST_PATH_BYTES:,} bytes")
-        if stacked_bytes > _MOST_STACKED_BYTES:
-            raise ValueError(f"items of stacked sequences may take {_MOST_STACKED_BYTES:,} bytes")
+        if parts > _MAX_PARTS:
+            raise ValueError(f"a space may have at most {_MAX_PARTS:,} parts")
+        if path_bytes > _MAX_PATH_BYTES:
+            raise ValueError(f"the keys to a space's parts may take {_MAX_PATH_BYTES:,} bytes")
+        if stacked_bytes > _MAX_STACKED_BYTES:
+            raise ValueError(f"items of stacked sequences may take {_MAX_STACKED_BYTES:,} bytes")
         sizes = (key.ByteSize() for key in spec.dict.other_keys)
         keys = sizes if spec.dict.other_keys else map(len, spec.dict.keys)
         # Gymnasium keeps a second, batched copy of a stacked sequence's item, with its bounds.
@@ -157,6 +164,7 @@ def _check_cost(top: Any) -> None:
 
 
 def read_space(spec: Any, depth: int = 0) -> spaces.Space[Any]:
+    """Build the space that a SpaceSpec message describes."""
     if depth > MAX_NESTING:
         raise ValueError(f"a space nests deeper than the limit of {MAX_NESTING}")
     if spec.other.WhichOneof("kind"):
@@ -202,7 +210,7 @@ def _read_box(box: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> spaces.
         ends = [array_from(end, dtype, each) for end in (bounds.low, bounds.high)]
     elif dtype.kind in "iu":
         ends = [np.iinfo(dtype).min, np.iinfo(dtype).max]
-    if arm == "elementwise" or math.prod(shape) < _LARGE:
+    if arm == "elementwise" or math.prod(shape) < _LARGE_BOX_SIZE:
         low, high = (np.broadcast_to(np.asarray(end, dtype), shape) for end in ends)
         return spaces.Box(low, high, shape, dtype.type)
     # Gymnasium would fill four arrays of this size, so give it views of one element instead.
@@ -231,6 +239,7 @@ def _read_other(other: Any, depth: int) -> spaces.Space[Any]:
 
 
 def write_contract(contract: EnvContract, *, exact: bool) -> Any:
+    """The EnvContract message. `exact` says that the peer has `x.exact_values.v1`."""
     message = core_pb.EnvContract(
         num_envs=contract.num_envs,
         render_mode=contract.render_mode or "",
@@ -250,12 +259,17 @@ def write_contract(contract: EnvContract, *, exact: bool) -> Any:
     return message
 
 
-def view_codecs(view: ObservationProjection) -> ByRows:
-    write_space(view.space, spec := spaces_pb.SpaceSpec())
-    return ByRows("observation", view.space, spec)
+def projection_codecs(projection: ObservationProjection) -> CodecsByRows:
+    """The codecs of observations that have been cut down by a projection."""
+    write_space(projection.space, spec := spaces_pb.SpaceSpec())
+    return CodecsByRows("observation", projection.space, spec)
 
 
 def check_size(spec: Any, rows: int, limit: int) -> None:
+    """Refuse an EnvSpec whose values, in batches of `rows`, cannot fit in a message.
+
+    It also prepares the heap for messages of that size.
+    """
     for side in ("observation", "action"):
         if (size := fixed_bytes(getattr(spec, f"{side}_space")) * rows) > limit:
             raise too_large(f"an {side}", size, limit)
@@ -263,10 +277,14 @@ def check_size(spec: Any, rows: int, limit: int) -> None:
 
 
 def read_contract(message: Any, limit: int, *, lanes_alone: bool) -> EnvContract:
+    """Build the contract that a peer has sent, or raise ValueError.
+
+    `limit` is that of a message's size. `lanes_alone` says that the peer steps each lane by itself.
+    """
     spec, count = message.spec, message.num_envs or 1
     modes = {code: mode for mode, code in _MODES.items()} | {0: DISABLED}
-    if message.autoreset_mode not in modes or count > _MOST_LANES:
-        raise ValueError(f"it has an unknown autoreset mode, or over {_MOST_LANES} lanes")
+    if message.autoreset_mode not in modes or count > _MAX_LANES:
+        raise ValueError(f"it has an unknown autoreset mode, or over {_MAX_LANES} lanes")
     _check_cost(spec.observation_space)
     _check_cost(spec.action_space)
     check_size(spec, 1, limit)
