@@ -54,7 +54,7 @@ class EnvServer(Server):
 
     def __init__(
         self,
-        env: SupportsStep | SupportsMake | Sequence[SupportsStep],
+        env: SupportsStep | Sequence[SupportsStep] | SupportsMake | type[SupportsMake],
         address: str | int | None = None,
         *,
         host: str | None = None,
