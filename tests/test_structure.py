@@ -36,7 +36,9 @@ def imports_of(tree):
 
 
 def test_no_files_import_each_other_even_lazily():
-    graph = {name: set(imports_of(tree)) & MODULES.keys() for name, tree in MODULES.items()}
+    graph = {
+        name: set(imports_of(tree)) & MODULES.keys() - {name} for name, tree in MODULES.items()
+    }
 
     assert set(graphlib.TopologicalSorter(graph).static_order()) == MODULES.keys()
 

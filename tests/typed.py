@@ -52,6 +52,7 @@ async def evaluate() -> float | None:
 
 
 def accepted(model: rlmesh.Model, server: rlmesh.EnvServer, launcher: Launcher) -> None:
+    rlmesh.EnvServer(Factory, port=5555)
     rlmesh.run(model=model, env="CartPole-v1")
     rlmesh.run(rlmesh.RANDOM_SAMPLE, gym.make("CartPole-v1"), seeds=[1, 2])
     rlmesh.run(rlmesh.RemoteModel("ws://host:8000", token="t"), [server, "host:5555"])
@@ -71,5 +72,6 @@ def rejected(model: rlmesh.Model) -> None:
     rlmesh.run(Policy, Factory, on_error="ignore")  # type: ignore[arg-type]
     model.session(Factory, workers=2)  # type: ignore[call-arg]
     rlmesh.RemoteEnv("host:5555", tokn="t")  # type: ignore[call-arg]
+    rlmesh.EnvServer(3.5)  # type: ignore[arg-type]
     rlmesh.Task(Factory, episods=3)  # type: ignore[call-arg]
     rlmesh.Task(Factory, workers=3)  # type: ignore[call-arg]

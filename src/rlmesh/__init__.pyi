@@ -1,4 +1,4 @@
-from . import adapters, bench, launchers, numpy, params, spaces
+from . import adapters, bench, launchers, numpy, params, policies, spaces
 from ._api.describe import DESCRIBE_SCHEMA_VERSION, describe, describe_json
 from ._api.env_factory import EnvFactory
 from ._api.model import Model, RemoteModel
@@ -89,6 +89,7 @@ __all__ = [
     "numpy",
     "params",
     "partial_result",
+    "policies",
     "predict_seed",
     "run",
     "run_async",

@@ -9,6 +9,8 @@ _require("jax")
 
 
 class _Tensors:
+    """Says which framework the classes below convert their arrays to."""
+
     _rlmesh_framework = "jax"
 
 

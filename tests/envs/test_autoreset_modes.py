@@ -10,7 +10,7 @@ from gymnasium import spaces
 from rigs import Clock, factory_of, idle
 
 import rlmesh
-from rlmesh._check.autoreset import judge_autoreset
+from rlmesh._check.env_autoreset import check_autoreset
 from rlmesh._envs.env import Env
 
 MODES = ["next_step", "same_step", "disabled"]
@@ -130,7 +130,7 @@ def test_maniskill_restarts_only_with_auto_reset_whatever_it_declares():
 @pytest.mark.parametrize("spread", [0, 9])
 def test_check_passes_only_a_true_declaration(mode, declared, pay, spread):
     env = Env(Lanes(mode, pay=pay, spread=spread), autoreset=declared)
-    finding = judge_autoreset(env, range(500))
+    finding = check_autoreset(env, range(500))
     assert finding.verdict == ("pass" if mode == declared else "fail"), finding
 
 
@@ -141,7 +141,7 @@ def test_check_sees_restarts_in_a_disabled_env_that_does_obey_its_mask():
             start, self.mode = super().reset(seed=seed, options=options), "next_step"
             return start
 
-    assert judge_autoreset(Env(Masked(None), autoreset="disabled"), range(99)).verdict == "fail"
+    assert check_autoreset(Env(Masked(None), autoreset="disabled"), range(99)).verdict == "fail"
 
 
 def test_the_check_command_names_the_mode_that_it_sees(cli, write):

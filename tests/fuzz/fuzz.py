@@ -201,8 +201,8 @@ class Messages:
                 table(self.names[pick]).decode(data[1:])
                 return
             codec, validator = self.codecs[pick - len(self.names)][2], ValueValidator("warn")
-            codec.decode(data[1:], validator.observed)
-            codec.decode(data[1:], validator.commanded)
+            codec.decode(data[1:], validator.check_observation)
+            codec.decode(data[1:], validator.check_action)
 
 
 class Infos:

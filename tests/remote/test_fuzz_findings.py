@@ -110,12 +110,14 @@ def test_claiming_many_rows_allocates_nothing_until_they_arrive():
 
 def test_a_large_batch_is_still_held_to_the_bounds_of_each_element():
     space = spaces.Box(np.float32([0, 5]), np.float32([1, 9]))
-    codec, auditor = codec_of(space, 2000), ValueValidator("strict")
+    codec, validator = codec_of(space, 2000), ValueValidator("strict")
     batch = np.tile(np.float32([1, 7]), (2000, 1))
-    assert (codec.decode(bytes(codec.encode(batch, True)), auditor.observed) == batch).all()
+    assert (
+        codec.decode(bytes(codec.encode(batch, True)), validator.check_observation) == batch
+    ).all()
     batch[-1, 0] = 7
     with pytest.raises(ValueError, match="element 3998"):
-        codec.decode(bytes(codec.encode(batch, True)), auditor.observed)
+        codec.decode(bytes(codec.encode(batch, True)), validator.check_observation)
 
 
 def test_an_array_of_countless_empty_rows_is_refused():
@@ -157,7 +159,9 @@ def test_a_duration_is_not_taken_for_a_discrete_value(value):
 def test_an_infinite_choice_of_a_one_of_is_refused():
     codec = codec_of(spaces.OneOf([spaces.Discrete(2)]))
     with pytest.raises(ValueError, match="form of its space"):
-        codec.decode(bytes(codec.encode((np.inf, 0), True)), ValueValidator("warn").observed)
+        codec.decode(
+            bytes(codec.encode((np.inf, 0), True)), ValueValidator("warn").check_observation
+        )
 
 
 @pytest.mark.parametrize("path", [[-1], [False], [0, 0]])

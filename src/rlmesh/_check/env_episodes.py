@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rlmesh._check.autoreset import judge_autoreset
+from rlmesh._check.env_autoreset import check_autoreset
 from rlmesh._check.env_values import VALUE_CHECKS, FrameChecks, ValueChecks, random_actions
 from rlmesh._check.findings import Finding, Report, require
 from rlmesh._check.probe_client import ServedEnv
@@ -99,7 +99,7 @@ class EpisodeChecks:
                 4 * self._limits.steps, 4 * self._limits.seconds
             )  # for several episodes
             advice = "a vector env that restarts its lanes must go on stepping after an ending"
-            report.run("autoreset", partial(judge_autoreset, self._env, longer.count()), advice)
+            report.run("autoreset", partial(check_autoreset, self._env, longer.count()), advice)
         moved = any(
             step.get(part) != seen for t in traces for step in t[1:] for part, seen in t[0].items()
         )

@@ -11,8 +11,7 @@ import click
 
 from rlmesh._secrets import remember
 from rlmesh._targets.envs import EnvLike
-from rlmesh._targets.lookup import is_address, named_env
-from rlmesh.policies.server import parse_address
+from rlmesh._targets.lookup import is_address, named_env, parse_address
 
 RUN_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 _SEED_OR_RANGE = re.compile(r"(-?[0-9]+)(?:\.\.(-?[0-9]+))?")

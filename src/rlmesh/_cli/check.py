@@ -18,12 +18,11 @@ from rlmesh._cli.output import error_line, stdout_to_stderr
 from rlmesh._data.values import sanitize
 from rlmesh._envs.autoreset import KEYWORDS
 from rlmesh._envs.env import is_env
-from rlmesh._envs.foreign import core_of
+from rlmesh._envs.foreign import unwrap_env
 from rlmesh._remote.address import Address
 from rlmesh._remote.options import ConnectOptions
-from rlmesh._targets.lookup import find, is_address
+from rlmesh._targets.lookup import find, is_address, parse_address
 from rlmesh.policies._registry import names_server
-from rlmesh.policies.server import parse_address
 from rlmesh.results.text import printable
 
 _COLOURS: dict[Verdict, str | None] = {
@@ -164,7 +163,7 @@ def _describe_code(word: str) -> dict[str, object]:
     if getattr(found, "func", None) is gymnasium.make:
         found = found()
     if is_env(found):
-        description, named = describe_object(lambda: found, kind=kind), type(core_of(found))
+        description, named = describe_object(lambda: found, kind=kind), type(unwrap_env(found))
         description["target"]["qualname"] = f"{named.__module__}:{named.__qualname__}"
     else:
         description = describe_object(found, kind=kind)

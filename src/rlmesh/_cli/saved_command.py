@@ -19,7 +19,7 @@ import click
 from rlmesh._secrets import REDACTED, redact
 from rlmesh._watch.hooks import RunContext, RunHooks
 from rlmesh.results import EpisodeResult
-from rlmesh.results.files import write_whole
+from rlmesh.results.files import write_atomically
 from rlmesh.results.text import printable
 
 _FILE = "command.json"
@@ -43,7 +43,7 @@ class CommandSaver(RunHooks):
         self.resumed += sum(1 for _ in saved)
 
     def on_run_start(self, context: RunContext) -> None:
-        write_whole(
+        write_atomically(
             self._folder / _FILE,
             json.dumps(self._command | {"folder": _folder_stamp(self._folder)}),
         )

@@ -8,7 +8,7 @@ from __future__ import annotations
 import gymnasium
 
 from rlmesh._data.contract import metadata_of
-from rlmesh._envs.foreign import comes_from, core_of, layers_of
+from rlmesh._envs.foreign import comes_from, layers_of, unwrap_env
 
 NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
 UNDECLARED = "Undeclared"
@@ -66,7 +66,7 @@ def autoreset_mode(env: object, given: str | None = None) -> str:
     """The env's own mode, else the one `given` as `autoreset=`, else UNDECLARED."""
     own = (
         library_mode(env)
-        or getattr(core := core_of(env), "autoreset_mode", None)
+        or getattr(core := unwrap_env(env), "autoreset_mode", None)
         or metadata_of(env).get("autoreset_mode")
         or _mode_of_old_release(core)
     )

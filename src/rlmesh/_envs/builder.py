@@ -15,11 +15,11 @@ from rlmesh._data.frameworks import Framework
 from rlmesh._envs.env import Env, is_env
 from rlmesh._origin import source_file
 from rlmesh._random_streams import RandomStreams
-from rlmesh._runtime.attached import Attached
+from rlmesh._runtime.owner_thread import PerObject
 from rlmesh.adapters import ENV_METADATA_KEY
 from rlmesh.params import ParamSpec, validate
 
-_prepared = Attached(lambda name: list[bool]())
+_prepared = PerObject(lambda name: list[bool]())
 
 
 class SupportsMake(Protocol):
@@ -47,7 +47,7 @@ class EnvBuilder:
     """Whether the thread that builds the first env is about to serve it."""
     autoreset: str | None = None
     """The mode of a vector env that does not declare one."""
-    is_placed: ClassVar[bool] = False
+    is_on_worker: ClassVar[bool] = False
     """Whether it builds the env of one of a run's many workers."""
 
     def __post_init__(self) -> None:

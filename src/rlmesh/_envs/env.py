@@ -29,11 +29,11 @@ from rlmesh._envs.autoreset import autoreset_mode, parse_mode
 from rlmesh._envs.foreign import (
     can_be_seeded,
     comes_from,
-    core_of,
     five_tuple,
     render_mode_of,
     reset_of,
     spaces_of,
+    unwrap_env,
 )
 from rlmesh._envs.seeding import SeededCaller, has_seed, seeder_for
 from rlmesh._envs.success import benchmark_rule
@@ -57,7 +57,7 @@ _THREAD_HINT = (
 _THREAD_WORDS = re.compile(r"thread|event loop|\bcontext\b", re.IGNORECASE)
 
 
-def has_current_context() -> bool:
+def has_gl_context() -> bool:
     """Whether this thread has an OpenGL context. It asks only libraries that are loaded."""
     for library, name in _GL_CONTEXT_GETTERS.items():
         try:
@@ -111,7 +111,7 @@ def _lane_spaces(env: object) -> tuple[Any, Any]:
 
 
 def _is_seedable(env: object) -> bool:
-    core = core_of(env)
+    core = unwrap_env(env)
     if comes_from(core, "envpool"):  # its reset takes a seed, and drops it
         return False
     served = getattr(core, "env_contract", None)  # that of a RemoteEnv inside wrappers
@@ -205,7 +205,7 @@ class Env(EnvStepper):
     @property
     def renders(self) -> bool:
         """Whether the env may own an OpenGL context, which works on one thread only."""
-        if getattr(core_of(self.source), "is_remote", False):
+        if getattr(unwrap_env(self.source), "is_remote", False):
             return False
         if getattr(self.source, "may_render", False) is True:  # our own wrapper hides its spaces
             return True
@@ -237,11 +237,11 @@ class Env(EnvStepper):
 
     def _refuse_black_frames(self, observation: Observation) -> None:
         """Raise if MuJoCo has rendered black, as it silently does away from its own thread."""
-        core = core_of(self.source)
+        core = unwrap_env(self.source)
         if not (hasattr(core, "mujoco_renderer") or hasattr(core, "physics")):
             return
         frames = [leaf for _, leaf in value_leaves(observation) if getattr(leaf, "ndim", 0) == 3]
-        if frames and not any(frame.any() for frame in frames) and not has_current_context():
+        if frames and not any(frame.any() for frame in frames) and not has_gl_context():
             raise RuntimeError(
                 "the env's frames are black, because it was first used on another thread, which "
                 "has its OpenGL context; use it from that thread, or pass an EnvFactory"

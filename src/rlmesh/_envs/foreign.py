@@ -19,7 +19,7 @@ from rlmesh._episode.ports import ResetOptions, Start, Transition
 Reset = Callable[[int | None, ResetOptions], Start]
 
 
-def core_of(env: object) -> Any:
+def unwrap_env(env: object) -> Any:
     """The env inside any wrappers."""
     return getattr(env, "unwrapped", env)
 
@@ -29,7 +29,7 @@ def layers_of(env: object) -> list[Any]:
     layers: list[Any] = [env]
     while isinstance(layers[-1], gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         layers.append(layers[-1].env)
-    return layers if (core := core_of(layers[-1])) is layers[-1] else [*layers, core]
+    return layers if (core := unwrap_env(layers[-1])) is layers[-1] else [*layers, core]
 
 
 def comes_from(env: object, module: str) -> bool:
@@ -126,7 +126,7 @@ def _seed_function(env: object) -> Callable[[int], object] | None:
 def _takes_seed(env: Any) -> bool:
     """Whether a seed that is passed to the env's `reset` will be used."""
     # An old Gym wrapper passes any keyword on, so the env inside must take it too.
-    inner_reset = getattr(core_of(env), "reset", env.reset)
+    inner_reset = getattr(unwrap_env(env), "reset", env.reset)
     takes_seed = _takes(env.reset, "seed") and _takes(inner_reset, "seed")
     if "seed" not in inspect.signature(inner_reset).parameters:
         takes_seed = takes_seed and not _seed_function(env)  # its **kwargs may well be ignored

@@ -10,7 +10,7 @@ import gymnasium
 
 from rlmesh._envs.builder import EnvBuilder
 from rlmesh._envs.env import Env
-from rlmesh._envs.foreign import core_of
+from rlmesh._envs.foreign import unwrap_env
 from rlmesh._identity.provenance import (
     ContentReader,
     Facts,
@@ -71,7 +71,7 @@ def env_reporter(env: Env, builder: EnvBuilder | None) -> Reporter:
     if isinstance(source, gymnasium.vector.SyncVectorEnv):
         source = source.envs[0]
     spec = getattr(env.source, "spec", None) or getattr(source, "spec", None)
-    core = core_of(source)
+    core = unwrap_env(source)
     parameters = _arguments(core) | _without(getattr(spec, "kwargs", None) or {}, _HOW_IT_RUNS[:2])
     if limit := getattr(spec, "max_episode_steps", None):
         parameters["max_episode_steps"] = limit
@@ -84,7 +84,7 @@ def env_reporter(env: Env, builder: EnvBuilder | None) -> Reporter:
     if config := _config(core):
         identity["config"] = config
     home = builder.home if builder else source_file(core)
-    return reporter(identity, home, pin_git=not (builder and builder.is_placed))
+    return reporter(identity, home, pin_git=not (builder and builder.is_on_worker))
 
 
 def builder_reader(builder: EnvBuilder) -> ContentReader:

@@ -13,7 +13,7 @@ from rlmesh._core.checked_env import CheckedEnv
 from rlmesh._core.tally import as_reward
 from rlmesh._data.values import Action, snapshot
 from rlmesh._envs.env import Env
-from rlmesh._envs.foreign import core_of
+from rlmesh._envs.foreign import unwrap_env
 from rlmesh._envs.leaf_rules import checker_for
 from rlmesh._envs.validator import ValueValidator, validation_policy
 from rlmesh._episode.ports import (
@@ -25,10 +25,9 @@ from rlmesh._episode.ports import (
     Transition,
     VectorEnvPort,
 )
-from rlmesh._runtime.attached import Attached
 from rlmesh._runtime.driver import Driver
 from rlmesh._runtime.future import AwaitInTask
-from rlmesh._runtime.owner_thread import OwnerThread
+from rlmesh._runtime.owner_thread import OwnerThread, PerObject
 from rlmesh.results.run import Advisories
 
 T = TypeVar("T")
@@ -39,7 +38,7 @@ def _one_loop_turn() -> Generator[None, None, None]:
     yield  # which is all that asyncio.sleep(0) does
 
 
-_claimant_of = Attached(lambda name: types.SimpleNamespace(port=None))
+_claimant_of = PerObject(lambda name: types.SimpleNamespace(port=None))
 """Which port reset each env last. Two sessions that share an env find out by it."""
 
 
@@ -50,9 +49,9 @@ def _checked(env: Env, advisories: Advisories) -> CheckedEnv:
     total: Callable[[Any], float] = as_reward if rows == 1 else np.sum
     return CheckedEnv(
         env,
-        checker_for("observation", contract.observation_space, rows, validator.observed),
-        checker_for("action", contract.action_space, rows, validator.commanded),
-        lambda reward: validator.rewarded(total(reward)),
+        checker_for("observation", contract.observation_space, rows, validator.check_observation),
+        checker_for("action", contract.action_space, rows, validator.check_action),
+        lambda reward: validator.check_reward(total(reward)),
         snapshot,
     )
 
@@ -65,7 +64,7 @@ class LocalEnvPort(EnvPort, VectorEnvPort):
         self._env, self._owner, self._driver = env, owner, driver
         # It may hold an OpenGL context on the caller's thread. Anywhere else its frames are black.
         self.is_thread_bound = env.renders and not owner.pinned
-        self._claimant = _claimant_of(core_of(env.source))
+        self._claimant = _claimant_of(unwrap_env(env.source))
         self._key, self._stepping_thread = object(), 0
 
     def check_values(self, advisories: Advisories) -> None:

@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 
 from rlmesh._core.streams import Stream
-from rlmesh._envs.foreign import core_of, layers_of
+from rlmesh._envs.foreign import layers_of, unwrap_env
 from rlmesh._episode.ports import ResetOptions
 from rlmesh._random_streams import RandomStreams, seed_globally
 
@@ -116,7 +116,7 @@ class _AsyncVectorSeeder(EnvSeeder):
 
 
 def seeder_for(env: object) -> EnvSeeder:
-    if isinstance(core := core_of(env), gymnasium.vector.SyncVectorEnv):
+    if isinstance(core := unwrap_env(env), gymnasium.vector.SyncVectorEnv):
         return _SyncVectorSeeder(core)
     if isinstance(core, gymnasium.vector.AsyncVectorEnv):
         return _AsyncVectorSeeder(core)

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 
 from rlmesh._core.tally import truth
-from rlmesh._envs.foreign import comes_from, core_of
+from rlmesh._envs.foreign import comes_from, unwrap_env
 from rlmesh.results import EpisodeResult
 
 _METAWORLD_METHODS = ("evaluate_state", "set_task")
@@ -56,7 +56,7 @@ def benchmark_rule(env: object) -> str | None:
 
 
 def _is_metaworld(env: object) -> bool:
-    core = core_of(env)
+    core = unwrap_env(env)
     if isinstance(lanes := getattr(core, "envs", None), list | tuple) and lanes:
         return all(map(_is_metaworld, lanes))
     # Envs in other processes cannot show their class without being sent whole.

@@ -29,21 +29,21 @@ class ValueValidator:
         self._policy, self._warn = policy, warn
         self._reported: set[tuple[str, str]] = set()
 
-    def observed(self, rules: LeafRules, value: object) -> bool:
+    def check_observation(self, rules: LeafRules, value: object) -> bool:
         """Check one leaf of an observation. Returns whether it has a fault that may pass."""
         if fault := rules.audit(value):
             self.fault(rules.name, *fault)
         return fault is not None
 
-    def commanded(self, rules: LeafRules, value: object) -> bool:
-        """As `observed`, for a leaf of an action, in which NaN never passes."""
+    def check_action(self, rules: LeafRules, value: object) -> bool:
+        """As `check_observation`, for a leaf of an action, in which NaN never passes."""
         if fault := rules.audit(value):
             if fault[0] == "nan":
                 raise ValueError(f"{rules.name} {fault[1]}")
             self.fault(rules.name, *fault)
         return fault is not None
 
-    def rewarded(self, total: float) -> None:
+    def check_reward(self, total: float) -> None:
         """Check a reward, or the sum of a batch of them, for NaN."""
         if total != total:
             self.fault("reward", "nan", "is NaN")

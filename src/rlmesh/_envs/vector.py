@@ -11,8 +11,7 @@ import numpy as np
 from rlmesh import spaces
 from rlmesh._data.values import Action, Observation, children
 from rlmesh._envs.autoreset import DISABLED, NEXT_STEP, autoreset_mode
-from rlmesh._envs.autoreset import SAME_STEP as SAME_STEP
-from rlmesh._envs.foreign import comes_from, core_of
+from rlmesh._envs.foreign import comes_from, unwrap_env
 from rlmesh._episode.ports import ResetOptions, Start, Transition
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
@@ -23,7 +22,7 @@ def vector_in(env: object) -> Any:
     if hasattr(env, "num_envs") or hasattr(env, "single_action_space"):
         return env
     # `gym.make` puts these in wrappers for single envs, which hide their lanes.
-    core = core_of(env)
+    core = unwrap_env(env)
     is_batched = comes_from(core, "isaaclab") or comes_from(core, "mani_skill")
     return core if is_batched and core.num_envs > 1 else None
 
@@ -33,7 +32,7 @@ def _restarts_after_reset(env: object) -> bool:
 
     Gymnasium's async workers do that when they have no shared memory.
     """
-    core = core_of(env)
+    core = unwrap_env(env)
     is_async = isinstance(core, gymnasium.vector.AsyncVectorEnv)
     return is_async and not core.shared_memory and autoreset_mode(env) == NEXT_STEP
 
@@ -142,13 +141,13 @@ class StableBaselinesVector:
             self._vector.seed(seed)
         if options is not None:
             self._vector.set_options(options)
-        return self._vector.reset(), infos_of(core_of(self._vector).reset_infos)
+        return self._vector.reset(), infos_of(unwrap_env(self._vector).reset_infos)
 
     def step(self, actions: Action) -> Transition:
         batch, rewards, ended, infos = self._vector.step(actions)
         rows = [dict(info) for info in infos]
         for lane in np.flatnonzero(ended):
-            final, fresh = rows[lane], core_of(self._vector).reset_infos[lane]
+            final, fresh = rows[lane], unwrap_env(self._vector).reset_infos[lane]
             rows[lane] = {**fresh, "final_info": final}
             if "terminal_observation" in final:
                 rows[lane]["final_obs"] = final.pop("terminal_observation")

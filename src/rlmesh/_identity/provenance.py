@@ -225,7 +225,7 @@ def brief(value: object) -> str:
     return text if len(text) <= _MAX_BRIEF_LENGTH else f"{text[: _MAX_BRIEF_LENGTH - 3]}..."
 
 
-def refuse_another(server: object, before: object, now: object) -> None:
+def refuse_changed_server(server: object, before: object, now: object) -> None:
     """Raise if a server's identity after reconnecting is not what it was `before`."""
     for name, old, new in differences(before, now):
         raise ProtocolException(

@@ -23,7 +23,7 @@ from rlmesh.adapters import (
     Text,
     resolve_from_contract,
 )
-from rlmesh.adapters._projection import ObservationProjection, images_in, split
+from rlmesh.adapters._projection import ObservationProjection, images_in, split_adapter
 
 
 def _caster(box: object) -> Callable[[NDArray[np.float32]], Action]:
@@ -83,7 +83,9 @@ class BoundSpec:
 
     @functools.cached_property
     def _halves(self) -> tuple[ObservationProjection | None, Adapter | None]:
-        halves = self.adapter and self._spec and split(self.adapter, self._spec, self.contract)
+        halves = (
+            self.adapter and self._spec and split_adapter(self.adapter, self._spec, self.contract)
+        )
         return halves or (None, None)
 
     @property

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from rlmesh._episode.ports import Episode
 from rlmesh._models.changes import ChangeDetector
-from rlmesh._runtime.attached import Attached
 from rlmesh._runtime.caller import Caller
 from rlmesh._runtime.future import Future
+from rlmesh._runtime.owner_thread import PerObject
 
 
 def turn_taking_advice(name: str) -> str:
@@ -142,5 +142,5 @@ class EpisodeLock:
                 self._claims[0].granted.finish()
 
 
-episode_lock_of = Attached(EpisodeLock)
+episode_lock_of = PerObject(EpisodeLock)
 """The lock that a policy object or a Model has for life."""

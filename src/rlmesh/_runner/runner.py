@@ -120,7 +120,7 @@ def _own_hooks(options: PlayOptions) -> Sequence[RunHooks]:
         return options.all_hooks
     if options.out is None:
         raise ValueError("video= keeps videos in the run's folder, so pass out=, or use a Recorder")
-    from rlmesh._watch.filming import RunVideos
+    from rlmesh._watch.video_hooks import RunVideos
 
     return [RunVideos(lambda: options.out, options.video), *options.all_hooks]
 

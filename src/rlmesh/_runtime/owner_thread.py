@@ -6,14 +6,15 @@ out any idle thread, so each env and model gets a thread of its own instead.
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
-from rlmesh._runtime.attached import Attached
 from rlmesh._runtime.future import Future
 
 T = TypeVar("T")
@@ -60,6 +61,31 @@ class ThreadCall(Future[T]):
         finished = threading.Event()
         self.wake = finished.set
         return self.done or finished.wait(timeout)
+
+
+class PerObject(Generic[T]):
+    """Gives each object that it is called with a value of its own, made on first use.
+
+    It goes by identity, as envs need not be hashable. An attribute would break their pickling.
+    `make` is given the name of the object's class, and `release` the value once the object is gone.
+    """
+
+    def __init__(self, make: Callable[[str], T], release: Callable[[T], object] = id) -> None:
+        self._make, self._release = make, release
+        self._values: dict[int, T] = {}
+
+    def __call__(self, owner: object) -> T:
+        key = id(owner)
+        if (value := self._values.get(key)) is None:
+            value = self._make(type(owner).__name__)
+            with contextlib.suppress(TypeError):  # it has no weak references, so gets one each time
+                weakref.finalize(owner, self._forget, key).atexit = False
+                value = self._values.setdefault(key, value)
+        return value
+
+    def _forget(self, key: int) -> None:
+        if (value := self._values.pop(key, None)) is not None:
+            self._release(value)
 
 
 class OwnerThread:
@@ -123,5 +149,5 @@ def _run_calls(thread: OwnerThread, calls: SimpleQueue[ThreadCall[Any] | None]) 
         thread.running = call = None
 
 
-owner_thread_of = Attached(OwnerThread, OwnerThread.stop)
+owner_thread_of = PerObject(OwnerThread, OwnerThread.stop)
 """Gives the thread that an env or a model has for life, whichever sessions use it."""

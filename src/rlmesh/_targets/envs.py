@@ -13,8 +13,8 @@ from rlmesh._data.contract import choose_edition
 from rlmesh._data.frameworks import Framework
 from rlmesh._envs.autoreset import DISABLED, UNDECLARED, agreed_mode, refuse_undeclared
 from rlmesh._envs.builder import EnvBuilder, SupportsMake, is_factory
-from rlmesh._envs.env import Env, SupportsStep, has_current_context, is_env
-from rlmesh._envs.foreign import core_of
+from rlmesh._envs.env import Env, SupportsStep, has_gl_context, is_env
+from rlmesh._envs.foreign import unwrap_env
 from rlmesh._envs.identity import builder_reader, env_reporter, objects_reader
 from rlmesh._envs.local import LocalEnvPort
 from rlmesh._envs.lockstep import Lockstep, LockstepPort
@@ -174,7 +174,7 @@ class _BorrowedEnv(EnvTarget):
 
     def __init__(self, env: object, options: SessionOptions, driver: Driver) -> None:
         self._env = Env(env, autoreset=options.autoreset)
-        self._port = LocalEnvPort(self._env, owner_thread_of(core_of(env)), driver)
+        self._port = LocalEnvPort(self._env, owner_thread_of(unwrap_env(env)), driver)
         self._stops, self._driver = options.close_env, driver
         self._read_content = objects_reader([env])
 
@@ -243,7 +243,7 @@ class _BuiltEnv(EnvTarget):
         if self._env is None and self._run is not None and self._run.out is not None:
             self._content_before = await self.content()
         # On a thread that has an OpenGL context, a new env would displace it and blind its owner.
-        if self._env is None and (not self._driver.blocking or has_current_context()):
+        if self._env is None and (not self._driver.blocking or has_gl_context()):
             self._thread.pinned = True
         env = await self._driver.call(self._thread, self._build)
         self._port = LocalEnvPort(env, self._thread, self._driver)

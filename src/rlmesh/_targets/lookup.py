@@ -23,6 +23,7 @@ from rlmesh._envs.env import is_env
 from rlmesh._envs.factory import FactoryCore
 from rlmesh._models.core import ModelCore, overridden
 from rlmesh._models.methods import NAMES
+from rlmesh._remote.address import Address
 from rlmesh._rlmesh import TargetError
 from rlmesh._secrets import redact, remember
 
@@ -189,3 +190,11 @@ def named_env(env: object, keywords: Mapping[str, object]) -> Any:
         return EnvBuilder(env.factory, {**env.keywords, **keywords}) if keywords else env
     env = as_env(find(env, "env")[0] if isinstance(env, str) else env, word, keywords)
     return env if is_env(env) else EnvBuilder(env, keywords)
+
+
+def parse_address(word: str) -> str:
+    """Return an address in its full form. A malformed one is a TargetError."""
+    try:
+        return str(Address.parse(word))
+    except ValueError as error:
+        raise TargetError(str(error)) from None

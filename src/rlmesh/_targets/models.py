@@ -31,8 +31,7 @@ from rlmesh.adapters._projection import read_images
 
 if TYPE_CHECKING:
     from rlmesh._remote.client.model_client import ModelClient
-    from rlmesh._remote.openpi.client import OpenpiClient
-    from rlmesh._remote.openpi.port import OpenpiPort
+    from rlmesh._remote.openpi.client import OpenpiClient, OpenpiPort
 
 ModelLike = LocalModel | RemoteModelCore | Marker
 """A Model, a Model subclass, a RemoteModel or RANDOM_SAMPLE."""
@@ -196,7 +195,7 @@ class _BoundServed(BoundModel):
         self._resolution = resolution = client.resolution
         turns = itertools.islice(itertools.cycle(clients), lanes)
         self.ports, self.horizon = [ServedModelPort(one) for one in turns], client.horizon
-        self.chunked = resolution.chunked if client.ours else client.horizon > 1
+        self.chunked = resolution.chunked if client.has_model_session else client.horizon > 1
         self.max_episodes = resolution.max_episodes * len(clients) or math.inf
 
     def predicts_chunks(self) -> bool:
@@ -228,8 +227,11 @@ class _OpenpiTarget(ModelTarget):
     async def bind(
         self, contract: EnvContract, lanes: int, options: SessionOptions, resources: TaskResources
     ) -> BoundModel:
-        from rlmesh._remote.openpi.client import OpenpiClient  # it needs an extra
-        from rlmesh._remote.openpi.port import OpenpiPort, check_no_tuples
+        from rlmesh._remote.openpi.client import (
+            OpenpiClient,  # it needs an extra
+            OpenpiPort,
+            check_no_tuples,
+        )
 
         settings = self._settings.with_timeout(options.request_timeout_seconds)
         client, horizon = OpenpiClient(self._address, settings), options.execution_horizon or 1
@@ -264,9 +266,9 @@ class _BoundOpenpi(_AdaptedHere):
         return any(port.has_seen_chunks for port in self._openpi_ports)
 
     async def provenance(self) -> Provenance:
-        if not self._client.pinned:
+        if not self._client.identity_is_fixed:
             await self.ports[0].reconnect()  # a second greeting shows which metadata is fleeting
-        self._client.pinned = True
+        self._client.identity_is_fixed = True
         assert self._client.provenance is not None
         return self._client.provenance
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from rlmesh.results import EpisodeResult
-from rlmesh.results.files import write_whole
+from rlmesh.results.files import write_atomically
 
 SCHEMA, _DOCUMENT = "rlmesh.result.v1", "result.json"
 
@@ -152,7 +152,7 @@ def write_folder(path: Path, document: str, media: Mapping[str, Path]) -> None:
         for name, source in media.items():
             (copy := Path(staging, name)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, copy)
-        write_whole(path / _DOCUMENT, document)
+        write_atomically(path / _DOCUMENT, document)
         if (path / "media").exists():
             (path / "media").rename(Path(staging, "stale"))
         if media:

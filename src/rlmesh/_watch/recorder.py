@@ -19,8 +19,8 @@ from rlmesh._rlmesh import warn_softly
 from rlmesh._secrets import redact
 from rlmesh._watch import bundle
 from rlmesh._watch.bundle import Media, RecordedEpisode, Workload
-from rlmesh._watch.filming import VideoHooks
 from rlmesh._watch.hooks import RunContext, RunHooks, StepEvent, native
+from rlmesh._watch.video_hooks import VideoHooks
 from rlmesh.results import EpisodeResult, RunResult
 from rlmesh.results.files import distinct_names, file_name
 from rlmesh.results.text import strict_json

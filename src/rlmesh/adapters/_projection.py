@@ -125,7 +125,7 @@ class ObservationProjection:
         return smaller
 
 
-def split(
+def split_adapter(
     adapter: Adapter, spec: ModelSpec, contract: ContractLike
 ) -> tuple[ObservationProjection, Adapter] | None:
     """A projection, and the adapter for what it gives. None if that would save nothing."""

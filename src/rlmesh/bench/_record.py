@@ -16,7 +16,7 @@ from rlmesh._secrets import redact
 from rlmesh.bench._config import as_data, violations
 from rlmesh.bench._protocol import COLUMNS, Protocol, get_protocol, protocol_names
 from rlmesh.results import EpisodeResult, intervals
-from rlmesh.results.files import write_whole
+from rlmesh.results.files import write_atomically
 from rlmesh.results.text import csv_text, strict_json
 
 Row = dict[str, Any]
@@ -72,8 +72,8 @@ def _csv_path(path: str | os.PathLike[str]) -> Path:
 def save(summary: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """Write what `evaluate` returned as JSON, and its rows beside it as `PATH.episodes.csv`."""
     table, document = _csv_of(summary["episode_records"]), strict_json(summary, indent=2) + "\n"
-    write_whole(_csv_path(path), table)
-    write_whole(path, document)
+    write_atomically(_csv_path(path), table)
+    write_atomically(path, document)
 
 
 def _faults(summary: Mapping[str, Any], table: str | None) -> Iterator[str]:

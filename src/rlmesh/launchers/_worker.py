@@ -36,7 +36,7 @@ class _WorkerEnvBuilder(EnvBuilder):
     """Builds the env as a run in one process would, and keeps a rule that cannot be served."""
 
     rule: object = None
-    is_placed = True
+    is_on_worker = True
 
     def build(self, framework: Framework | None = None, *, fixed: bool = False) -> Env:
         env = self.build_for_run()
@@ -57,17 +57,17 @@ def _open_server(
         hook_generators()  # first, so that what is unpickled refers to the hooked ones
         if request.shipment is not None:
             _unpackers[request.token] = Unpacker(request.shipment)
-        thing, options = (
-            _unpackers[request.token].thing(request.index),
+        root, options = (
+            _unpackers[request.token].load_root(request.index),
             ServeOptions(token=request.token),
         )
         address = str(Address(host))
-        if not isinstance(thing, EnvBuilder):
-            server: Server = ModelServer(thing, address, options=options)
+        if not isinstance(root, EnvBuilder):
+            server: Server = ModelServer(root, address, options=options)
             return server, LaunchResult(address=server.address)
-        remember(thing.keywords)
-        builder = _WorkerEnvBuilder(thing.factory, thing.keywords, served_here=here)
-        builder.home = thing.home
+        remember(root.keywords)
+        builder = _WorkerEnvBuilder(root.factory, root.keywords, served_here=here)
+        builder.home = root.home
         server = EnvServer(builder, address, options=options)
         rule = None if builder.rule is None else cloudpickle.dumps(builder.rule)
         return server, LaunchResult(address=server.address, rule=rule)

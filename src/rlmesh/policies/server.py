@@ -5,18 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from rlmesh._api.model import RemoteModel
-from rlmesh._remote.address import Address
-from rlmesh._rlmesh import TargetError
-from rlmesh._targets.lookup import is_address
+from rlmesh._targets.lookup import is_address, parse_address
 from rlmesh.policies._loader import refuse_keywords
-
-
-def parse_address(word: str) -> str:
-    """Return an address in its full form. A malformed one is a TargetError."""
-    try:
-        return str(Address.parse(word))
-    except ValueError as error:
-        raise TargetError(str(error)) from None
 
 
 def accepts(word: str) -> bool:

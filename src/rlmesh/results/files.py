@@ -29,7 +29,7 @@ def videos_of(run: Path, episode: int) -> Path:
     return run / "videos" / f"ep{episode:05d}"
 
 
-def write_whole(path: str | os.PathLike[str], content: str | bytes) -> None:
+def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
     """Write a file atomically.
 
     It holds its old content or its new, whenever the process or the machine stops.

@@ -18,7 +18,7 @@ import msgspec
 
 from rlmesh.results import store
 from rlmesh.results.episode import EpisodeResult
-from rlmesh.results.files import distinct_names, write_whole
+from rlmesh.results.files import distinct_names, write_atomically
 from rlmesh.results.store import Header, SuiteHeader, SuiteTask
 from rlmesh.results.suite import SuiteResult
 
@@ -205,9 +205,9 @@ class SuiteFolder:
         """Write the tables from what is on disk. A resume that was refused changes nothing."""
         try:
             if self._listed_before and self._journal_sizes() == self._sizes_before:
-                write_whole(self._folder / store.SUITE, self._listed_before)
+                write_atomically(self._folder / store.SUITE, self._listed_before)
             result = SuiteResult.load(self._folder)
             for name, form in _TABLES.items() if result.num_episodes else ():
-                write_whole(self._folder / name, form(result))
+                write_atomically(self._folder / name, form(result))
         finally:
             self._lock.release()

@@ -15,7 +15,7 @@ from typing import Any
 from rlmesh._secrets import redact
 from rlmesh.results import intervals
 from rlmesh.results.episode import EpisodeResult, distinct
-from rlmesh.results.files import write_whole
+from rlmesh.results.files import write_atomically
 from rlmesh.results.intervals import Interval
 from rlmesh.results.telemetry import TelemetryRow, format_rows
 from rlmesh.results.text import csv_text, html_table, percent_range, printable
@@ -229,7 +229,7 @@ class RunResult:
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write a CSV file with a row for each episode."""
-        write_whole(path, csv_text([_COLUMNS, *map(_row_of, self.episodes)]))
+        write_atomically(path, csv_text([_COLUMNS, *map(_row_of, self.episodes)]))
 
     def _count(self, flag: str) -> int | None:
         """How many scored episodes have this flag set. None if any lacks it, or none is scored."""

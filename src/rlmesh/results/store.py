@@ -11,7 +11,7 @@ import msgspec
 
 from rlmesh._identity.tree import Content
 from rlmesh.results.episode import EpisodeResult
-from rlmesh.results.files import file_name, write_whole
+from rlmesh.results.files import file_name, write_atomically
 from rlmesh.results.telemetry import TelemetryRow
 
 VERSION = 2
@@ -28,7 +28,7 @@ class Document(msgspec.Struct, kw_only=True):
     version: int = VERSION
 
     def write(self, path: Path) -> None:
-        write_whole(path, msgspec.json.format(_encode(self)) + b"\n")
+        write_atomically(path, msgspec.json.format(_encode(self)) + b"\n")
 
 
 class FirstAction(msgspec.Struct, kw_only=True):

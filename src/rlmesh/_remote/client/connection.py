@@ -18,7 +18,7 @@ from google.protobuf.message import DecodeError
 from rlmesh._core.tally import Meter
 from rlmesh._data.contract import EDITIONS
 from rlmesh._episode.ports import uuid7
-from rlmesh._identity.provenance import Facts, Provenance, fingerprint_of, refuse_another
+from rlmesh._identity.provenance import Facts, Provenance, fingerprint_of, refuse_changed_server
 from rlmesh._identity.tree import Content
 from rlmesh._remote.address import Address
 from rlmesh._remote.client.multiplexer import Reply, RequestMultiplexer
@@ -110,7 +110,7 @@ class Connection(Generic[R]):
             response = await self._send_handshake(offers, wait=wait)
             self.edition = self._agree_on_edition(response.base)
             if self._identity is not None:
-                refuse_another(
+                refuse_changed_server(
                     self.address, self._identity, self._provenance_in(response.base).identity
                 )
         except BaseException:

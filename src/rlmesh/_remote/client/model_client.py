@@ -54,7 +54,7 @@ class ModelClient:
     predicts_chunks: bool
     exact: bool
     """Whether the server has agreed to `x.exact_values.v1`."""
-    ours: bool
+    has_model_session: bool
     """Whether the server has agreed to `x.model_session.v1`, as rlmesh's own do."""
     codecs: Codecs
     infos: MetaWriter
@@ -134,7 +134,7 @@ class ModelClient:
         else:
             self.set_limit(resolution.max_episodes)
         self.exact = EXACT_VALUES in resolution.extensions
-        self.ours = MODEL_SESSION in resolution.extensions
+        self.has_model_session = MODEL_SESSION in resolution.extensions
         self.codecs = Codecs(self._contract, spec)
         self.projection = (
             ObservationProjection(self._contract, resolution.view) if resolution.view else None
@@ -213,7 +213,10 @@ class ServedModelPort(ModelPort):
 
     def __init__(self, client: ModelClient) -> None:
         self._client = client
-        self.capacity, self.batches = client.capacity, client.resolution.batches or not client.ours
+        self.capacity, self.batches = (
+            client.capacity,
+            client.resolution.batches or not client.has_model_session,
+        )
         self.sees_every_step = client.resolution.history is not None
 
     @property
@@ -226,7 +229,7 @@ class ServedModelPort(ModelPort):
     async def begin_episode(self, episode: Episode) -> None:
         client = self._client
         await client.join()
-        if episode.prefetches and client.resolution.history and not client.ours:
+        if episode.prefetches and client.resolution.history and not client.has_model_session:
             raise ValueError(
                 f"{client.connection.address} stacks frames, and cannot be asked early"
             )
@@ -235,7 +238,7 @@ class ServedModelPort(ModelPort):
         self._multiplexer = client.connection.multiplexer
         self._row: Fields = {"episode_id": episode.id, "seed": episode.seed}
         if episode.seed is not None and episode.seed >= 2**63:
-            if not client.ours:
+            if not client.has_model_session:
                 raise ValueError(f"{client.connection.address} takes seeds below 2**63 only")
             self._row |= {"seed": episode.seed - 2**64, "unsigned_seed": True}
 
@@ -256,7 +259,7 @@ class ServedModelPort(ModelPort):
         request = self._frame(observation)
         if client.resolution.wants_info:
             request["episode_info"] = [self._row | {"info": client.infos.map(self._episode.info)}]
-        if not (client.ours or client.resolution.history):
+        if not (client.has_model_session or client.resolution.history):
             del request["step"]
         request["history"], self._history = self._history, []
         request["prefetches"] = self._episode.prefetches or None

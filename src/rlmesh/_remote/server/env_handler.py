@@ -139,7 +139,7 @@ class EnvHandler:
         """The reply's observation and infos. Pass it through `_with_observation` to send it."""
         validator, codec = self.validator, self._codecs.observations[len(lanes)]
         try:
-            packed: object = codec.encode(observation, self._exact, validator.observed)
+            packed: object = codec.encode(observation, self._exact, validator.check_observation)
             if self._projected and lanes[0] in self._projected:
                 # Deferred, as this step's observation may turn out not to be wanted.
                 packed = functools.partial(self._encode_projected, observation)
@@ -248,7 +248,7 @@ class EnvHandler:
         if not self.ready.issuperset(lanes):
             raise RequestError("NOT_READY", "no episode is in progress; reset before stepping")
         try:
-            action = self._codecs.actions[len(lanes)].decode(packed, self.validator.commanded)
+            action = self._codecs.actions[len(lanes)].decode(packed, self.validator.check_action)
         except ValueError as error:
             raise RequestError("INVALID_ACTION", error) from None
         self.ready.difference_update(lanes)
@@ -262,7 +262,7 @@ class EnvHandler:
             observation, rewards, *flags, info = self._step_many(lanes, action)
             times.append(_now())
             terminated, truncated = (np.asarray(column, bool).tobytes() for column in flags)
-        self.validator.rewarded(sum(rewards))
+        self.validator.check_reward(sum(rewards))
         reply = self._encode_outcome(observation, info, lanes)
         reply["rewards"], reply["env_indices"] = rewards, request.env_indices
         reply["terminated_mask"], reply["truncated_mask"] = terminated, truncated

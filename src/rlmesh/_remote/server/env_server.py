@@ -7,14 +7,14 @@ import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from rlmesh._data.contract import EnvContract
 from rlmesh._data.frameworks import Framework
 from rlmesh._envs.autoreset import refuse_undeclared
-from rlmesh._envs.builder import EnvBuilder, is_factory
-from rlmesh._envs.env import Env, has_current_context, is_env
-from rlmesh._envs.foreign import core_of
+from rlmesh._envs.builder import EnvBuilder, SupportsMake, is_factory
+from rlmesh._envs.env import Env, SupportsStep, has_gl_context, is_env
+from rlmesh._envs.foreign import unwrap_env
 from rlmesh._envs.identity import builder_reader, env_reporter, objects_reader
 from rlmesh._remote.address import Address, Transport
 from rlmesh._remote.options import ServeOptions
@@ -24,23 +24,6 @@ from rlmesh._runtime.owner_thread import OwnerThread
 from rlmesh.adapters import EnvTags, check_tags
 
 T = TypeVar("T")
-
-
-class SupportsStep(Protocol):
-    """An env in any of the styles that rlmesh knows."""
-
-    @property
-    def reset(self) -> Callable[..., object]: ...
-
-    @property
-    def step(self) -> Callable[..., object]: ...
-
-
-class SupportsMake(Protocol):
-    """An EnvFactory, or anything else that can make an env."""
-
-    @property
-    def make(self) -> Callable[..., object]: ...
 
 
 class EnvServer(Server):
@@ -53,7 +36,7 @@ class EnvServer(Server):
 
     def __init__(
         self,
-        env: SupportsStep | Sequence[SupportsStep] | SupportsMake | type[SupportsMake],
+        env: SupportsStep | Sequence[SupportsStep] | SupportsMake,
         address: str | int | None = None,
         *,
         host: str | None = None,
@@ -117,7 +100,7 @@ class EnvServer(Server):
             raise TypeError(
                 f"env must have reset() and step(), or be a list of such or an EnvFactory: {env!r}"
             )
-        if len({id(core_of(lane)) for lane in lanes}) != len(lanes) or not lanes:
+        if len({id(unwrap_env(lane)) for lane in lanes}) != len(lanes) or not lanes:
             raise ValueError("a list of envs must be non-empty, and hold no env twice")
         for lane in lanes:
             thread = self._thread if len(lanes) == 1 else OwnerThread("env")
@@ -129,7 +112,7 @@ class EnvServer(Server):
 
     def _before_serving(self, *, here: bool) -> None:
         rendering = [x for x in self._slots if x.env and x.env.renders and not x.thread.pinned]
-        if rendering and not here and has_current_context():
+        if rendering and not here and has_gl_context():
             raise RuntimeError(
                 "this env renders, and this thread holds an OpenGL context: on a background thread "
                 "its frames would be black. Call serve() on this thread, or pass an EnvFactory so "

@@ -146,7 +146,7 @@ class Unpacker:
                     specs.append(self._load(entry))
         gymnasium.registry.update({spec.id: spec for spec in specs})
 
-    def thing(self, index: int) -> Any:
+    def load_root(self, index: int) -> Any:
         """Load the factory or the model at that index of what was packed."""
         with self._importing():
             return self._load(self._shipment.roots[index])

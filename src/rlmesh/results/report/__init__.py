@@ -18,7 +18,7 @@ import numpy as np
 from rlmesh._rlmesh import needs_extra
 from rlmesh.results import store
 from rlmesh.results.comparison import Comparable, compare
-from rlmesh.results.files import videos_of, write_whole
+from rlmesh.results.files import videos_of, write_atomically
 from rlmesh.results.run import RunResult
 from rlmesh.results.suite import SuiteResult, load
 from rlmesh.results.text import VERDICTS, percent_range, printable
@@ -246,4 +246,4 @@ def write_report(runs: Comparable | Sequence[Comparable], path: str | os.PathLik
         time=_time_spent,
         percent_range=percent_range,
     )
-    write_whole(path, page.encode(errors="backslashreplace"))
+    write_atomically(path, page.encode(errors="backslashreplace"))

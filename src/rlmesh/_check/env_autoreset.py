@@ -155,7 +155,7 @@ def _check_disabled(env: Env, steps: Iterable[int]) -> Finding:
     return Finding("pass", "'disabled': a reset of one lane leaves the others alone")
 
 
-def judge_autoreset(env: Env | ServedEnv, steps: Iterable[int]) -> Finding:
+def check_autoreset(env: Env | ServedEnv, steps: Iterable[int]) -> Finding:
     """Play a vector env for at most `steps`, and compare what it does with its declared mode."""
     declared = env.contract.autoreset_mode
     if isinstance(env, Env) and library_mode(env.source):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rlmesh._envs.vector import SAME_STEP
+from rlmesh._envs.autoreset import SAME_STEP
 from rlmesh._rlmesh import RetryableError, warn_softly
 from rlmesh._runtime.machine import cores
 from rlmesh._runtime.owner_thread import OwnerThread, ThreadCall
