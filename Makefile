@@ -11,7 +11,9 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix src/rlmesh/_core/
 demo: $(VENV)/.built
 	$(BIN)/python examples/demo.py
 
+# The tests start hundreds of processes, which would each compile rlmesh if bytecode is not written.
 test: $(VENV)/.test
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest $(QUICK)
 
 # The same again, over gRPC in place of the same-host link.

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-import pytest
 from gymnasium import spaces
 
 import rlmesh
@@ -198,12 +197,6 @@ class Counter:
 
 def model_with(**members):
     return type("Policy", (rlmesh.Model,), members)()
-
-
-HAS_MODES = hasattr(gym.vector, "AutoresetMode")
-
-
-needs_modes = pytest.mark.skipif(not HAS_MODES, reason="Gymnasium 1.0 has one autoreset mode")
 
 
 class Varied(Camera):

@@ -9,8 +9,8 @@ import pytest
 from gymnasium.vector import SyncVectorEnv
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from marks import HAS_MODES, needs_modes
 from rigs import (
-    HAS_MODES,
     TAGS,
     Camera,
     Clock,
@@ -21,7 +21,6 @@ from rigs import (
     factory_of,
     idle,
     model_with,
-    needs_modes,
     outcomes,
     remembering,
     same,

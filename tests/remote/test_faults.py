@@ -66,6 +66,16 @@ def test_a_session_goes_on_once_its_server_is_back(spawn, side):
         assert session.run(seeds=[1]).total_steps == 3
 
 
+def run_once_free(address):
+    """Each server pings on its own clock, so one may drop a frozen client well before another."""
+    while True:
+        try:
+            return idle().run(address)
+        except ConnectionError as error:
+            if "active Join session" not in str(error):
+                raise
+
+
 def test_a_frozen_peer_is_told_from_a_slow_one(spawn, write, python):
     """These all wait for pings to go unanswered, so they share the wait."""
     servers = {
@@ -105,7 +115,7 @@ def test_a_frozen_peer_is_told_from_a_slow_one(spawn, write, python):
                     assert outcome.result().total_steps == 6
             assert hog.result().stdout == "3\n"
             assert held["model"].stdout.readline() == "ended\n"
-            assert idle().run(held["env"].address).total_steps == 3
+            assert run_once_free(held["env"].address).total_steps == 3
         finally:
             client.kill()
 

@@ -17,7 +17,8 @@ import numpy as np
 import pytest
 from crew import Seen, Stepper, StopAfter, Walk, Walks, alone, eventually, facts
 from hypothesis import given
-from rigs import RLMESH, ROOT, Clock, idle, needs_modes
+from marks import needs_modes
+from rigs import RLMESH, ROOT, Clock, idle
 
 import rlmesh
 from rlmesh._data.values import digest

@@ -16,7 +16,8 @@ import numpy as np
 import pytest
 from crew import Seen, Stepper, Walk, Walks, alone, eventually, facts, is_running
 from hypothesis import given
-from rigs import Counter, Studio, needs_modes, outcomes
+from marks import needs_modes
+from rigs import Counter, Studio, outcomes
 
 import rlmesh
 import rlmesh.adapters as adapt

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from crew import Stepper, StopAfter, Walk, eventually, fail_if_told
 from films import BLUE, RED, Flipped, Set, frames_of, looks, make_env
-from rigs import Clock, Gate, idle, needs_modes, outcomes
+from marks import needs_modes
+from rigs import Clock, Gate, idle, outcomes
 
 import rlmesh
 from rlmesh._watch.video_writer import VideoWriter
