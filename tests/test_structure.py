@@ -23,30 +23,33 @@ def module_name(file):
     )
 
 
-MODULES = {module_name(file): ast.parse(file.read_text("utf-8")) for file in PACKAGE.rglob("*.py")}
+@pytest.fixture
+def modules():
+    return {module_name(file): ast.parse(file.read_text("utf-8")) for file in PACKAGE.rglob("*.py")}
 
 
-def imports_of(tree):
+def imports_of(tree, modules):
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             for alias in node.names:
-                yield name if (name := f"{node.module}.{alias.name}") in MODULES else node.module
+                yield name if (name := f"{node.module}.{alias.name}") in modules else node.module
 
 
-def test_no_files_import_each_other_even_lazily():
+def test_no_files_import_each_other_even_lazily(modules):
     graph = {
-        name: set(imports_of(tree)) & MODULES.keys() - {name} for name, tree in MODULES.items()
+        name: set(imports_of(tree, modules)) & modules.keys() - {name}
+        for name, tree in modules.items()
     }
 
-    assert set(graphlib.TopologicalSorter(graph).static_order()) == MODULES.keys()
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == modules.keys()
 
 
-def test_every_module_and_class_has_a_docstring():
+def test_every_module_and_class_has_a_docstring(modules):
     bare = [
         f"{name}.{getattr(node, 'name', '')}"
-        for name, tree in MODULES.items()
+        for name, tree in modules.items()
         for node in ast.walk(tree)
         if isinstance(node, ast.Module | ast.ClassDef) and not ast.get_docstring(node)
     ]
