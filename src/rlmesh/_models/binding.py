@@ -46,8 +46,10 @@ class ModelBinding:
     @property
     def takes_turns(self) -> bool:
         """Whether each replica holds one episode at a time, as far as is known yet."""
-        seen = self.watched and any(one.lock.changes_itself for one in self._instances)
-        return self._instances[0].keeps_state or seen
+        for instance in self._instances:
+            if instance.keeps_state or (self.watched and instance.lock.changes_itself):
+                return True
+        return False
 
     @property
     def max_episodes(self) -> float:
@@ -64,4 +66,8 @@ class ModelBinding:
         parts = self._instances[replica], self._predictors[replica], self.spec
         if not self.watched:
             return LocalModelPort(*parts)
-        return WatchingModelPort(*parts, many_lanes=self._many_lanes, has_siblings=has_siblings)
+        # A server's first prediction shows clients whether they may overlap. After that, an episode
+        # need be watched only once another is open.
+        instance = self._instances[replica]
+        always = self._many_lanes and not (instance.is_served and instance.has_predicted)
+        return WatchingModelPort(*parts, always=always, has_siblings=has_siblings)

@@ -149,8 +149,8 @@ class WatchingModelPort(LocalModelPort):
     """The port of a policy object that does not say whether it keeps an episode's state on itself.
 
     Its episodes overlap until a prediction is seen to change it. That episode then has the model
-    to itself, and the others that are open must begin again. A run of one lane is not watched until
-    some other run or session opens an episode on the same policy.
+    to itself, and the others that are open must begin again. Watching takes time, so unless
+    `always` is set, it begins only once another episode is opened on the same policy.
     """
 
     def __init__(
@@ -159,13 +159,13 @@ class WatchingModelPort(LocalModelPort):
         predictor: Predictor,
         spec: BoundSpec,
         *,
-        many_lanes: bool,
+        always: bool,
         has_siblings: Callable[[], bool] | None,
     ) -> None:
         """`has_siblings` says if its run has other episodes open, which may need it to step."""
         super().__init__(instance, predictor, spec)
         assert instance.changes is not None
-        self._changes, self._many_lanes, self._watching = instance.changes, many_lanes, many_lanes
+        self._changes, self._always, self._watching = instance.changes, always, always
         self._has_siblings = has_siblings or (lambda: instance.capacity.held > 1)
 
     def _play_again(self) -> PlayAgain:
@@ -208,7 +208,7 @@ class WatchingModelPort(LocalModelPort):
             return call(function, *arguments)
         # What others have changed says nothing of its predictions. But as a second run begins, a
         # prediction of the first may still be under way unwatched.
-        if self._has_predicted or self._many_lanes:
+        if self._has_predicted or self._always:
             self._changes.refresh()
         try:
             return call(function, *arguments)

@@ -125,15 +125,19 @@ class PredictHandler:
             for row, observation in zip(frame.episode_info, self._read_rows(frame), strict=True):
                 histories.setdefault(row.episode_id, []).append((frame.step, observation))
         times.append(_now())
-        results = await gather(
-            self._predict_row(row, request, observation, histories.get(row.episode_id, []))
-            for row, observation in zip(request.episode_info, observations, strict=True)
-        )
+        if len(observations) == 1 and not histories:  # the usual request, which needs no gather
+            results = [
+                await self._predict_row(request.episode_info[0], request, observations[0], [])
+            ]
+        else:
+            results = await gather(
+                self._predict_row(row, request, observation, histories.get(row.episode_id, []))
+                for row, observation in zip(request.episode_info, observations, strict=True)
+            )
         times.append(_now())
-        if failure := next(
-            (result for result in results if isinstance(result, BaseException)), None
-        ):
-            raise failure
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
         codec, space = self._codecs.actions[len(results)], self._contract.action_space
         steps = (
             results[0]
@@ -160,7 +164,8 @@ class PredictHandler:
             state.busy = True
             try:
                 state.episode.info = read_map(row.info)
-                await self._begin(state)
+                if not state.begun:
+                    await self._begin(state)
                 return (
                     []
                     if state.dropped
@@ -176,9 +181,8 @@ class PredictHandler:
             return error
 
     async def _begin(self, state: _OpenEpisode) -> None:
-        if not state.begun:
-            await state.port.begin_episode(state.episode)
-            state.begun = True
+        await state.port.begin_episode(state.episode)
+        state.begun = True
 
     async def _infer(
         self, state: _OpenEpisode, step: int | None, observation: Observation, history: _History
@@ -210,10 +214,9 @@ class PredictHandler:
 
     async def _end(self, state: _OpenEpisode) -> None:
         try:
-            if (
-                state.begun or not self._binding.watched
-            ):  # a watched model has no hook to hear of it
+            if not (state.begun or self._binding.watched):  # a watched model has no end hook
                 await self._begin(state)
+            if state.begun:
                 await state.port.end_episode()
         finally:
             self._load[state.replica] -= 1
