@@ -45,7 +45,7 @@ def asked_about(*, stack, withhold, **options):
     env.steps = 12
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(LocalEnvPort, "reset", reset_and_note)
-        patch.setattr(LocalEnvPort, "step", step_and_withhold)
+        patch.setattr(LocalEnvPort, "step_eagerly", step_and_withhold)
         rlmesh.run(Policy, env, **options)
     return shown, unread
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import types
-from collections.abc import Callable, Generator
+from collections.abc import Awaitable, Callable, Generator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -100,11 +100,15 @@ class LocalEnvPort(EnvPort, VectorEnvPort):
         self._claim()
         return await self.call(self._checked.reset, seed, options)
 
+    def step_eagerly(self, action: Action) -> Transition | Awaitable[Transition]:
+        on_the_spot = self._driver.blocking and not (self._owner.pinned or self._owner.backlog)
+        if on_the_spot and self._claimant.port is self._key:
+            return self._checked.step(action)
+        return self.step(action)
+
     async def step(self, action: Action) -> Transition:
         if self._claimant.port is not self._key:
             raise RuntimeError(SHARED_ENV)
-        if self._driver.blocking and not (self._owner.pinned or self._owner.backlog):
-            return self._checked.step(action)
         await self._yield_to_loop()
         return await self.call(self._checked.step, action)
 

@@ -131,8 +131,9 @@ class Lane:
             raw, replayed = queue.popleft(), True
             episode.needs_observation = self._reads_every_step or not queue
         else:
-            actions, replayed = await model.infer(observation), False
-            raw = actions[0]
+            asked = model.infer_eagerly(observation)
+            actions = asked if isinstance(asked, list) else await asked
+            raw, replayed = actions[0], False
             if len(actions) > 1:
                 queue.extend(actions[1:])
                 episode.needs_observation = self._reads_every_step
@@ -187,7 +188,10 @@ class Lane:
                 else "no episode is in progress; call reset() before step()"
             )
         tally.start()
-        observation, reward, terminated, truncated, info = await self.env.step(action)
+        outcome = self.env.step_eagerly(action)
+        if not isinstance(outcome, tuple):
+            outcome = await outcome
+        observation, reward, terminated, truncated, info = outcome
         at_limit = tally.stepped(reward, info)
         episode.info = info
         if episode.worked is not None and episode.worked >= self._max_seconds:

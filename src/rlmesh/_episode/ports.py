@@ -90,6 +90,10 @@ class EnvPort(Port, ABC):
     @abstractmethod
     async def render(self) -> object: ...
 
+    def step_eagerly(self, action: Action) -> Transition | Awaitable[Transition]:
+        """As `step`, but a port that need not wait may give its result, which is faster."""
+        return self.step(action)
+
     async def use_projection(self, projection: ObservationProjection) -> bool:
         """Offer to take observations cut down in this way. Returns whether the env agrees."""
         return False
@@ -153,6 +157,10 @@ class ModelPort(Port, ABC):
     @abstractmethod
     async def infer(self, observation: Observation) -> list[Action]:
         """The actions to play from this step on, before they are adapted. There is at least one."""
+
+    def infer_eagerly(self, observation: Observation) -> list[Action] | Awaitable[list[Action]]:
+        """As `infer`, but a port that need not wait may give the actions at once."""
+        return self.infer(observation)
 
     @abstractmethod
     async def infer_ahead(self, observation: Observation, *, seen: bool) -> Awaitable[list[Action]]:

@@ -34,6 +34,7 @@ class LocalModelPort(AdaptingPort):
         self._instance, self._predictor, self._lock = instance, predictor, instance.lock
         self._thread, self._driver = instance.thread, instance.driver
         self._function, self._is_simple = predictor.method.function, predictor.is_simple
+        self._is_plain = not self.batches and instance.model.ensemble_decay is None
         self._is_async = inspect.iscoroutinefunction(self._function)
 
     async def begin_episode(self, episode: Episode) -> None:
@@ -75,6 +76,13 @@ class LocalModelPort(AdaptingPort):
     async def _run_end_hooks(self, episode: Episode, call: CallWrapper = call_plainly) -> None:
         for hook in self._instance.end_hooks:
             await self._driver.call(self._thread, _call_hook, call, hook, episode, essential=True)
+
+    def infer_eagerly(self, observation: Observation) -> list[Action] | Awaitable[list[Action]]:
+        thread = self._thread
+        if self._is_plain and self._driver.blocking and not (thread.pinned or thread.backlog):
+            actions = self._predict(self._state, observation)
+            return actions if type(actions) is list else self._driver.launch(actions)
+        return self.infer(observation)
 
     async def infer(self, observation: Observation) -> list[Action]:
         state, thread = self._state, self._thread
@@ -215,6 +223,12 @@ class WatchingModelPort(LocalModelPort):
         finally:
             if self._changes.changed():
                 self._lock.changed_by(episode)
+
+    def infer_eagerly(self, observation: Observation) -> list[Action] | Awaitable[list[Action]]:
+        if self._watching:
+            return self._infer_watched(observation)
+        self._has_predicted = True
+        return LocalModelPort.infer_eagerly(self, observation)
 
     def infer(self, observation: Observation) -> Coroutine[Any, Any, list[Action]]:
         if self._watching:
