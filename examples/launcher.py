@@ -15,6 +15,7 @@ from rlmesh import launchers
 
 def worker_main(parent: Connection, core: int) -> None:
     """The worker's program: serve each request, until the run stops it or is gone."""
+    os.setsid()  # Ctrl-C is for the run, which then stops its workers
     os.sched_setaffinity(0, {core})
     server = launchers.WorkerServer()
     with contextlib.suppress(EOFError), contextlib.closing(server):

@@ -256,7 +256,8 @@ class RunOptions(PlayOptions, SessionOptions):
         custom = isinstance(self.launcher, Launcher) and not isinstance(self.launcher, type)
         if not (custom or self.launcher in ("local", "ray")):
             raise ValueError(
-                f'launcher must be "local", "ray" or a Launcher, got {self.launcher!r}'
+                'launcher must be "local", "ray" or a Launcher (an instance of a subclass of '
+                f"rlmesh.launchers.Launcher), got {self.launcher!r}"
             )
         self.uses_workers = self.workers != 1 or self.launcher != "local"
 

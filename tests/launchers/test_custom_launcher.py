@@ -86,3 +86,25 @@ def test_a_launcher_that_fails_to_open_is_not_closed(launcher):
 def test_what_is_no_launcher_is_refused(launcher):
     with pytest.raises(ValueError, match="or a Launcher"):
         rlmesh.run(Stepper, Walks, launcher=launcher)
+
+
+def test_a_handle_that_fails_to_kill_spares_no_other_worker(launcher):
+    killed, create = [], launcher.create_worker
+
+    def create_faulty(info):
+        handle = create(info)
+        kill = handle.kill
+
+        def kill_and_fail():
+            kill()
+            killed.append(info.index)
+            raise ProcessLookupError
+
+        handle.kill = kill_and_fail
+        return handle
+
+    launcher.create_worker = create_faulty
+
+    with pytest.raises(ProcessLookupError):
+        rlmesh.run(Stepper, Walks, seeds=SEEDS, workers=2, launcher=launcher)
+    assert sorted(killed) == [0, 1]

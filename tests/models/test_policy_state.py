@@ -8,7 +8,7 @@ from collections import deque
 import numpy as np
 import pytest
 from habits import Counting, Drift, Drifts, Late, Queue, Stateless, lanes, plain_loop, played
-from rigs import Watcher
+from rigs import Clock, Watcher
 
 import rlmesh
 from rlmesh._models.changes import ChangeDetector
@@ -237,3 +237,41 @@ def test_the_command_line_builds_each_replica_from_its_class(cli, write, spawn):
     same = "habits:Drifts", "--episodes", "4"
     served = cli("run", spawn(policy, "--replicas", 2).address, *same).stdout
     assert cli("run", policy, *same, "--replicas", 2).stdout == served
+
+
+class Latch:
+    """It holds from an observation of 1 on. That prediction waits at the gate before it latches."""
+
+    def __init__(self, gate):
+        self.gate, self.holding = gate.hold, False
+
+    def predict(self, observation, context):
+        self.holding &= context["predict_index"] > 0
+        if observation[0] == 1:
+            self.gate()
+            self.holding = True
+        return np.float32([self.holding])
+
+
+class Signal(Clock):
+    """Its observation is 1 at the second step of seed 1, and else 0. The reward is the action."""
+
+    def observe(self):
+        return np.float32([(self.seed, self.t) == (1, 1)])
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, float(action[0]), *rest
+
+
+async def test_a_change_in_flight_as_a_second_run_begins_is_not_missed(gate):
+    class Opening(rlmesh.RunHooks):
+        def on_episode_start(self, *, episode, seed):
+            gate.open()
+
+    model = rlmesh.Model(Latch(gate))
+    first = asyncio.create_task(rlmesh.run_async(model, Signal(5), seeds=[1]))
+    await gate.reached()
+    second = await rlmesh.run_async(model, Signal(5), seeds=[2], hooks=Opening())
+
+    assert ((await first).mean_reward, second.mean_reward) == (4, 0)

@@ -22,8 +22,9 @@ if TYPE_CHECKING:
 def session(model: ModelLike, env: EnvLike, **options: Unpack[SessionKeywords]) -> Session:
     """Pair a model with an env, to step by hand or run more than once. It connects on first use.
 
-    `model` is a Model, a Model subclass or RANDOM_SAMPLE. `env` is an env, an EnvFactory, an
-    EnvServer or an address. What the session builds, it closes; what it is given, it leaves open.
+    `model` is a Model, a Model subclass, a RemoteModel or RANDOM_SAMPLE. `env` is an env, an
+    EnvFactory, a Gymnasium id, a Python file, an EnvServer or an address. What the session builds,
+    it closes; what it is given, it leaves open.
     """
     return Session(model, env, SessionOptions(**options))
 

@@ -36,7 +36,7 @@ def _import_callable(flag: str, kind: str, word: str) -> Callable[..., Any]:
 
 
 @click.group(invoke_without_command=True, subcommand_metavar="| verify FILE")
-@click.option("--protocol", help="bigym2, metaworld-mt10, an installed one, or module:name.")
+@click.option("--protocol", help="A protocol's name, such as metaworld-mt10, or module:name.")
 @click.option("--task", help="One of the protocol's tasks.")
 @click.option("--method", help="The policy's name on the leaderboard.")
 @click.option("--policy", metavar="MODULE:FACTORY", help="factory() returns the policy.")

@@ -66,8 +66,4 @@ class ModelBinding:
         parts = self._instances[replica], self._predictors[replica], self.spec
         if not self.watched:
             return LocalModelPort(*parts)
-        # A server's first prediction shows clients whether they may overlap. After that, an episode
-        # need be watched only once another is open.
-        instance = self._instances[replica]
-        always = self._many_lanes and not (instance.is_served and instance.has_predicted)
-        return WatchingModelPort(*parts, always=always, has_siblings=has_siblings)
+        return WatchingModelPort(*parts, always=self._many_lanes, has_siblings=has_siblings)

@@ -41,7 +41,9 @@ class ChangeDetector:
             return True
         holders, held, readers, readings = self._record
         try:
-            return gc.get_referents(*holders) != held or [read() for read in readers] != readings
+            if gc.get_referents(*holders) != held:
+                return True
+            return bool(readers) and [read() for read in readers] != readings
         except (ValueError, RuntimeError, TypeError):  # an array has been replaced by another
             return True
 

@@ -49,6 +49,8 @@ class EpisodeLock:
         """Whether a prediction has been seen to change the model."""
         self.overlapping: dict[Episode, Caller | None] = {}
         """The open episodes that need no lock, since no prediction has changed it so far."""
+        self.unchecked: tuple[Episode, ChangeDetector] | None = None
+        """An episode that may still be in a prediction which began before it was watched."""
         self._unwatched: tuple[Episode, Callable[[], bool]] | None = None
 
     def overlap(
@@ -68,6 +70,7 @@ class EpisodeLock:
                 (lone, has_changed), self._unwatched = self._unwatched, None
                 if has_changed():
                     self.changed_by(lone)
+            self.check_unwatched_call(episode)  # before the refresh, which would hide its change
             if self.changes_itself:
                 return None
             changes.refresh()
@@ -76,7 +79,24 @@ class EpisodeLock:
             self.overlapping[episode] = caller
             return len(self.overlapping) - 1
 
+    def check_unwatched_call(self, caller: Episode) -> bool:
+        """Put any change down to the `unchecked` episode. Returns False if there is none.
+
+        Its unwatched prediction is known to be over once it is the `caller` itself.
+        """
+        with self._mutex:
+            if self.unchecked is None:
+                return False
+            episode, changes = self.unchecked
+            if episode is caller:
+                self.unchecked = None
+            if not self.changes_itself and changes.changed():
+                self.changed_by(episode)
+            return True
+
     def _stop_overlapping(self, episode: Episode) -> None:
+        if self.unchecked is not None and self.unchecked[0] is episode:
+            self.check_unwatched_call(episode)
         self.overlapping.pop(episode, None)
         if self._unwatched is not None and self._unwatched[0] is episode:
             self._unwatched = None

@@ -158,7 +158,7 @@ class WatchingModelPort(LocalModelPort):
 
     Its episodes overlap until a prediction is seen to change it. That episode then has the model
     to itself, and the others that are open must begin again. Watching takes time, so unless
-    `always` is set, it begins only once another episode is opened on the same policy.
+    `always` is set or the method is async, it begins only once another episode is opened.
     """
 
     def __init__(
@@ -173,7 +173,7 @@ class WatchingModelPort(LocalModelPort):
         """`has_siblings` says if its run has other episodes open, which may need it to step."""
         super().__init__(instance, predictor, spec)
         assert instance.changes is not None
-        self._changes, self._always, self._watching = instance.changes, always, always
+        self._changes, self._watching = instance.changes, always or self._is_async
         self._has_siblings = has_siblings or (lambda: instance.capacity.held > 1)
 
     def _play_again(self) -> PlayAgain:
@@ -201,6 +201,8 @@ class WatchingModelPort(LocalModelPort):
         """Another episode has opened. Returns whether this one has changed the model so far."""
         if state := vars(self).get("_state"):  # it may have just ended, on another thread
             self._watch(state)
+            if self._driver.busy:
+                self._lock.unchecked = state.episode, self._changes
         return self._changes.changed()
 
     def _call_watched(
@@ -210,14 +212,13 @@ class WatchingModelPort(LocalModelPort):
         function: Callable[..., object],
         *arguments: object,
     ) -> object:
+        checked = self._lock.unchecked is not None and self._lock.check_unwatched_call(episode)
         if self._lock.changes_itself:
             if not self._lock.holds(episode):
                 raise self._play_again()
             return call(function, *arguments)
-        # What others have changed says nothing of its predictions. But as a second run begins, a
-        # prediction of the first may still be under way unwatched.
-        if self._has_predicted or self._always:
-            self._changes.refresh()
+        if not checked:
+            self._changes.refresh()  # what others have changed says nothing of its predictions
         try:
             return call(function, *arguments)
         finally:
@@ -228,7 +229,10 @@ class WatchingModelPort(LocalModelPort):
         if self._watching:
             return self._infer_watched(observation)
         self._has_predicted = True
-        return LocalModelPort.infer_eagerly(self, observation)
+        actions = LocalModelPort.infer_eagerly(self, observation)
+        if self._watching and self._changes.changed():  # another thread opened one meanwhile
+            self._lock.changed_by(self._state.episode)
+        return actions
 
     def infer(self, observation: Observation) -> Coroutine[Any, Any, list[Action]]:
         if self._watching:
@@ -246,5 +250,7 @@ class WatchingModelPort(LocalModelPort):
             await self.begin_episode(self._state.episode)
             actions = await super().infer(observation)
         self._has_predicted = self._instance.has_predicted = True
-        self.capacity.resize(1 if self._lock.changes_itself else math.inf)
+        limit = 1 if self._lock.changes_itself else math.inf
+        if self.capacity.provisional or self.capacity.limit != limit:
+            self.capacity.resize(limit)
         return actions

@@ -63,7 +63,10 @@ class WorkerPool(SlotPool):
         if not launcher.places_models:
             self._model = model_target(model, options.replicas, run.driver)
         elif not is_local_model(model):
-            raise TypeError(f"model_resources is for a Model or a subclass, not {model!r}")
+            raise TypeError(
+                "a launcher that places the model, as with model_resources, needs a Model or a "
+                f"subclass, not {model!r}"
+            )
         timeout, edition = options.request_timeout_seconds, options.workflow_edition
         self._workers = WorkerGroup(launcher, run.driver, timeout, edition)
         self.tasks: dict[TaskRun, _SharedTask] = {}

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from multiprocessing.connection import Connection
 
 from rlmesh._rlmesh import LostConnectionError, RequestTimeoutError
@@ -33,13 +34,13 @@ _THREAD_VARIABLES = (
 )
 
 
-def thread_limits(share: int) -> dict[str, str]:
+def thread_limits(variables: Mapping[str, str], share: int) -> dict[str, str]:
     """Variables that limit numerical libraries, for a worker with that `share` of the cores.
 
     The limit is one thread, so that sums do not depend on the number of workers, or else what the
-    user has set, if that fits.
+    user has set in `variables`, if that fits.
     """
-    asked = {name: os.environ.get(name, "") for name in _THREAD_VARIABLES}
+    asked = {name: variables.get(name, "") for name in _THREAD_VARIABLES}
     return {
         name: str(max(1, min(int(n), share)) if n.isdecimal() else 1) for name, n in asked.items()
     }
@@ -54,9 +55,15 @@ class Local(Launcher):
         # Imports are all CPU. A few at a time, the first workers are soon at work, and a short
         # run never starts the rest.
         self._starting = threading.Semaphore(cores())
+        self._variables: dict[str, str] = {}
+
+    def open(self) -> None:
+        # Taken now, so that what a model sets as it loads reaches none of the workers, not some.
+        self._variables = dict(os.environ)
 
     def create_worker(self, info: WorkerInfo) -> WorkerHandle:
-        return _Process(os.environ | thread_limits(cores() // info.count), self._starting)
+        variables = self._variables | thread_limits(self._variables, cores() // info.count)
+        return _Process(variables, self._starting)
 
 
 class _Process(WorkerHandle):

@@ -26,7 +26,7 @@ class WorkerInfo:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LaunchRequest:
-    """Says which env or model to serve. A launcher only carries it to the worker, by pickling.
+    """Tells a worker what to serve next. A launcher only carries it there, by pickling.
 
     It holds code, so send it over a channel that nobody else can write to.
     """
@@ -34,7 +34,7 @@ class LaunchRequest:
     shipment: Shipment | None
     """The run's factories or its model. It is None if the worker has been sent them before."""
     index: int
-    """Which of those to serve."""
+    """Which of those to serve: for an env, the number of its task."""
     argv: list[str]
     token: str
     """What the worker's server is to ask of its clients."""
@@ -55,7 +55,8 @@ class WorkerHandle(Protocol):
     """A run's hold on one worker, which starts only with its first request.
 
     `serve` and `exit_reason` are called on a thread that belongs to this worker. The others may be
-    called from any thread, more than once, before the worker has started, and during `serve`.
+    called from any thread, more than once, before the worker has started, and during `serve`. After
+    `stop` or `kill`, `serve` must not start it.
     """
 
     def serve(self, request: LaunchRequest, timeout: float | None) -> LaunchResult:
@@ -72,7 +73,7 @@ class WorkerHandle(Protocol):
         """Wait for the worker to exit, for that long at most."""
 
     def kill(self) -> None:
-        """End the worker at once. It is called on every worker as a run ends."""
+        """End the worker at once. Every handle gets this as a run ends, so close channels here."""
 
     def exit_reason(self) -> str | None:
         """How the worker died, if it has and that is known. This is added to the run's error."""
@@ -81,7 +82,7 @@ class WorkerHandle(Protocol):
 
 @runtime_checkable
 class Launcher(Protocol):
-    """Starts a run's workers. A subclass need only define `create_worker`."""
+    """Starts a run's workers. Subclass it, and you need only define `create_worker`."""
 
     shares_files: bool = False
     """Whether workers can import what this process can. If not, the user's files are sent."""

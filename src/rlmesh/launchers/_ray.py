@@ -118,7 +118,11 @@ class _ActorHandle(WorkerHandle):
         import ray
 
         # Ray itself sets OMP_NUM_THREADS to the actor's CPUs, before NumPy is imported.
-        variables = thread_limits(int(self._resources["num_cpus"])) if self._kind == "env" else {}
+        variables = (
+            thread_limits(os.environ, int(self._resources["num_cpus"]))
+            if self._kind == "env"
+            else {}
+        )
         variables |= _rendering_variables(self._resources)
         with self._lock:
             if self._ended:

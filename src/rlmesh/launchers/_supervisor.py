@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import secrets
 import sys
@@ -163,15 +164,14 @@ class WorkerGroup:
             for handle in handles:
                 handle.wait(max(deadline - time.monotonic(), 0))
 
-        try:
+        with contextlib.ExitStack() as last:  # so that one handle's error spares no other worker
+            last.callback(wait, 1)
+            for supervisor in supervisors:
+                last.callback(supervisor.thread.stop)
+            for handle in handles:
+                last.callback(handle.kill)
             for supervisor in supervisors:
                 supervisor.stop()
             interrupted = self._driver.has_cleanup_deadline
             seconds = _SECONDS_AFTER_INTERRUPTION if interrupted else 2 * DEFAULT_GRACE
             await self._driver.to_thread(wait, seconds)
-        finally:
-            for handle in handles:
-                handle.kill()
-            for supervisor in supervisors:
-                supervisor.thread.stop()
-            wait(1)
