@@ -38,6 +38,8 @@ def join_batches(batches: Sequence[Any], tree: object) -> Any:
 
 def split_rows(value: Any, what: str, *, tuple_is_tree: bool) -> list[Any]:
     """The rows of a list, or of a value whose leaves share a first axis."""
+    if type(value) is np.ndarray and value.ndim:
+        return list(value)
     if isinstance(value, list) or (isinstance(value, tuple) and not tuple_is_tree):
         return list(value)
     lengths = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 import numpy as np
@@ -110,6 +110,13 @@ class ServedEnvPort(EnvPort):
                 self._played.append(self._transition(response.step, self._observations))
             else:
                 self._played.append(client.error_in("step", response, self._lanes))
+        return self._take_played()
+
+    def step_eagerly(self, action: Action) -> Transition | Awaitable[Transition]:
+        return self._take_played() if self._played else self.step(action)
+
+    def _take_played(self) -> Transition:
+        """The next of the steps that the server has played already, or its error."""
         if isinstance(outcome := self._played.popleft(), Exception):
             raise outcome
         return outcome
