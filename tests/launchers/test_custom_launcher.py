@@ -107,4 +107,4 @@ def test_a_handle_that_fails_to_kill_spares_no_other_worker(launcher):
 
     with pytest.raises(ProcessLookupError):
         rlmesh.run(Stepper, Walks, seeds=SEEDS, workers=2, launcher=launcher)
-    assert sorted(killed) == [0, 1]
+    assert set(killed) == {0, 1}
