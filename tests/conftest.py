@@ -10,6 +10,7 @@ import pytest
 from rigs import RLMESH, Gate
 
 import rlmesh
+from rlmesh._secrets import _known_secrets
 
 os.environ.setdefault("MUJOCO_GL", "osmesa")
 # So that child processes find rigs.py, and the same rlmesh as this one.
@@ -21,6 +22,12 @@ for variable in ("RLMESH_TOKEN", "RLMESH_TLS_CA", "RLMESH_ADDRESS", "RLMESH_VALI
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _forget_secrets():
+    """A process remembers each token, so one test's would be redacted from another's messages."""
+    _known_secrets.clear()
 
 
 @pytest.fixture
