@@ -82,8 +82,7 @@ class LocalEnvPort(EnvPort, VectorEnvPort):
         """Let the caller's event loop run once, as a thread-bound env is about to block it."""
         if self.is_thread_bound and not self._driver.blocking:
             await AwaitInTask(_one_loop_turn())
-            if self._driver.stopped:
-                self._driver.raise_stop()
+            self._driver.raise_if_stopped()
 
     def _claim(self) -> None:
         """Mark the env as this port's, and note the thread that steps it."""

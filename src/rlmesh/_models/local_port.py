@@ -119,7 +119,7 @@ class LocalModelPort(AdaptingPort):
     def _adapt_observation(self, state: EpisodeState, observation: Observation) -> Payload:
         if self.batches:
             return batch_payload([state], [observation])
-        return observation if state.adapter is None else state.adapter.transform_obs(observation)
+        return super()._adapt_observation(state, observation)
 
     def _context(self, state: EpisodeState) -> Context | None:
         return state.next_context() if self._predictor.takes_context else None
