@@ -31,7 +31,7 @@ def module_name(name: object) -> str:
     A user's file loses the prefix that it gets when its name is taken. One of rlmesh's private
     modules, or of those in `results`, whose contents may move, is named after its public package.
     """
-    return _UNSTABLE_PARTS.sub(r"\1", str(name))
+    return _UNSTABLE_PARTS.sub(r"\1", re.sub(r"^rlmesh\._bench\.", "rlmesh.bench._", str(name)))
 
 
 def qualified_name(thing: object) -> str:

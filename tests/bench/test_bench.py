@@ -15,8 +15,8 @@ from rigs import ROOT
 
 import rlmesh
 import rlmesh.bench
+from rlmesh._bench.config import as_data
 from rlmesh.bench import Protocol, evaluate
-from rlmesh.bench._config import as_data
 
 FAKES = ROOT / "tests" / "fakes"
 BIGYM = {"protocol": "bigym2", "task_name": "move_plate", "method": "mine", "verbose": False}

@@ -17,7 +17,7 @@ from rlmesh._cli.playing import (
     run_folder,
     run_keywords,
 )
-from rlmesh._targets.lookup import member
+from rlmesh._discovery import member
 from rlmesh.results import RunResult
 from rlmesh.results.text import percent_range, printable
 

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import difflib
-import importlib
-import importlib.machinery
-import importlib.util
 import inspect
-import os
 import re
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import gymnasium
 
+from rlmesh._discovery import import_module, member
 from rlmesh._envs.builder import EnvBuilder, is_factory
 from rlmesh._envs.env import is_env
 from rlmesh._envs.factory import FactoryCore
@@ -33,35 +27,6 @@ _CONVENTIONAL = {"env": ("make_env", "env"), "model": ("model", "policy")}
 
 def is_address(word: object) -> bool:
     return isinstance(word, str) and bool(_ADDRESS.fullmatch(word))
-
-
-def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise TargetError(f"there is no file {path}")
-    path = path.resolve()
-    for module in list(sys.modules.values()):  # the same file may give both env and model
-        if isinstance(module, ModuleType) and vars(module).get("__file__") == str(path):
-            return module
-    sys.path.insert(0, str(path.parent))
-    # A file may be named after a package that it imports, as in metaworld.py.
-    name = path.stem if path.stem not in sys.modules else f"_rlmesh_{len(sys.modules)}_{path.stem}"
-    loader = importlib.machinery.SourceFileLoader(name, str(path))
-    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
-    assert spec is not None
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
-    return module
-
-
-def _attribute(module: ModuleType, name: str, word: str) -> Any:
-    found: Any = module
-    for part in name.split("."):
-        if not hasattr(found, part):
-            close = difflib.get_close_matches(part, dir(found), 1)
-            hint = f"; did you mean {close[0]}?" if close else ""
-            raise TargetError(f"{word}: there is no {part!r} in it{hint}")
-        found = getattr(found, part)
-    return found
 
 
 def kind_of(candidate: object) -> str | None:
@@ -110,7 +75,7 @@ def find(word: str, *kinds: str) -> tuple[Any, str]:
     place, _, name = word.rpartition(":") if not word.endswith(".py") else (word, "", "")
     if place.endswith(".py"):
         if not name:
-            return _search(_import(place), place, kinds)
+            return _search(import_module(place), place, kinds)
     elif "env" in kinds and not (place and all(map(str.isidentifier, name.split(".")))):
         return _registered(word), "env"
     elif not place:
@@ -124,28 +89,11 @@ def find(word: str, *kinds: str) -> tuple[Any, str]:
     return found, kind
 
 
-def member(word: str) -> Any:
-    """What `file.py:name` or `module:name` names."""
-    place, _, name = word.rpartition(":")
-    return _attribute(_import(place), name, word)
-
-
-def _import(name: str) -> ModuleType:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    if name.endswith(".py"):
-        return _import_file(Path(name).expanduser())
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise TargetError(f"cannot import {name}: {error}") from None
-
-
 def _registered(word: str) -> Callable[..., Any]:
     """A function that makes the env of a Gymnasium id, once the id is known to exist."""
     module, _, name = word.rpartition(":")
     if module:
-        _import(module)
+        import_module(module)
     try:
         if not any(spec.name == name for spec in gymnasium.registry.values()):
             gymnasium.spec(name)

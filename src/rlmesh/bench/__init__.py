@@ -6,9 +6,10 @@ its simulator only when it builds an env, since all of them are imported to look
 packages declare their protocols in the entry-point group `rlmesh.protocols`.
 """
 
+from rlmesh._bench.protocol import Protocol, get_protocol, protocol_names
+from rlmesh._bench.record import save, verify
+from rlmesh._venvs.requirements import Requirements
 from rlmesh.bench._evaluate import evaluate, evaluate_async
-from rlmesh.bench._protocol import Protocol, get_protocol, protocol_names
-from rlmesh.bench._record import save, verify
 from rlmesh.bench.bigym2 import BIGYM2
 from rlmesh.bench.metaworld import METAWORLD_MT10
 
@@ -16,6 +17,7 @@ __all__ = [
     "BIGYM2",
     "METAWORLD_MT10",
     "Protocol",
+    "Requirements",
     "evaluate",
     "evaluate_async",
     "get_protocol",

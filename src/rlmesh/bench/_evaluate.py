@@ -8,6 +8,11 @@ from typing import TYPE_CHECKING, Any
 from rlmesh._api.keywords import RunKeywords
 from rlmesh._api.model import Model
 from rlmesh._api.run import run, run_async
+from rlmesh._bench.config import as_data, refuse_unknown_fields
+from rlmesh._bench.protocol import Protocol, get_protocol, protocol_names
+from rlmesh._bench.record import row_of, statistics_of
+from rlmesh._bench.referee import FINDINGS_KEY, Referee, RefereeFactory, RefereeSettings
+from rlmesh._bench.timestep import unpack_timestep
 from rlmesh._data.arguments import whole_number
 from rlmesh._data.values import Action, Observation
 from rlmesh._envs.env import SupportsStep, is_env
@@ -17,11 +22,6 @@ from rlmesh._remote.client.handles import RemoteModelCore
 from rlmesh._secrets import redact
 from rlmesh._targets.models import ModelLike
 from rlmesh._watch.hooks import RunContext, RunHooks, as_hooks
-from rlmesh.bench._config import as_data, refuse_unknown_fields
-from rlmesh.bench._protocol import Protocol, get_protocol, protocol_names
-from rlmesh.bench._record import row_of, statistics_of
-from rlmesh.bench._referee import FINDINGS_KEY, Referee, RefereeFactory, RefereeSettings
-from rlmesh.bench._timestep import unpack_timestep
 from rlmesh.results import EpisodeResult, RunResult, intervals
 from rlmesh.results.episode import distinct
 from rlmesh.results.text import VERDICTS, percent_range, printable

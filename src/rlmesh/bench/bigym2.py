@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
-from rlmesh.bench._protocol import Protocol
+from rlmesh._bench.protocol import Protocol
 
 
 def make_env(task: str, config: object = None, **overrides: object) -> Any:

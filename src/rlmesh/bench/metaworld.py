@@ -14,10 +14,10 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from numpy.typing import NDArray
 
+from rlmesh._bench.protocol import Protocol
 from rlmesh._data.contract import ENV_RESET_OPTIONS_KEY, TRIAL_INDEX, trial_index
 from rlmesh._data.values import Action
 from rlmesh._rlmesh import TargetError, unknown_name
-from rlmesh.bench._protocol import Protocol
 
 # The digests of the goals of `metaworld.MT10(seed=0)`, in its order of tasks.
 _GOALS = {

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rlmesh._bench.config import as_data, violations
+from rlmesh._bench.protocol import COLUMNS, Protocol, get_protocol, protocol_names
 from rlmesh._secrets import redact
-from rlmesh.bench._config import as_data, violations
-from rlmesh.bench._protocol import COLUMNS, Protocol, get_protocol, protocol_names
 from rlmesh.results import EpisodeResult, intervals
 from rlmesh.results.files import write_atomically
 from rlmesh.results.text import csv_text, strict_json

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from importlib.metadata import entry_points
@@ -10,10 +11,11 @@ from types import MappingProxyType
 from typing import Any
 
 from rlmesh._data.arguments import as_seed, whole_number
-from rlmesh._discovery import public_modules
+from rlmesh._discovery import member, public_modules
 from rlmesh._envs.success import check_success_rule
 from rlmesh._rlmesh import TargetError, unknown_name
-from rlmesh._targets.lookup import member
+from rlmesh._venvs.requirements import Requirements
+from rlmesh.adapters import EnvTags
 
 COLUMNS = ("episode", "seed", "success", "length", "reward", "termination")
 _GROUP = "rlmesh.protocols"
@@ -31,6 +33,16 @@ class Protocol:
     episodes: int
     seed_base: int
     _: KW_ONLY
+    description: str = ""
+    """One line for `rlmesh bench list`."""
+    convention: str | None = None
+    """Whose way of playing the benchmark this is, if there are several."""
+    requirements: Requirements | None = None
+    """What `make_env` needs. If this interpreter lacks any, the envs get their own environment."""
+    tags: EnvTags | None = field(default=None, hash=False)
+    """The roles of every task's observations and actions, unless its env has tags of its own."""
+    max_episode_steps: int | Mapping[str, int] | None = field(default=None, hash=False)
+    """The official cap, for all tasks or for each. With None, the env ends its own episodes."""
     make_env: Callable[..., Any] | None = None
     """`make_env(task, config, **overrides)`, where `config` is None for the official one."""
     tasks: Sequence[str] = ()
@@ -78,10 +90,11 @@ class Protocol:
 
 
 def _shipped() -> dict[str, Protocol]:
-    """Find the Protocols among the variables of this package's public modules, by name."""
+    """Find the Protocols in the variables of `rlmesh.bench`'s modules, alone or in tuples."""
     found: dict[str, Protocol] = {}
     for module in public_modules("rlmesh.bench"):
-        for one in vars(module).values():
+        values = vars(module).values()
+        for one in itertools.chain(values, *(x for x in values if isinstance(x, tuple))):
             if isinstance(one, Protocol) and found.setdefault(one.name, one) is not one:
                 raise RuntimeError(f"{module.__name__} has a second protocol named {one.name}")
     return found

@@ -11,12 +11,12 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from rlmesh._bench.protocol import Protocol
 from rlmesh._data.values import MAX_NESTING, sanitize
 from rlmesh._identity.provenance import brief, differences, function_digest
 from rlmesh._origin import qualified_name
 from rlmesh._rlmesh import TargetError, unknown_name
 from rlmesh._secrets import redact
-from rlmesh.bench._protocol import Protocol
 
 
 def as_data(value: Any, depth: int = 0) -> Any:

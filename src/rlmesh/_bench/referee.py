@@ -11,6 +11,15 @@ from types import SimpleNamespace
 from typing import Any
 
 from rlmesh import spaces
+from rlmesh._bench.config import (
+    as_data,
+    fields_from,
+    refuse_unknown_fields,
+    violations,
+    wrapper_chain,
+)
+from rlmesh._bench.protocol import Protocol
+from rlmesh._bench.timestep import StepType, pack_timestep
 from rlmesh._data.contract import EXTRAS_KEY, SUCCESS_RULE_KEY
 from rlmesh._data.values import Action, Observation
 from rlmesh._envs.env import Env
@@ -26,15 +35,6 @@ from rlmesh._envs.success import as_verdict
 from rlmesh._episode.ports import ResetOptions, Start, Transition
 from rlmesh._secrets import redact
 from rlmesh.adapters import ENV_METADATA_KEY
-from rlmesh.bench._config import (
-    as_data,
-    fields_from,
-    refuse_unknown_fields,
-    violations,
-    wrapper_chain,
-)
-from rlmesh.bench._protocol import Protocol
-from rlmesh.bench._timestep import StepType, pack_timestep
 
 FINDINGS_KEY = "x.bench.v1"
 _HARMLESS_WRAPPERS = (
