@@ -12,6 +12,7 @@ import click
 
 from rlmesh._cli.bench import bench
 from rlmesh._cli.check import check, describe
+from rlmesh._cli.environments import environments
 from rlmesh._cli.output import error_line
 from rlmesh._cli.replay import replay
 from rlmesh._cli.results import compare, report
@@ -42,6 +43,7 @@ cli.add_command(replay)
 cli.add_command(bench)
 cli.add_command(check)
 cli.add_command(describe)
+cli.add_command(environments)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

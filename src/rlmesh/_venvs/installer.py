@@ -1,0 +1,154 @@
+"""Runs uv to find a Python, make a venv and fill it, and says what to do when that fails."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+
+from rlmesh._rlmesh import RLMeshException, TargetError
+from rlmesh._secrets import redact
+from rlmesh._venvs.processes import Stopped, how_it_ended, run, say
+
+# These would change what is installed, or where. Those that say where packages come from are kept.
+_NOT_INHERITED = re.compile(
+    r"UV_(CONSTRAINT|OVERRIDE|EXCLUDE|RESOLUTION|PRERELEASE|REQUIRE_HASHES|NO_SOURCES|NO_EDITABLE"
+    r"|PROJECT|WORKING_DIR\w*|PYTHON|(NO_)?MANAGED_PYTHON|PYTHON_PREFERENCE|(PIP_)?SYSTEM_PYTHON"
+    r"|VENV_\w+)"
+)
+_PROGRESS = re.compile(r"\s*(Resolved|Download|Building|Built|Updat|Prepared|Installed|Bytecode)")
+_NETWORK = (
+    "The first build needs the network. uv does not read pip's settings, so for a mirror set "
+    "UV_DEFAULT_INDEX, and for a folder of wheels set UV_FIND_LINKS and UV_OFFLINE=1"
+)
+_Fix = tuple[str, type[Exception], str]
+# What uv may say, and the fix. The first that matches counts.
+_FIXES: Sequence[_Fix] = [
+    (
+        r"No space left|Read-only file system|Permission denied|initialize cache|quota exceeded",
+        RLMeshException,
+        "Set RLMESH_CACHE_DIR and UV_CACHE_DIR to folders that can be written and have room",
+    ),
+    (
+        r"network was disabled|connectivity is disabled|Failed to fetch|error sending request",
+        RLMeshException,
+        _NETWORK,
+    ),
+    (
+        r"Failed to build",
+        RLMeshException,
+        "That package has no wheel for this Python. Install what it needs to compile, or ask for "
+        "a version of Python for which it has one",
+    ),
+    (
+        r"No solution found|Failed to parse|not found at",
+        TargetError,
+        "Correct the names and versions of the requirements",
+    ),
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Installer:
+    """uv, at work in one folder."""
+
+    folder: Path
+    purpose: str
+    """What cannot be done if it fails, such as "build an environment for mujoco"."""
+    stopped: Stopped
+
+    def find_python(self, allowed: SpecifierSet) -> str | None:
+        """The newest Python on this machine that will do.
+
+        `uv python find` gives up at the first one that is broken, as pyenv's idle shims are.
+        """
+        printed = self._run("python", "list", "--only-installed", "--output-format", "json", "-q")
+        listed = next((line for line in printed.splitlines() if line.startswith("[")), "[]")
+        for one in json.loads(listed):
+            standard = (one["implementation"], one["variant"]) == ("cpython", "default")
+            if standard and allowed.contains(one["version"], prereleases=False):
+                return str(self.folder / one["path"])
+        return None
+
+    def make_venv(self, python: str | SpecifierSet) -> Path:
+        """Make a venv on that executable, or on any Python in that range, and give its own."""
+        found = python if isinstance(python, str) else self.find_python(python)
+        making = "venv", "venv", "--no-project", "--python"
+        if found:
+            self._run(*making, found)
+        else:
+            fix = f"It needs Python {python}, so install one and put it on the PATH"
+            self._run(
+                *making, f"cpython{python}", "--managed-python", fixes=[("", TargetError, fix)]
+            )
+        return self.folder / "venv/bin/python"
+
+    def install(
+        self,
+        packages: Iterable[str],
+        exclude: Iterable[str] = (),
+        settings: Mapping[str, Any] | None = None,
+        *,
+        bytecode: bool = True,
+    ) -> None:
+        """Fill the venv. `settings` is an inline block's `[tool.uv]`."""
+        import msgspec
+
+        settings = dict(settings or {})
+        flags = ["--compile-bytecode"] * bytecode
+        if cutoff := settings.pop("exclude-newer", None):
+            flags.append(f"--exclude-newer={cutoff}")
+        # Only in this form does `uv pip` take indexes and sources whatever the user's own settings.
+        block = msgspec.toml.encode({"dependencies": list(packages), "tool": {"uv": settings}})
+        lines = ["/// script", *block.decode().splitlines(), "///"]
+        files = {
+            "--requirements": ("requirements.py", [f"# {line}".rstrip() for line in lines]),
+            # The package of that name on PyPI is another project's.
+            "--excludes": ("excludes.txt", ["rlmesh", *exclude]),
+            "--build-constraints": ("build-constraints.txt", ["rlmesh<0"]),
+        }
+        for flag, (name, content) in files.items():
+            (self.folder / name).write_text("\n".join(content) + "\n", "utf-8")
+            flags += [flag, name]
+        self._run("pip", "install", "--python", "venv/bin/python", *flags)
+
+    def _run(self, *arguments: str, fixes: Sequence[_Fix] = _FIXES) -> str:
+        # uv looks for settings from its folder upwards, and this ends the search.
+        (self.folder / "pyproject.toml").write_text("[tool.uv.workspace]\n")
+        status, printed = run(
+            [uv_executable(), "--color=never", *arguments],
+            self.stopped,
+            folder=self.folder,
+            variables={
+                name: text
+                for name, text in os.environ.items()
+                if not _NOT_INHERITED.fullmatch(name)
+            },
+            on_line=lambda line: say(f"  {line.strip()}") if _PROGRESS.match(line) else None,
+        )
+        if not status:
+            return printed
+        error = re.search(r"^error: (.*)", printed, re.MULTILINE | re.DOTALL)
+        said = " ".join(redact(error[1]).split()) if error else f"uv {how_it_ended(status)}"
+        kind, fix = next(
+            ((kind, fix) for sign, kind, fix in fixes if re.search(sign, said)),
+            (RLMeshException, "Nothing was kept, so the next run tries again"),
+        )
+        if len(said) > 1200:  # a compiler's whole log
+            said = f"{said[:400]} ... {said[-800:]}"
+        raise kind(f"cannot {self.purpose}: {said.replace(' cause:', ':').rstrip('.')}. {fix}")
+
+
+def uv_executable() -> str:
+    try:
+        import uv
+
+        return uv.find_uv_bin()
+    except (ImportError, FileNotFoundError):
+        raise RLMeshException("building an environment needs uv; run: pip install uv") from None
