@@ -29,12 +29,12 @@ def public_modules(package: str) -> tuple[ModuleType, ...]:
 
 
 def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise TargetError(f"there is no file {path}")
-    path = path.resolve()
+    given, path = path, path.resolve()
     for module in list(sys.modules.values()):  # the same file may give both env and model
         if isinstance(module, ModuleType) and vars(module).get("__file__") == str(path):
             return module
+    if not path.is_file():
+        raise TargetError(f"there is no file {given}")
     sys.path.insert(0, str(path.parent))
     # A file may be named after a package that it imports, as in metaworld.py.
     name = path.stem if path.stem not in sys.modules else f"_rlmesh_{len(sys.modules)}_{path.stem}"

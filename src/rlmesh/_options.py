@@ -54,6 +54,8 @@ class SessionOptions:
     request_timeout_seconds: float | None = DEFAULT_REQUEST_TIMEOUT
     """For each call to a server. None waits for ever."""
     cancel: CancelToken | None = None
+    python: str | os.PathLike[str] | None = None
+    """An existing interpreter, or its environment's folder, in which to build a named env."""
 
     def __post_init__(self) -> None:
         if self.execution_horizon is not None:
@@ -67,6 +69,8 @@ class SessionOptions:
         for name, kind in (("instruction", str), ("cancel", CancelToken)):
             if not isinstance(value := getattr(self, name), kind | None):
                 raise TypeError(f"{name} must be a {kind.__name__} or None, got {value!r}")
+        if not isinstance(self.python, str | os.PathLike | None):
+            raise TypeError(f"python must be an interpreter's path or None, got {self.python!r}")
         self.live_view = as_view(self.view)
 
 
@@ -77,12 +81,12 @@ class PlayOptions:
     seeds: Iterable[int | None] | None = None
     """One for each episode."""
     episodes: int | None = None
-    """1 by default, or as many as there are seeds."""
+    """By default as many as there are seeds, or a benchmark's official number, or 1."""
     base_seed: int | None = None
     """Without `seeds`, each episode's seed is derived from this and its index. It is 0 by default
     for a run that builds its env or is saved."""
     max_episode_steps: int | None = None
-    """100,000 by default."""
+    """By default a benchmark's official cap, or 100,000."""
     max_episode_seconds: float | None = None
     hooks: RunHooks | Sequence[RunHooks] | None = None
     prefetch_lead: int = 0
@@ -90,7 +94,8 @@ class PlayOptions:
     trial_index_base: int = 0
     success: SuccessRule | None = None
     """"final", "any", or a function of the last info and the result. None asks the env."""
-    stop_on_success: bool = False
+    stop_on_success: bool | None = None
+    """By default only if a benchmark does so."""
     progress: bool | None = None
     """None shows a progress bar in a terminal or a notebook."""
     out: str | os.PathLike[str] | None = None
@@ -153,6 +158,25 @@ class PlayOptions:
         if self.video not in (None, "all", "failures"):
             raise ValueError(f'video must be "all", "failures" or None, got {self.video!r}')
 
+    def use_official_settings(self, benchmark: Mapping[str, Any] | None) -> None:
+        """Take a benchmark's episodes, seeds, cap and stop for whichever the user has not chosen.
+
+        `benchmark` is what an env has under BENCHMARK_KEY, so it may have come from a server.
+        """
+        if not benchmark:
+            return
+        official = benchmark["official"]
+        if self.episodes is None and self.seeds is None:
+            self.episodes = self.count = whole_number("episodes", official["episodes"], 1)
+        if self.seeds is None and self.base_seed is None:
+            first = as_seed(official["seed_base"] + self.trial_index_base) or 0
+            self.seeds = self._seeds = list(range(first, first + self.count))
+            self.seeds_are_default = False
+        if self.max_episode_steps is None and (cap := official["max_episode_steps"]) is not None:
+            self.max_episode_steps = whole_number("max_episode_steps", cap, 1)
+        if self.stop_on_success is None:
+            self.stop_on_success = bool(official["stop_on_success"])
+
     def use_default_seeds(self, wanted: bool) -> None:
         """Derive seeds from base 0, or give none. Seeds that the user has chosen stay."""
         if self.seeds is None and self.base_seed is None:
@@ -207,7 +231,7 @@ class PlayOptions:
         return EpisodeRules(
             max_steps=min(self.max_episode_steps or DEFAULT_MAX_STEPS, EpisodeRules().max_steps),
             max_seconds=self.max_episode_seconds or math.inf,
-            stop_on_success=self.stop_on_success,
+            stop_on_success=bool(self.stop_on_success),
             prefetch_lead=self.prefetch_lead if chunked else 0,
         )
 

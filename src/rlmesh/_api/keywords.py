@@ -19,11 +19,12 @@ from rlmesh.launchers._protocol import Launcher
 F = TypeVar("F", bound=Callable[..., object])
 
 
-class _ModelKeywords(TypedDict, total=False):
+class _ConnectionKeywords(TypedDict, total=False):
     """Those of a session that a suite's task may set for itself."""
 
     instruction: str | None
     execution_horizon: int | None
+    python: str | os.PathLike[str] | None
 
 
 class _EpisodeKeywords(TypedDict, total=False):
@@ -36,17 +37,17 @@ class _EpisodeKeywords(TypedDict, total=False):
     max_episode_steps: int | None
     max_episode_seconds: float | None
     success: SuccessRule | None
-    stop_on_success: bool
+    stop_on_success: bool | None
     prefetch_lead: int
     until_width: float | None
     hooks: RunHooks | Sequence[RunHooks] | None
 
 
-class TaskKeywords(_EpisodeKeywords, _ModelKeywords, total=False):
+class TaskKeywords(_EpisodeKeywords, _ConnectionKeywords, total=False):
     """The keywords of `Task`."""
 
 
-class SessionKeywords(_ModelKeywords, total=False):
+class SessionKeywords(_ConnectionKeywords, total=False):
     """The keywords of `session`."""
 
     close_env: bool

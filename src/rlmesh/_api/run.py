@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Coroutine
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rlmesh._api.keywords import RunKeywords, SessionKeywords, shows_keywords
@@ -11,6 +12,7 @@ from rlmesh._options import RunOptions, SessionOptions
 from rlmesh._runner.runner import TaskPlan, evaluate, run_result
 from rlmesh._runtime.driver import Driver
 from rlmesh._targets.envs import EnvLike
+from rlmesh._targets.lookup import looked_up
 from rlmesh._targets.models import ModelLike
 from rlmesh.results import RunResult
 
@@ -23,8 +25,8 @@ def session(model: ModelLike, env: EnvLike, **options: Unpack[SessionKeywords]) 
     """Pair a model with an env, to step by hand or run more than once. It connects on first use.
 
     `model` is a Model, a Model subclass, a RemoteModel or RANDOM_SAMPLE. `env` is an env, an
-    EnvFactory, a Gymnasium id, a Python file, an EnvServer or an address. What the session builds,
-    it closes; what it is given, it leaves open.
+    EnvFactory, a benchmark's task, a Gymnasium id, a Python file, an EnvServer or an address. What
+    the session builds, it closes; what it is given, it leaves open.
     """
     return Session(model, env, SessionOptions(**options))
 
@@ -49,5 +51,6 @@ async def run_async(model: ModelLike, env: EnvLike, **options: Unpack[RunKeyword
 def _prepare(
     model: ModelLike, env: EnvLike, options: RunOptions
 ) -> tuple[Driver, Coroutine[Any, Any, RunResult]]:
-    driver, plan = Driver(options.cancel), TaskPlan(None, lambda: env, options)
+    driver = Driver(options.cancel)
+    plan = TaskPlan(None, partial(looked_up, env, options.python), options)
     return driver, evaluate(model, [plan], options, driver, run_result)

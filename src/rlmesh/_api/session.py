@@ -23,6 +23,8 @@ from rlmesh._runner.runner import Runner, run_result
 from rlmesh._runtime.cleanup import CleanupStack
 from rlmesh._runtime.driver import CancelToken, Driver
 from rlmesh._targets.envs import EnvLike, env_target
+from rlmesh._targets.isolated import SoleWorker
+from rlmesh._targets.lookup import looked_up
 from rlmesh._targets.models import ModelLike, model_target
 from rlmesh._watch.hooks import FrameSources, RunContext
 from rlmesh.adapters import ObservationRoles, Reader, ReadItem
@@ -51,10 +53,11 @@ class Session:
         self._token = options.cancel or CancelToken()
         self._driver = Driver(self._token)
         target = model_target(model, 1, self._driver)
-        self._env = env_target(env, options, self._driver)
+        worker = SoleWorker(options, self._driver)
+        self._env = env_target(looked_up(env, options.python), options, self._driver, worker)
         self._bound: BoundTask | None = None
         self._resources = resources = RunResources.create(self._driver, options.live_view)
-        resources.cleanup.push(target.close, self._env.close)
+        resources.cleanup.push(target.close, self._env.close, worker.close)
         self._binder = TaskBinder(target, options, resources, resources.cleanup)
         self._closed = False
 

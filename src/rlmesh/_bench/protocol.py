@@ -1,24 +1,21 @@
-"""What a benchmark's protocol is, and how one is found by its name."""
+"""What a benchmark's protocol is."""
 
 from __future__ import annotations
 
 import copy
-import itertools
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from importlib.metadata import entry_points
+from dataclasses import KW_ONLY, dataclass, field, fields
 from types import MappingProxyType
 from typing import Any
 
 from rlmesh._data.arguments import as_seed, whole_number
-from rlmesh._discovery import member, public_modules
 from rlmesh._envs.success import check_success_rule
 from rlmesh._rlmesh import TargetError, unknown_name
 from rlmesh._venvs.requirements import Requirements
 from rlmesh.adapters import EnvTags
 
 COLUMNS = ("episode", "seed", "success", "length", "reward", "termination")
-_GROUP = "rlmesh.protocols"
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,55 +66,53 @@ class Protocol:
             raise TypeError("tasks and exempt must each be a list of names, not one string")
         if taken := [name for name in self.columns if name in COLUMNS]:
             raise ValueError(f"every protocol has the column {taken[0]!r} already")
+        for name, kind in (("requirements", Requirements), ("tags", EnvTags)):
+            if not isinstance(value := getattr(self, name), kind | None):
+                raise TypeError(f"{name} must be a {kind.__name__} or None, got {value!r}")
+        caps = self.max_episode_steps
+        for cap in caps.values() if isinstance(caps, Mapping) else [caps] * (caps is not None):
+            whole_number("max_episode_steps", cap, 1)
         frozen = {
             "tasks": tuple(self.tasks or self.official_config),
             "exempt": tuple(self.exempt),
             "official_config": MappingProxyType(copy.deepcopy(dict(self.official_config))),
+            "max_episode_steps": MappingProxyType(dict(caps))
+            if isinstance(caps, Mapping)
+            else caps,
             "columns": MappingProxyType(dict(self.columns)),
             "superseded": MappingProxyType({str(k): how for k, how in self.superseded.items()}),
         }
         for name, value in frozen.items():
             object.__setattr__(self, name, value)
 
-    def check_task(self, task: str) -> None:
-        """Raise if the protocol lists its tasks, and this is not one of them."""
-        if self.tasks and task not in self.tasks:
-            raise TargetError(unknown_name(f"task of {self.name}", task, self.tasks))
+    def __reduce__(self) -> tuple[Callable[[], Protocol], tuple[()]]:
+        """Pickle cannot take the read-only mappings, so it gets copies of them."""
+        values = {one.name: getattr(self, one.name) for one in fields(self)}
+        plain: dict[str, Any] = {
+            k: dict(v) if isinstance(v, MappingProxyType) else v for k, v in values.items()
+        }
+        return functools.partial(Protocol, **plain), ()
+
+    def find_task(self, word: str) -> str:
+        """The task of that name, or at that index from 0. Without `tasks`, any name will do."""
+        if not self.tasks or word in self.tasks:
+            return word
+        if not word.isdecimal():
+            raise TargetError(unknown_name(f"task of {self.name}", word, self.tasks))
+        if int(word) >= len(self.tasks):
+            raise TargetError(f"{self.name} has tasks 0 to {len(self.tasks) - 1}, and no {word}")
+        return self.tasks[int(word)]
+
+    def official_settings(self, task: str) -> dict[str, Any]:
+        """What a run of that task does unless it is told otherwise."""
+        caps = self.max_episode_steps
+        return {
+            "episodes": self.episodes,
+            "seed_base": self.seed_base,
+            "max_episode_steps": caps.get(task) if isinstance(caps, Mapping) else caps,
+            "stop_on_success": self.stop_on_success,
+        }
 
     def exempts(self, dotted: str) -> bool:
         """Whether the config's field of that dotted name may differ from the official one."""
         return any(f"{dotted}.".startswith(f"{name}.") for name in self.exempt)
-
-
-def _shipped() -> dict[str, Protocol]:
-    """Find the Protocols in the variables of `rlmesh.bench`'s modules, alone or in tuples."""
-    found: dict[str, Protocol] = {}
-    for module in public_modules("rlmesh.bench"):
-        values = vars(module).values()
-        for one in itertools.chain(values, *(x for x in values if isinstance(x, tuple))):
-            if isinstance(one, Protocol) and found.setdefault(one.name, one) is not one:
-                raise RuntimeError(f"{module.__name__} has a second protocol named {one.name}")
-    return found
-
-
-def protocol_names() -> list[str]:
-    """List the shipped protocols, and those that installed packages declare."""
-    return sorted({*_shipped(), *entry_points(group=_GROUP).names})
-
-
-def get_protocol(name: str | Protocol) -> Protocol:
-    """Find a protocol by its name, or as `module:attribute`."""
-    if isinstance(name, Protocol):
-        return name
-    for known, protocol in _shipped().items():
-        if known.lower() == name.lower():
-            return protocol
-    if declared := entry_points(group=_GROUP, name=name):
-        found = declared[name].load()
-    elif ":" in name:
-        found = member(name)
-    else:
-        raise TargetError(unknown_name("protocol", name, protocol_names()))
-    if not isinstance(found, Protocol):
-        raise TargetError(f"{name} is not a rlmesh.bench.Protocol, but {found!r}")
-    return found

@@ -6,24 +6,29 @@ import contextlib
 import logging
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from rlmesh._check.env_adapter import check_env_tags, check_local_model, check_served_model
 from rlmesh._check.env_episodes import EpisodeChecks, EpisodeLimits, RemakeEnv
-from rlmesh._check.findings import Report
+from rlmesh._check.findings import Finding, Report
 from rlmesh._check.probe_any_server import check_request_ids, probe_handshake
 from rlmesh._check.probe_client import ProbeClient, ServedEnv
 from rlmesh._check.probe_env_server import probe_env
 from rlmesh._check.probe_model_server import probe_model
+from rlmesh._data.contract import EnvContract
 from rlmesh._envs.autoreset import parse_mode
 from rlmesh._envs.builder import EnvBuilder
 from rlmesh._envs.env import Env
+from rlmesh._envs.rendering import choose_renderer_on_import
 from rlmesh._remote.address import Address
-from rlmesh._remote.options import DEFAULT_CONNECT_TIMEOUT, ConnectOptions
+from rlmesh._remote.options import DEFAULT_CONNECT_TIMEOUT, DEFAULT_MESSAGE_BYTES, ConnectOptions
 from rlmesh._remote.server.env_server import EnvServer
-from rlmesh._remote.wire.schema import EXACT_VALUES
+from rlmesh._remote.wire.schema import EXACT_VALUES, core_pb
+from rlmesh._remote.wire.space_codec import read_contract, write_contract
 from rlmesh._targets.envs import EnvLike
+from rlmesh._targets.isolated import IsolatedEnv
+from rlmesh._targets.lookup import env_here
 from rlmesh.policies._registry import names_server
 
 _CLOSE_ADVICE = "make close() safe to call"
@@ -41,14 +46,31 @@ class Checker:
     """The word or the address of a model whose adapter is to be checked as well."""
     model_keywords: Mapping[str, object]
     autoreset: str | None
+    contracts: list[EnvContract] = field(default_factory=list)
+    """That of each env whose episodes it has checked."""
 
     def check(self, target: EnvLike) -> None:
         """Check a server, given its address, or else an env or an EnvBuilder."""
         if isinstance(target, str):
             with self._connect(target) as client:
                 self._check_server(client)
+        elif isinstance(target, IsolatedEnv):
+            self._check_isolated(target)
         else:
             self._check_local(target)
+
+    def _check_isolated(self, env: IsolatedEnv) -> None:
+        """Check the env in its own interpreter, and then a local model in this one."""
+        is_local = self.model is not None and not names_server(self.model)
+        there = replace(self, model=None, model_keywords={}) if is_local else self
+        self.report.findings, contract = env.call(_check_here, there)
+        if self.model is not None and is_local:
+            if contract is None:
+                self.report.skip("it needs an env that can be served", "adapter")
+            else:
+                message = core_pb.EnvContract.FromString(contract)
+                found = read_contract(message, DEFAULT_MESSAGE_BYTES, lanes_alone=False)
+                check_local_model(self.model, self.model_keywords, found, self.report)
 
     def _connect(self, address: str, *, ours: bool = False) -> contextlib.closing[ProbeClient]:
         options = ConnectOptions(
@@ -87,6 +109,7 @@ class Checker:
     def _check_env(self, env: Env | ServedEnv, remake: RemakeEnv) -> None:
         """Run the checks that are the same for a local env and a served one."""
         (episodes := EpisodeChecks(env, remake, self.limits)).check(self.report)
+        self.contracts.append(env.contract)
         check_env_tags(env.contract, self.report)
         if self.model is not None and names_server(self.model):
             with self._connect(self.model) as client:
@@ -159,3 +182,15 @@ class Checker:
         if not finished.is_set():
             raise RuntimeError("the server stopped before the probes had ended")
         return "it was served on loopback for the checks of the protocol"
+
+
+def _check_here(
+    source: object, keywords: Mapping[str, object], checker: Checker
+) -> tuple[dict[str, Finding], bytes | None]:
+    """In an isolated env's interpreter, give the findings, and its contract as the wire has it."""
+    choose_renderer_on_import()
+    checker.check(env_here(source, keywords))
+    with contextlib.suppress(IndexError, TypeError, ValueError):
+        message = write_contract(checker.contracts[0], exact=True)
+        return checker.report.findings, message.SerializeToString()
+    return checker.report.findings, None

@@ -18,6 +18,7 @@ from rlmesh._cli.replay import replay
 from rlmesh._cli.results import compare, report
 from rlmesh._cli.run import run, suite
 from rlmesh._cli.serve import serve
+from rlmesh._envs.rendering import choose_renderer_on_import
 from rlmesh._rlmesh import TargetError, add_note
 from rlmesh._secrets import redact
 from rlmesh._version import __version__
@@ -29,9 +30,10 @@ from rlmesh.results.text import printable
 @click.version_option(__version__, prog_name="rlmesh")
 @click.option("--traceback", "verbose", is_flag=True, help="Show the whole traceback of an error.")
 @click.pass_obj
-def cli(settings: dict[str, bool], verbose: bool) -> None:
+def cli(settings: dict[str, object], verbose: bool) -> None:
     """Serve envs over gRPC, and evaluate policies on them."""
     settings["verbose"] = verbose
+    choose_renderer_on_import()
 
 
 cli.add_command(serve)
@@ -52,14 +54,14 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     warnings.formatwarning = lambda message, *_: (
         f"warning: {printable(redact(click.unstyle(str(message))))}\n"
     )
-    settings: dict[str, bool] = {}  # empty until a command begins
+    settings: dict[str, object] = {"arguments": arguments}
     try:
         status = cli.main(arguments or ["--help"], "rlmesh", standalone_mode=False, obj=settings)
     except (click.Abort, KeyboardInterrupt):
         status = 130
     except (Exception, SystemExit) as error:
-        if isinstance(error, SystemExit):
-            if not settings or (isinstance(error.code, int) and error.code % 256):
+        if isinstance(error, SystemExit):  # `settings` has "verbose" once a command has begun
+            if "verbose" not in settings or (isinstance(error.code, int) and error.code % 256):
                 raise
             add_note(error, "sys.exit() was called before the command had finished")
         if settings.get("verbose"):

@@ -11,6 +11,7 @@ import click
 
 from rlmesh._secrets import remember
 from rlmesh._targets.envs import EnvLike
+from rlmesh._targets.isolated import Python
 from rlmesh._targets.lookup import is_address, named_env, parse_address
 
 RUN_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -32,13 +33,24 @@ def json_object(
     return parsed
 
 
-def load_env(word: str, keywords: Mapping[str, object]) -> EnvLike:
-    """Find the env that `word` names: an address, a list of them, an env, or an EnvBuilder."""
-    named: str | list[str] = word
-    if all(map(is_address, parts := word.split(","))):
-        addresses = [parse_address(part) for part in parts]
-        named = addresses if len(parts) > 1 else addresses[0]
-    env: EnvLike = named_env(named, keywords)
+python_option = click.option(
+    "--python",
+    metavar="PATH",
+    help="An existing interpreter, or its environment's folder, in which to build the env.",
+)
+
+
+def servers_or_name(word: str) -> str | list[str]:
+    """The address or the several addresses in `word`, in full. Any other word stays as it is."""
+    if not all(map(is_address, parts := word.split(","))):
+        return word
+    addresses = [parse_address(part) for part in parts]
+    return addresses if len(parts) > 1 else addresses[0]
+
+
+def load_env(word: str, keywords: Mapping[str, object], python: Python = None) -> EnvLike:
+    """Find the env that `word` names: an address, a list of them, an env, or what builds one."""
+    env: EnvLike = named_env(servers_or_name(word), keywords, python)
     return env
 
 

@@ -1,4 +1,4 @@
-"""`rlmesh bench` and `rlmesh bench verify`, which play a benchmark and check its record."""
+"""`rlmesh bench`, which lists the benchmarks, plays one, and checks its record."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from rlmesh._cli.playing import (
     run_keywords,
 )
 from rlmesh._discovery import member
-from rlmesh.results import RunResult
-from rlmesh.results.text import percent_range, printable
+from rlmesh.results.suite import load
+from rlmesh.results.text import aligned, percent_range, printable
 
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
@@ -35,9 +35,9 @@ def _import_callable(flag: str, kind: str, word: str) -> Callable[..., Any]:
     return found
 
 
-@click.group(invoke_without_command=True, subcommand_metavar="| verify FILE")
+@click.group(invoke_without_command=True, subcommand_metavar="| list | verify FILE")
 @click.option("--protocol", help="A protocol's name, such as metaworld-mt10, or module:name.")
-@click.option("--task", help="One of the protocol's tasks.")
+@click.option("--task", help="One of its tasks, by name or index. By default, all of them.")
 @click.option("--method", help="The policy's name on the leaderboard.")
 @click.option("--policy", metavar="MODULE:FACTORY", help="factory() returns the policy.")
 @click.option(
@@ -64,9 +64,11 @@ def bench(
     model_kwargs: dict[str, object],
     **flags: Any,
 ) -> None:
-    """Play a benchmark's protocol on one task. Only a full, clean, official run gets a record.
+    """Play a benchmark, or one of its tasks. Only a full, clean, official run gets a record.
 
     \b
+      rlmesh bench list
+      rlmesh bench --protocol libero-goal@openpi --method mine --policy my_policy:make --workers 8
       rlmesh bench --protocol metaworld-mt10 --task reach-v3 --method mine \\
           --policy my_policy:make --out record.json
       rlmesh bench verify record.json
@@ -75,25 +77,48 @@ def bench(
         return
     from rlmesh.bench import evaluate, get_protocol, save
 
-    for name in ("protocol", "task", "method", "policy"):
+    for name in ("protocol", "method", "policy"):
         if not context.params[name]:
             raise click.UsageError(f"--{name} is needed; see rlmesh bench --help")
     if out is not None and not os.access((out := out.absolute()).parent, os.W_OK):
         raise click.UsageError(f"--out cannot be written: {out.parent} is missing or read-only")
     own = {name: flags.pop(name) for name in ("method", "overrides", "checkpoint", "episodes")}
     protocol, task = get_protocol(flags.pop("protocol")), flags.pop("task")
-    protocol.check_task(task)
+    task = None if task is None else protocol.find_task(task)
     keywords = own | run_keywords(flags)
     install_handlers()
     if prepare_env is not None:
         keywords["prepare_env"] = _import_callable("--prepare-env", "function", prepare_env)
     factory = _import_callable("--policy", "factory", policy)
     made = getattr(factory, "from_config", factory)(**model_kwargs)
-    with run_folder((own["method"], task), run_dir, flag="--run-dir") as folder:
+    with run_folder((own["method"], task or protocol.name), run_dir, flag="--run-dir") as folder:
         summary = evaluate(made, protocol=protocol, task_name=task, out=folder, **keywords)
         if out is not None:
             save(summary, out)
-        require_finished(RunResult.load(folder))
+        require_finished(load(folder))
+
+
+@bench.command("list")
+@click.argument("name", required=False)
+def list_benchmarks(name: str | None) -> None:
+    """List the benchmarks, or the tasks and requirements of the one with that NAME."""
+    from rlmesh.bench import get_protocol, protocol_names
+
+    if name is None:
+        rows = [
+            [one.name, one.description, str(len(one.tasks) or "any"), str(one.episodes)]
+            for one in map(get_protocol, protocol_names())
+        ]
+        click.echo(aligned([["name", "", "tasks", "episodes each"], *rows], names=2))
+        return
+    protocol = get_protocol(name)
+    rows = [
+        [str(index), task, str(protocol.official_settings(task)["max_episode_steps"] or "its own")]
+        for index, task in enumerate(protocol.tasks)
+    ]
+    click.echo(aligned([["index", "task", "step cap"], *rows], names=2))
+    if protocol.requirements is not None:
+        click.echo(printable(f"It needs {', '.join(protocol.requirements.packages)}."))
 
 
 @bench.command("verify")
@@ -103,9 +128,10 @@ def verify_record(file: str) -> None:
     from rlmesh.bench import verify
 
     record = verify(file)
+    tasks = record.get("task") or f"(the mean over {len(record['tasks'])} tasks)"
     click.echo(
         printable(
-            f"Accepted: {record.get('method')} on {record['protocol']} {record['task']}, "
+            f"Accepted: {record.get('method')} on {record['protocol']} {tasks}, "
             f"version {record.get('eval_protocol_version')}, "
             f"{record['success_rate']:.1%} of {record['episodes']} episodes, 95% interval "
             f"{percent_range(record['success_interval'])}"

@@ -6,22 +6,26 @@ import contextlib
 import dataclasses
 import json
 import math
+import sys
 
 import click
 import gymnasium
 
 from rlmesh._api.describe import DESCRIBE_SCHEMA_VERSION
 from rlmesh._api.describe import describe as describe_object
+from rlmesh._bench.registry import named_benchmark
 from rlmesh._check.findings import Report, Verdict
-from rlmesh._cli.arguments import json_object, load_env
+from rlmesh._cli.arguments import json_object, load_env, python_option
 from rlmesh._cli.output import error_line, stdout_to_stderr
 from rlmesh._data.values import sanitize
 from rlmesh._envs.autoreset import KEYWORDS
 from rlmesh._envs.env import is_env
 from rlmesh._envs.foreign import unwrap_env
+from rlmesh._envs.rendering import choose_renderer_on_import
 from rlmesh._remote.address import Address
 from rlmesh._remote.options import ConnectOptions
-from rlmesh._targets.lookup import find, is_address, parse_address
+from rlmesh._targets.isolated import Python
+from rlmesh._targets.lookup import find, is_address, isolation_of, parse_address
 from rlmesh.policies._registry import names_server
 from rlmesh.results.text import printable
 
@@ -90,6 +94,7 @@ def _print_report(report: Report) -> None:
     type=click.Choice(list(KEYWORDS.values())),
     help="The mode to check a vector env against, if it declares none.",
 )
+@python_option
 @click.option("--json", "as_json", is_flag=True, help="Print the findings alone, as JSON.")
 def check(
     target: str,
@@ -100,6 +105,7 @@ def check(
     seconds: float,
     timeout: float,
     autoreset: str | None,
+    python: str | None,
     as_json: bool,
 ) -> None:
     """Check an env or a server for faults that would spoil an evaluation.
@@ -125,7 +131,9 @@ def check(
         checker = Checker(
             report, EpisodeLimits(steps, seconds), timeout, model, model_kwargs, autoreset
         )
-        checker.check(load_env(target, env_kwargs))
+        if (benchmark := named_benchmark(target)) is not None:  # of several tasks, the first
+            env_kwargs = {**benchmark.enumerate_variants()[0].params, **env_kwargs}
+        checker.check(load_env(target, env_kwargs, python))
     failed = report.count("fail") > 0
     if as_json:
         checks = [{"name": name} | dataclasses.asdict(f) for name, f in report.findings.items()]
@@ -156,9 +164,11 @@ def _describe_server(address: str) -> dict[str, object]:
     return dict(json.loads(plain, parse_constant=lambda name: None))
 
 
-def _describe_code(word: str) -> dict[str, object]:
-    """Describe the env or the model that a file, a module's member or a Gymnasium id names."""
-    found, kind = find(word, "env", "model")
+def _describe_code(word: str, python: Python) -> dict[str, object]:
+    """Describe the env or the model that a word names, in the interpreter that it needs."""
+    found, kind = find(word, "env", "model", python=python)
+    if isolated := isolation_of(found, python):
+        return dict(isolated.call(_describe_here, word))
     # The keywords of gymnasium.make are not the env's own, so an id is described as an object.
     if getattr(found, "func", None) is gymnasium.make:
         found = found()
@@ -171,9 +181,15 @@ def _describe_code(word: str) -> dict[str, object]:
     return description
 
 
+def _describe_here(source: object, keywords: object, word: str) -> dict[str, object]:
+    choose_renderer_on_import()
+    return _describe_code(word, sys.executable)
+
+
 @click.command()
 @click.argument("target")
-def describe(target: str) -> None:
+@python_option
+def describe(target: str, python: str | None) -> None:
     """Print an env, a model or a server as JSON.
 
     TARGET is anything that `rlmesh serve` takes, or an address. One env is built and closed; a
@@ -184,9 +200,8 @@ def describe(target: str) -> None:
       rlmesh describe 127.0.0.1:5555
     """
     with stdout_to_stderr():
-        description = (
-            _describe_server(parse_address(target))
-            if is_address(target)
-            else _describe_code(target)
-        )
+        if is_address(target):
+            description = _describe_server(parse_address(target))
+        else:
+            description = _describe_code(target, python)
     click.echo(json.dumps(description, indent=2))

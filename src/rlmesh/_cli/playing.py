@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import click
 
-from rlmesh._cli.arguments import json_object, parse_seeds
+from rlmesh._cli.arguments import json_object, parse_seeds, python_option
 from rlmesh._options import RunOptions, overridden_keywords
 from rlmesh._runtime.forks import restorers
 from rlmesh._secrets import redact
@@ -62,7 +62,9 @@ def _combine(*flags: Callable[[F], F]) -> Callable[[F], F]:
 
 # These flags are named after the keywords of `run`. A protocol settles the first group for `bench`.
 episode_flags = _combine(
-    _flag("--episodes", type=int, text="How many to play: 1, or one for each seed."),
+    _flag(
+        "--episodes", type=int, text="How many to play: one a seed, a benchmark's own number, or 1."
+    ),
     _flag(
         "--seeds",
         callback=_parsed_by(parse_seeds),
@@ -93,6 +95,7 @@ playing_flags = _combine(
         type=click.Choice(["next_step", "same_step", "disabled"]),
         text="How a vector env restarts its lanes, if it does not say.",
     ),
+    python_option,
     _flag("--model-kwargs", metavar="JSON", callback=json_object, text="Keywords for load()."),
     _flag("--execution-horizon", type=int, text="How many actions of each chunk to play."),
     _flag("--prefetch-lead", type=int, text="Ask for the next chunk this many steps early."),

@@ -15,8 +15,7 @@ from typing import Any
 import click
 
 from rlmesh._api.run import run as evaluate
-from rlmesh._api.suite import tasks_of
-from rlmesh._cli.arguments import RUN_FOLDER, json_object, load_env
+from rlmesh._cli.arguments import RUN_FOLDER, json_object, load_env, python_option
 from rlmesh._cli.playing import install_handlers
 from rlmesh._cli.run import load_tasks
 from rlmesh._cli.saved_command import read_command, with_secrets
@@ -25,6 +24,7 @@ from rlmesh._options import seed_in_identity
 from rlmesh._rlmesh import unknown_name
 from rlmesh._secrets import redact, remember
 from rlmesh._targets.envs import EnvLike
+from rlmesh._targets.isolated import Python
 from rlmesh._targets.lookup import named_env
 from rlmesh._watch.hooks import RunHooks, StepEvent
 from rlmesh._watch.view import as_view
@@ -97,11 +97,10 @@ def _as_saved(
         yield with_secrets(command.get(side), word, f"--{side}"), keywords
 
 
-def _env_of_task(word: str, task: str, keywords: dict[str, object]) -> EnvLike:
-
-    if task not in (tasks := tasks_of(load_tasks(word)[0])):
-        raise click.UsageError(f"{word} no longer has the task {task!r}")
-    env: EnvLike = named_env(tasks[task].env, tasks[task].params | keywords)
+def _env_of_task(word: str, name: str, keywords: dict[str, object], python: Python) -> EnvLike:
+    if (task := load_tasks(word, python)[0].get(name)) is None:
+        raise click.UsageError(f"{word} no longer has the task {name!r}")
+    env: EnvLike = named_env(task.env, task.params | keywords, task.options.get("python", python))
     return env
 
 
@@ -141,6 +140,7 @@ def _episode_changes(saved: EpisodeResult, replayed: EpisodeResult, *, judged: b
 @click.option(
     "--env-kwargs", metavar="JSON", callback=json_object, help="Likewise, as for a render_mode."
 )
+@python_option
 def replay(
     folder: Path,
     episode: int,
@@ -151,6 +151,7 @@ def replay(
     env: str | None,
     model_kwargs: dict[str, object],
     env_kwargs: dict[str, object],
+    python: str | None,
 ) -> None:
     """Play one episode of a saved run again, and say whether it came out the same.
 
@@ -169,11 +170,15 @@ def replay(
         )
     shown = as_view(None if view == "off" else view or sys.stderr.isatty())
     install_handlers()
+    if python is None and not env:
+        python = command.get("python")
+    elif python is not None and os.path.exists(python):  # the working directory is about to change
+        python = os.path.abspath(python)
     with _as_saved(command, "env", env, env_kwargs) as (word, keywords):
         if not env and "suite" in command:
-            target = _env_of_task(command["suite"], task or "", keywords)
+            target = _env_of_task(command["suite"], task or "", keywords, python)
         else:
-            target = load_env(word, keywords)
+            target = load_env(word, keywords, python)
     with _as_saved(command, "model", model, model_kwargs) as (word, keywords):
         policy = load_model(word, keywords)
     if not (model and env):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 import click
 
 from rlmesh._api.run import run as evaluate
-from rlmesh._api.suite import Tasks, run_suite
-from rlmesh._cli.arguments import json_object, load_env
+from rlmesh._api.suite import Task, Tasks, list_tasks, run_suite
+from rlmesh._bench.summary import RECORD_FILE, is_benchmark, summarize, verdict
+from rlmesh._cli.arguments import json_object, load_env, servers_or_name
 from rlmesh._cli.output import stdout_to_stderr
 from rlmesh._cli.playing import (
     episode_flags,
@@ -25,11 +27,11 @@ from rlmesh._cli.saved_command import CommandSaver
 from rlmesh._envs.env import is_env
 from rlmesh._models.core import ModelCore
 from rlmesh._targets.envs import EnvLike
-from rlmesh._targets.lookup import find
+from rlmesh._targets.isolated import Python
 from rlmesh.launchers import Launcher
 from rlmesh.policies._registry import load_model
 from rlmesh.results import RunResult, SuiteResult
-from rlmesh.results.text import strict_json
+from rlmesh.results.text import printable, strict_json
 
 
 @click.command()
@@ -56,26 +58,27 @@ def run(
 
     \b
       rlmesh run random CartPole-v1 --episodes 10
+      rlmesh run policy.py libero-goal@openpi/3
       rlmesh run policy.py 127.0.0.1:5555 --seeds 0..99 --json
       rlmesh run policy.py env.py --seeds 0..499 --workers 8 --retries 2 --out runs/first
     """
     keywords = run_keywords(flags)
 
     def load() -> tuple[EnvLike, dict[str, Any]]:
-        target = load_env(env, env_kwargs)
+        target = load_env(env, env_kwargs, keywords.get("python"))
         return target, keywords | {"close_env": is_env(target)}
 
     command = {"model": model, "model_kwargs": model_kwargs, "env": env, "env_kwargs": env_kwargs}
     _play_and_print(evaluate, command, load, as_json=as_json)
 
 
-def load_tasks(word: str) -> tuple[Tasks, dict[str, Any]]:
-    """Load a suite from a TOML file or a factory: its tasks, and the keywords for them all."""
+def load_tasks(word: str, python: Python) -> tuple[dict[str, Task], dict[str, Any]]:
+    """Load the tasks of the suite that `word` names, and its keywords for them all."""
     from rlmesh._cli.suite_file import read_suite  # which imports msgspec
 
     if word.lower().endswith(".toml") or (Path(word).is_file() and not word.endswith(".py")):
-        return read_suite(Path(word).expanduser())
-    return find(word, "env")[0], {}
+        return read_suite(Path(word).expanduser(), python)
+    return list_tasks(servers_or_name(word), python), {}
 
 
 @click.command()
@@ -89,17 +92,19 @@ def suite(
 ) -> None:
     """Evaluate MODEL on each task of SUITE, save the runs, and print a table.
 
-    MODEL is as for `rlmesh run`. SUITE is a TOML file, or an EnvFactory that has variants. Counts
-    are for each task. A flag overrides the top of the file, and a task's own setting overrides
-    both. The table is also saved as table.md and table.tex.
+    MODEL is as for `rlmesh run`. SUITE is a benchmark (see `rlmesh bench list`), a TOML file, or an
+    EnvFactory or a server that has variants. Counts are for each task. A flag overrides the top of
+    the file, and a task's own setting overrides both. The table is also saved as table.md and
+    table.tex, and the record of a full, official run of a benchmark as record.json.
 
     \b
+      rlmesh suite policy.py libero-spatial --workers 8
       rlmesh suite policy.py suite.toml --workers 8 --out runs/first
       rlmesh suite policy.py env.py --seeds 0..49
     """
 
     def load() -> tuple[Tasks, dict[str, Any]]:
-        found, defaults = load_tasks(tasks)
+        found, defaults = load_tasks(tasks, flags["python"])
         return found, run_keywords(flags, defaults)
 
     command = {"model": model, "model_kwargs": model_kwargs, "suite": tasks}
@@ -137,7 +142,8 @@ def _play_and_print(
     try:
         names = command["model"], command.get("env") or command["suite"]
         with run_folder(names, keywords.get("out")) as folder:
-            keywords |= {"out": folder, "hooks": (saver := CommandSaver(folder, command))}
+            python = {"python": os.fspath(keywords["python"])} if "python" in keywords else {}
+            keywords |= {"out": folder, "hooks": (saver := CommandSaver(folder, command | python))}
             try:
                 with quiet():
                     result = play(model, target, **keywords)
@@ -148,6 +154,10 @@ def _play_and_print(
                     show(partial)
                 raise
             show(result)
+            if is_benchmark(result):
+                summary = summarize(result)
+                where = f" It is in {folder / RECORD_FILE}." * ("record" in summary)
+                click.echo(printable(verdict(summary) + where), err=True)
             if saver.resumed:
                 unfilmed = ", nor filmed" * ("video" in keywords)
                 click.echo(

@@ -6,11 +6,11 @@ import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 import click
 
-from rlmesh._cli.arguments import json_object
+from rlmesh._cli.arguments import json_object, python_option
 from rlmesh._data.frameworks import FRAMEWORKS
 from rlmesh._envs.autoreset import KEYWORDS
 from rlmesh._envs.builder import EnvBuilder
@@ -19,12 +19,16 @@ from rlmesh._remote.address import Address
 from rlmesh._remote.options import DEFAULT_MESSAGE_BYTES, ServeOptions, ambient_token
 from rlmesh._remote.server.env_server import EnvServer
 from rlmesh._remote.server.model_server import ModelServer
-from rlmesh._targets.lookup import as_env, find
+from rlmesh._targets.lookup import as_env, find, isolation_of
+from rlmesh._venvs.environment import Environment
 from rlmesh.policies._loader import as_model
 
 F = TypeVar("F", bound=Callable[..., object])
 
 _DEFAULT_PORT = 5555
+_SAME_COMMAND = (
+    "import sys; from rlmesh._cli import main; main([*sys.argv[1:], '--python', sys.executable])"
+)
 _SERVING_OPTIONS = (
     "address",
     "num_envs",
@@ -46,6 +50,7 @@ def _option(*names: str, variable: str | None = None, **settings: Any) -> Callab
 @click.command()
 @click.argument("target", required=False)
 @_option("--env", "env_target", metavar="TARGET", help="The same as TARGET, for an env.")
+@python_option
 @_option("--port", type=click.IntRange(0, 65535), help="5555 by default; 0 picks a free one.")
 @_option("--host", help="127.0.0.1 by default. Any other needs a token or --allow-anonymous.")
 @_option("--address", help="host:port or unix:///path.  [env var: RLMESH_ADDRESS]")
@@ -105,6 +110,7 @@ def _option(*names: str, variable: str | None = None, **settings: Any) -> Callab
 def serve(
     target: str | None,
     env_target: str | None,
+    python: str | None,
     keywords: dict[str, object],
     framework: str | None,
     device: str | None,
@@ -117,12 +123,13 @@ def serve(
 ) -> None:
     """Host an env or a model until SIGTERM or Ctrl-C.
 
-    TARGET is env.py, env.py:name, module:name or a Gymnasium id. In a bare file it is the one
-    EnvFactory or Model subclass defined there, else `make_env`, `env` or `model`. Unless it is an
-    env that is already built, each client gets an env of its own.
+    TARGET is env.py, env.py:name, module:name, a benchmark or a Gymnasium id. In a bare file it is
+    the one EnvFactory or Model subclass defined there, else `make_env`, `env` or `model`. Unless it
+    is an env that is already built, each client gets an env of its own, of the variant it chooses.
 
     \b
       rlmesh serve env.py --port 5555
+      rlmesh serve libero-spatial --num-envs 8
       rlmesh serve CartPole-v1 --kwargs-json '{"render_mode": "rgb_array"}'
     """
     word = target or env_target
@@ -132,7 +139,9 @@ def serve(
         raise click.UsageError(f"{misplaced} are serving options, not keywords; use their flags")
     address, options = _address_and_options(**flags)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    found, kind = find(word, "env") if env_target else find(word, "env", "model")
+    found, kind = find(word, "env", *["model"] * (not env_target), python=python)
+    if isolated := isolation_of(found, python):
+        _restart_in(isolated.environment)
     vectorized = num_envs > 1 or vectorization_mode is not None
     if kind == "model":
         if framework or device or autoreset or vectorized:
@@ -143,7 +152,7 @@ def serve(
         model: Any = as_model(found, word, keywords, lazily=replicas > 1)
         ModelServer(model, address, options=options, replicas=replicas, protocol=protocol)._serve()
         return
-    env = as_env(found, word, keywords)
+    env = as_env(found, word, keywords, any_variant=True)
     if replicas > 1 or protocol != "rlmesh" or (vectorized and is_env(env)):
         raise click.UsageError(
             "--replicas and --protocol are for a model, and --num-envs for an env's factory"
@@ -156,6 +165,13 @@ def serve(
         env, address, options=options, framework=framework, device=device, autoreset=autoreset
     )
     server._serve()
+
+
+def _restart_in(environment: Environment) -> NoReturn:
+    """Replace this process by the same command in another interpreter."""
+    interpreter = environment.prepare()
+    command = interpreter.command(_SAME_COMMAND, *click.get_current_context().obj["arguments"])
+    os.execve(command[0], command, interpreter.variables(os.environ))
 
 
 def _address_and_options(

@@ -11,10 +11,10 @@ from typing import Any, Literal, TypeVar
 import click
 import msgspec
 
-from rlmesh._api.suite import Task, tasks_of
-from rlmesh._cli.arguments import load_env, parse_seeds
+from rlmesh._api.suite import Task, list_tasks
+from rlmesh._cli.arguments import load_env, parse_seeds, servers_or_name
 from rlmesh._rlmesh import unknown_name
-from rlmesh._targets.lookup import find
+from rlmesh._targets.isolated import Python
 
 S = TypeVar("S", bound="_TaskSettings")
 _MAX_BYTES = 16 << 20
@@ -37,6 +37,7 @@ class _TaskSettings(msgspec.Struct, kw_only=True):
     execution_horizon: int | None = None
     prefetch_lead: int | None = None
     until_width: float | None = None
+    python: str | None = None
 
     def keywords(self) -> dict[str, Any]:
         """Return the settings that were given, as keywords of `run`."""
@@ -47,7 +48,7 @@ class _TaskSettings(msgspec.Struct, kw_only=True):
             )
         given = {k: v for k, v in msgspec.structs.asdict(self).items() if v is not None}
         given |= {"seeds": parse_seeds(self.seeds)} if isinstance(self.seeds, str) else {}
-        return {k: v for k, v in given.items() if k not in ("env", "params", "tasks")}
+        return {k: v for k, v in given.items() if k not in ("env", "params", "tasks", "python")}
 
 
 class _SuiteSettings(_TaskSettings, kw_only=True):
@@ -90,26 +91,36 @@ def _parse(file: Path) -> dict[str, object]:
         raise ValueError(f"{error}{hint}") from None
 
 
-def read_suite(file: Path) -> tuple[dict[str, Task], dict[str, Any]]:
-    """Read a suite's tasks, and the keywords of `run` for them all."""
+def _python_in(settings: _TaskSettings, file: Path) -> str | None:
+    """The interpreter that it names. A path is taken from the suite's own folder."""
+    if (python := settings.python) is None:
+        return None
+    path = file.parent / Path(python).expanduser()
+    return str(path.absolute()) if "/" in python or path.exists() else python
+
+
+def read_suite(file: Path, python: Python = None) -> tuple[dict[str, Task], dict[str, Any]]:
+    """Read a suite's tasks, and the keywords of `run` for them all. `python` is the flag's."""
     where, tasks = "", dict[str, Task]()
     try:
         top = _checked(_parse(file), _SuiteSettings)
-        shared, planned = top.keywords(), {}
+        shared, planned, python = top.keywords(), {}, python or _python_in(top, file)
         for typed, table in top.tasks.items():
             where, name = f", task {typed!r}", unicodedata.normalize("NFC", typed).strip()
             own = _checked(table, _TaskSettings)
             if not (word := own.env or top.env) or name in planned:
                 raise ValueError("there is another of that name" if word else "it has no `env`")
-            planned[name] = word, top.params | own.params, own.keywords()
+            keywords: dict[str, Any] = own.keywords() | {"python": _python_in(own, file) or python}
+            planned[name] = word, top.params | own.params, keywords
         if not (planned or top.env):
             raise ValueError("it has no [tasks.NAME], and no `env` whose variants to take")
     except (OSError, ValueError, msgspec.ValidationError, RecursionError) as error:
         raise click.UsageError(f"{file}{where}: {getattr(error, 'strerror', error)}") from None
     for name, (word, params, keywords) in planned.items():
-        tasks[name] = Task(load_env(_relative_to_suite(word, file), params), **keywords)
+        env = load_env(_relative_to_suite(word, file), params, keywords["python"])
+        tasks[name] = Task(env, **keywords)
     if not planned:
-        tasks = tasks_of(find(_relative_to_suite(top.env or "", file), "env")[0])
+        tasks = list_tasks(servers_or_name(_relative_to_suite(top.env or "", file)), python)
         for task in tasks.values():
-            task.params = top.params | task.params
+            task.params, task.options["python"] = top.params | task.params, python
     return tasks, shared

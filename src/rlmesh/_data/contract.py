@@ -22,6 +22,8 @@ from rlmesh._data.values import (
 ENV_RESET_OPTIONS_KEY = "rlmesh.env.v1.reset_options"
 SUCCESS_RULE_KEY = "x.success_rule.v1"
 EXTRAS_KEY = "x.episode_extras.v1"
+BENCHMARK_KEY = "x.bench.v1"
+"""In an env's or a variant's metadata: its benchmark, and that one's `official` settings."""
 TRIAL_INDEX = "trial_index"
 _METADATA_THAT_COUNTS = (ENV_RESET_OPTIONS_KEY, SUCCESS_RULE_KEY, "rlmesh.adapters.v1.env_tags")
 EDITIONS = ("2026.06",)

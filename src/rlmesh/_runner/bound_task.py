@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rlmesh._data.contract import EnvContract
+from rlmesh._data.contract import BENCHMARK_KEY, EnvContract
 from rlmesh._data.frameworks import to_numpy
 from rlmesh._data.values import Observation
 from rlmesh._envs.success import SuccessRule
@@ -112,9 +112,10 @@ class BoundTask:
             "instruction": self._binder.options.instruction,
         }
         driver = {"rlmesh": __version__}
-        return Provenance(
-            redact(identity), {"env": env.fingerprint, "model": model.fingerprint, "driver": driver}
-        )
+        fingerprint = {"env": env.fingerprint, "model": model.fingerprint, "driver": driver}
+        if benchmark := contract.metadata.get(BENCHMARK_KEY):
+            fingerprint["benchmark"] = benchmark
+        return Provenance(redact(identity), fingerprint)
 
     async def contents(self, rule: SuccessRule | None) -> dict[str, Content | None]:
         """The digests of "model", "env" and "success_rule" as they are now, where known."""

@@ -67,6 +67,8 @@ class RunWriter:
         for severity, message in journal.header.advisories:
             if message != CUT_SHORT:  # those are about to be played again
                 advisories.add(message, severity=severity)
+        # A served benchmark tells its settings only later, when its identity is checked too.
+        options.use_official_settings(journal.header.fingerprint.get("benchmark"))
         known = _as_saved(options.identity())
         if options.seeds_are_default:  # they stand only if the env turns out to take them
             del known["seeds"]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+from rlmesh._bench.summary import is_benchmark, save_record
 from rlmesh._identity.tree import ContentTracker
 from rlmesh._options import PlayOptions, RunOptions
 from rlmesh._runner.bound_task import TaskBinder
@@ -17,12 +18,14 @@ from rlmesh._runner.resources import RunResources
 from rlmesh._runner.task_run import TaskRun
 from rlmesh._runtime.driver import Driver
 from rlmesh._targets.envs import EnvLike, EnvTarget, builder_for_workers, env_target
+from rlmesh._targets.isolated import SoleWorker
+from rlmesh._targets.lookup import benchmark_of
 from rlmesh._targets.models import ModelLike, model_target
 from rlmesh._watch.hooks import RunContext, RunHooks
 from rlmesh._watch.progress import progress_hooks
 from rlmesh.results import RunResult, SuiteResult
 
-R = TypeVar("R")
+R = TypeVar("R", RunResult, SuiteResult)
 T = TypeVar("T")
 
 
@@ -39,8 +42,10 @@ class Runner:
         self._resources, self._driver, self._session = resources, resources.driver, session
         plans, viewer = list(tasks.values()), resources.viewer
         has_terminal = viewer is None or viewer.view.backend == "http"
-        progress = progress_hooks(has_terminal and plans[0].progress, [one.count for one in plans])
-        model_content = ContentTracker()
+        progress = progress_hooks(
+            has_terminal and plans[0].progress, lambda: [one.count for one in plans]
+        )
+        self._out, model_content = plans[0].out, ContentTracker()
         self._tasks = [
             TaskRun(name, own, [*_own_hooks(own), *progress], resources, model_content, session)
             for name, own in tasks.items()
@@ -82,7 +87,10 @@ class Runner:
                 raise error
             finally:
                 error = None  # else it would hold this frame, and this frame it
-        return outcome(self._tasks)
+        result = outcome(self._tasks)
+        if self._out is not None and is_benchmark(result):
+            await self._driver.to_thread(save_record, result, self._out)
+        return result
 
     async def _open_folders(self) -> None:
         tasks, to_thread = self._tasks, self._driver.to_thread
@@ -167,7 +175,8 @@ def _find_envs(
     found = {}
     for task, plan in plans.items():
         try:
-            found[task] = convert(plan.find_env(), plan.options)
+            task.use_official_settings(benchmark_of(env := plan.find_env()))
+            found[task] = convert(env, plan.options)
         except Exception as error:
             task.name_task_in(error)
             raise
@@ -177,13 +186,16 @@ def _find_envs(
 def _lane_pool(
     model: ModelLike, plans: Mapping[TaskRun, TaskPlan], options: RunOptions, run: RunResources
 ) -> SlotPool:
-    envs: dict[TaskRun, EnvTarget] = _find_envs(plans, partial(env_target, driver=run.driver))
+    worker = SoleWorker(options, run.driver)
+    envs: dict[TaskRun, EnvTarget] = _find_envs(
+        plans, partial(env_target, driver=run.driver, worker=worker)
+    )
     target, binders = model_target(model, options.replicas, run.driver), {}
     for task, plan in plans.items():
         task.options.use_default_seeds(envs[task].is_built_here)
         task.cleanup.push(envs[task].close)
         binders[task] = TaskBinder(target, plan.options, run, task.cleanup, task.name)
-    run.cleanup.push(target.close, *(task.cleanup for task in plans))
+    run.cleanup.push(target.close, *(task.cleanup for task in plans), worker.close)
     return LanePool(lambda task: binders[task].connect(envs[task]))
 
 

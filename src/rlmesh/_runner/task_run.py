@@ -8,9 +8,10 @@ import itertools
 import logging
 import os
 from collections import Counter, deque
-from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+from rlmesh._data.contract import BENCHMARK_KEY
 from rlmesh._data.values import Action, Observation, digest, snapshot
 from rlmesh._episode.lane import Lane, Step
 from rlmesh._identity.provenance import Provenance
@@ -116,6 +117,16 @@ class TaskRun:
     def finished(self) -> bool:
         return self.started and not (self.unplayed or self.playing)
 
+    def use_official_settings(self, benchmark: Mapping[str, Any] | None) -> None:
+        """Take a benchmark's defaults, as soon as the task's env is known to belong to one."""
+        if benchmark:
+            self.options.use_official_settings(benchmark)
+            self._fill_queue()
+
+    def _fill_queue(self, shares: int = 1) -> None:
+        saved = self._writer.saved if self._writer else ()
+        self.queue = EpisodeQueue(self.options.count, saved, shares)
+
     async def open_folder(self) -> None:
         """Called before anything is built, so that a folder which cannot be used fails at once."""
         if self.options.out is not None:
@@ -128,7 +139,7 @@ class TaskRun:
         in_suite = self.name is not None  # whose own lock covers it
         options, advisories = self.options, self.results.advisories
         self._writer = RunWriter(out, options, advisories, self._model_content, lock=not in_suite)
-        self.queue = EpisodeQueue(options.count, self._writer.saved)
+        self._fill_queue()
 
     async def start(self, bound: BoundTask, lane: Lane) -> None:
         """Check any saved episodes on `lane`, and tell the hooks. Only the first call does so."""
@@ -138,6 +149,7 @@ class TaskRun:
 
     async def _start(self, bound: BoundTask, lane: Lane) -> None:
         options, results, writer, hooks = self.options, self.results, self._writer, self._hooks
+        self.use_official_settings(benchmark := bound.contract.metadata.get(BENCHMARK_KEY))
         unwatched = not hooks.read_observations and lane.step_observer is None
         rules = dataclasses.replace(options.rules(chunked=bound.model.chunked), unwatched=unwatched)
         self._rules = {True: rules, False: dataclasses.replace(rules, among_others=True)}
@@ -145,10 +157,9 @@ class TaskRun:
             options.refuse_if_resets_are_needed()
             options.use_default_seeds(False)
         if not bound.env.lanes_alike:
-            saved = writer.saved if writer else ()
-            self.queue = EpisodeQueue(options.count, saved, shares=len(bound.lanes))
+            self._fill_queue(shares=len(bound.lanes))
         results.start(bound.contract)
-        if writer or options.fingerprint or options.survives_errors:
+        if writer or options.fingerprint or options.survives_errors or benchmark:
             found = await bound.provenance()
             own = options.identity() | results.rule_identity()
             results.provenance = Provenance(found.identity | own, found.fingerprint)

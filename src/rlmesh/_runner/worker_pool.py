@@ -19,8 +19,7 @@ from rlmesh._models.core import is_local_model
 from rlmesh._models.identity import code_digest
 from rlmesh._options import RunOptions
 from rlmesh._remote.client.env_client import EnvClient
-from rlmesh._remote.client.env_ports import ServedEnvPort
-from rlmesh._rlmesh import LostConnectionError, add_note
+from rlmesh._rlmesh import EnvironmentException
 from rlmesh._runner.bound_task import BoundTask, TaskBinder
 from rlmesh._runner.dispatcher import EpisodeDispatcher, Slot, SlotPool
 from rlmesh._runner.resources import RunResources
@@ -31,7 +30,9 @@ from rlmesh._runtime.scheduler import Job, gather
 from rlmesh._runtime.timers import Sleep
 from rlmesh._targets.envs import EnvInfo
 from rlmesh._targets.models import ModelLike, ModelTarget, ServedTarget, model_target
+from rlmesh._targets.worker_port import WorkerPort, client_of
 from rlmesh.launchers._protocol import LaunchRequest
+from rlmesh.launchers._shipping.by_name import ByName
 from rlmesh.launchers._supervisor import WorkerGroup, WorkerSupervisor
 
 _MOST_AUTO = 256
@@ -48,7 +49,7 @@ class WorkerPool(SlotPool):
     def __init__(
         self,
         model: ModelLike,
-        envs: Mapping[TaskRun, tuple[EnvBuilder, RunOptions]],
+        envs: Mapping[TaskRun, tuple[EnvBuilder | ByName, RunOptions]],
         options: RunOptions,
         run: RunResources,
     ) -> None:
@@ -149,12 +150,14 @@ class _SharedTask(EnvInfo):
     """What the workers on one task share. The first of them to connect binds the model."""
 
     def __init__(
-        self, binder: TaskBinder, builder: EnvBuilder, request: LaunchRequest, lanes: int
+        self, binder: TaskBinder, builder: EnvBuilder | ByName, request: LaunchRequest, lanes: int
     ) -> None:
         self.request, self.resources = request, binder.run.for_task(binder.cleanup)
         self.bound: BoundTask | None = None
-        self._binder, self._builder, self._lanes = binder, builder, lanes
-        self._read_content, self._binding = builder_reader(builder), SingleFlight()
+        self._binder, self._lanes, self._binding = binder, lanes, SingleFlight()
+        # Of an env in another interpreter, this process knows only what a worker tells it.
+        self._builder = builder if isinstance(builder, EnvBuilder) else None
+        self._read_content = builder_reader(self._builder) if self._builder else None
 
     async def bind(self, client: EnvClient, rule: bytes | None) -> BoundTask:
         """`rule` is the env's success rule, pickled, if that is a function."""
@@ -166,7 +169,8 @@ class _SharedTask(EnvInfo):
         return self.bound
 
     async def _bind(self, client: EnvClient, rule: bytes | None) -> None:
-        self._contract, self._framework = client.contract, Framework.of(self._builder.framework)
+        self._contract = client.contract
+        self._framework = Framework.of(self._builder.framework if self._builder else None)
         bound = await self._binder.bind(self, client.contract, self._lanes, self.resources)
         if rule:
             metadata = bound.contract.metadata | {SUCCESS_RULE_KEY: pickle.loads(rule)}
@@ -176,29 +180,18 @@ class _SharedTask(EnvInfo):
     def framework(self) -> Framework | None:
         return self._framework
 
+    def _clients(self) -> list[EnvClient]:
+        ports = [lane.env for lane in self.bound.lanes] if self.bound else []
+        return [port.client for port in ports if isinstance(port, WorkerPort)]
+
     async def provenance(self) -> Provenance:
-        assert self.bound is not None
-        port = self.bound.lanes[0].env
-        assert isinstance(port, _WorkerPort)
-        return await port.client.connection.provenance()
+        return await self._clients()[0].connection.provenance()
 
-    async def content(self) -> Content:
-        return await self._binder.run.driver.to_thread(self._read_content)
-
-
-class _WorkerPort(ServedEnvPort):
-    """A worker's env. When its connection is lost, it can say how the worker died."""
-
-    def __init__(self, client: EnvClient, supervisor: WorkerSupervisor) -> None:
-        super().__init__(client)
-        self.client, self._supervisor = client, supervisor
-
-    async def explain(self, error: Exception) -> None:
-        if self.client.connection.lost:
-            self._supervisor.mark_unhealthy()
-            lost = isinstance(error, LostConnectionError)
-            if lost and (reason := await self._supervisor.exit_reason()):
-                add_note(error, reason)
+    async def content(self) -> Content | None:
+        if self._read_content is not None:
+            return await self._binder.run.driver.to_thread(self._read_content)
+        alive = next((client for client in self._clients() if client.connection.alive), None)
+        return await alive.connection.content() if alive else None
 
 
 class _WorkerSlot(Slot):
@@ -216,17 +209,20 @@ class _WorkerSlot(Slot):
         shared, supervisor = self._pool.tasks[task], self._supervisor
         if self._bound is None or self._bound is not shared.bound or not task.started:
             await self.leave_task()
-            result, location = await supervisor.serve(shared.request), supervisor.location()
-            self.client = client = EnvClient(location.address, location.options)
+            result = await supervisor.serve(shared.request)
+            self.client = client = client_of(supervisor)
             await client.connect(wait=False)
+            if client.contract.num_envs > 1:
+                raise EnvironmentException(
+                    "a worker plays one env, but the factory made a vector env"
+                )
             await client.begin_session(shared.resources)
             bound = await shared.bind(client, result.rule)
             if self.model_port is None:
                 self.model_port = self._pool.free_model_port()
             if self.model_port >= min(len(bound.model.ports), bound.model.max_episodes):
                 return False
-            client.connection.relocate = location.relocate
-            self.lane = bound.add_lane(_WorkerPort(client, supervisor), self.model_port)
+            self.lane = bound.add_lane(WorkerPort(client, supervisor), self.model_port)
             self._bound = bound
             await task.start(bound, self.lane)
         return await super().prepare(task)

@@ -30,7 +30,9 @@ from rlmesh._remote.server.server import Server
 from rlmesh._runtime.driver import Driver
 from rlmesh._runtime.owner_thread import OwnerThread, owner_thread_of
 from rlmesh._runtime.scheduler import gather
-from rlmesh._targets.lookup import is_address, named_env
+from rlmesh._targets.isolated import IsolatedEnv, SoleWorker
+from rlmesh._targets.lookup import env_here, is_address, named_env
+from rlmesh.launchers._shipping.by_name import ByName
 
 if TYPE_CHECKING:
     from rlmesh._remote.client.env_client import EnvClient
@@ -49,6 +51,7 @@ EnvLike = (
     | SupportsMake
     | Callable[..., object]
     | HasAddress
+    | IsolatedEnv
     | Sequence[str | HasAddress]
 )
 """A name or an address, an env, a factory or its class, a function, or one or more servers."""
@@ -98,12 +101,16 @@ class EnvTarget(EnvInfo):
         """Release what was made here, and with `close_env`, stop what was borrowed."""
 
 
-def env_target(env: EnvLike, options: SessionOptions, driver: Driver) -> EnvTarget:
-    """Check the user's `env`, and give the target of its kind."""
-    if isinstance(env, str) and is_address(env := named_env(env, {})):
-        return _EnvAtAddress(str(env), options, driver)
-    if isinstance(env, list | tuple) and env and all(map(_is_served, env)):
-        return _ServerList([env_target(one, options, driver) for one in env], driver)
+def env_target(
+    env: EnvLike, options: SessionOptions, driver: Driver, worker: SoleWorker
+) -> EnvTarget:
+    """Check the user's `env`, which has been looked up, and give the target of its kind."""
+    if isinstance(env, IsolatedEnv):
+        return _EnvOnWorker(env, options, worker)
+    if isinstance(env, str):
+        return _EnvAtAddress(env, options, driver)
+    if isinstance(env, list | tuple) and env and all(map(is_served, env)):
+        return _ServerList([env_target(one, options, driver, worker) for one in env], driver)
     if isinstance(env, EnvHandle):
         return _EnvBehindHandle(env, options)
     if is_env(env):
@@ -120,18 +127,45 @@ def env_target(env: EnvLike, options: SessionOptions, driver: Driver) -> EnvTarg
     )
 
 
-def _is_served(env: object) -> bool:
+def is_served(env: object) -> bool:
     return is_address(getattr(env, "address", env))
 
 
-def builder_for_workers(env: EnvLike) -> EnvBuilder:
+@dataclasses.dataclass(frozen=True, slots=True)
+class _ServedVariant:
+    """One variant of a server, which may be an object whose token is needed to reach it."""
+
+    address: str
+    server: object
+
+
+def variant_of(server: object, variant: str) -> HasAddress:
+    """As an `env`, that variant of a server, which is given as an object or by its address."""
+    address = Address.parse(str(getattr(server, "address", server)))
+    return _ServedVariant(str(dataclasses.replace(address, variant=variant)), server)
+
+
+def connect_options(options: SessionOptions, server: object) -> ConnectOptions:
+    """How to connect to a server. One in this process lends its token."""
+    server = server.server if isinstance(server, _ServedVariant) else server
+    return ConnectOptions(
+        request_timeout_seconds=options.request_timeout_seconds,
+        workflow_edition=options.workflow_edition,
+        token=server._token if isinstance(server, Server) else None,
+        skip_proxy=isinstance(server, Server),
+    )
+
+
+def builder_for_workers(env: EnvLike) -> EnvBuilder | ByName:
     """Check that each worker could build the user's `env` for itself."""
-    env = named_env(env, {})
-    if isinstance(env, list | tuple) or _is_served(env):
+    if isinstance(env, IsolatedEnv):
+        return env.by_name(env_here)
+    env = env if isinstance(env, EnvBuilder) else named_env(env, {})
+    if isinstance(env, list | tuple) or is_served(env):
         raise ValueError(
             "workers= and launcher= start env servers, so they take an EnvFactory, a file or a "
             "Gymnasium id; to use servers that are running, pass a list of their addresses as env, "
-            "and leave workers= out"
+            "or start one with --num-envs, and leave workers= out"
         )
     if is_env(env) or not is_factory(env):
         raise TypeError(
@@ -285,15 +319,12 @@ class _EnvAtAddress(_ServedEnv):
     def __init__(
         self, address: str, options: SessionOptions, driver: Driver, server: object = None
     ) -> None:
-        self._connect_options = ConnectOptions(
-            request_timeout_seconds=options.request_timeout_seconds,
-            workflow_edition=options.workflow_edition,
-            token=server._token if isinstance(server, Server) else None,
-            skip_proxy=isinstance(server, Server),
-        )
+        self._connect_options = connect_options(options, server)
         self._address = Address.parse(address)
         self._client = self._new_client()
-        self._stops, self._server, self._driver = options.close_env, server, driver
+        # Other tasks of its suite need the server of a variant.
+        self._stops = options.close_env and not isinstance(server, _ServedVariant)
+        self._server, self._driver = server, driver
         self._autoreset = options.autoreset
 
     def _new_client(self) -> EnvClient:
@@ -324,6 +355,36 @@ class _EnvAtAddress(_ServedEnv):
             await self._client.close()
         if self._stops and stop_server is not None:
             await self._driver.to_thread(stop_server)
+
+
+class _EnvOnWorker(_ServedEnv):
+    """An env in an environment of its own, which one worker builds and serves."""
+
+    is_built_here = True
+
+    def __init__(self, env: IsolatedEnv, options: SessionOptions, worker: SoleWorker) -> None:
+        self._named, self._worker = env.by_name(env_here, options.autoreset), worker
+        self._autoreset, self._connected = options.autoreset, False
+
+    async def open(self, resources: TaskResources) -> Sequence[EnvPort]:
+        from rlmesh._targets.worker_port import WorkerPort, client_of
+
+        await self.close()
+        supervisor = await self._worker.serve(self._named)
+        self._client = client = client_of(supervisor)
+        self._connected = True
+        await client.connect(wait=False)
+        lanes = await _served_lanes(client, resources, self._autoreset)
+        return [WorkerPort(client, supervisor)] if client.contract.num_envs == 1 else lanes
+
+    async def disconnect(self) -> bool:
+        await self.close()
+        return True
+
+    async def close(self) -> None:
+        if self._connected:
+            self._connected = False
+            await self._client.close()
 
 
 class _EnvBehindHandle(_ServedEnv):

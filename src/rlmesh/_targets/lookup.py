@@ -1,16 +1,23 @@
-"""Finds the env or the model that a word names: a file, a module's member or a Gymnasium id."""
+"""Finds the env or the model that a word names: a file, a member, a Gymnasium id or a benchmark."""
 
 from __future__ import annotations
 
+import difflib
 import inspect
 import re
+import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import gymnasium
 
+from rlmesh._bench.protocol import Protocol
+from rlmesh._bench.referee import RefereeFactory
+from rlmesh._bench.registry import factory_for, named_benchmark, protocol_names
 from rlmesh._discovery import import_module, member
 from rlmesh._envs.builder import EnvBuilder, is_factory
 from rlmesh._envs.env import is_env
@@ -20,6 +27,8 @@ from rlmesh._models.methods import NAMES
 from rlmesh._remote.address import Address
 from rlmesh._rlmesh import TargetError
 from rlmesh._secrets import redact, remember
+from rlmesh._targets.isolated import IsolatedEnv, Python, environment_for
+from rlmesh._venvs.requirements import inline_requirements
 
 _ADDRESS = re.compile(r"\s*(\w+://.*|unix:/.*|(.*:)?[0-9]+)\s*")
 _CONVENTIONAL = {"env": ("make_env", "env"), "model": ("model", "policy")}
@@ -70,9 +79,14 @@ def _search(module: ModuleType, word: str, kinds: tuple[str, ...]) -> tuple[Any,
     )
 
 
-def find(word: str, *kinds: str) -> tuple[Any, str]:
-    """What `word` names, and whether that is an "env" or a "model"."""
+def find(word: str, *kinds: str, python: Python = None) -> tuple[Any, str]:
+    """What `word` names, and whether that is an "env" or a "model".
+
+    If it could be an env that needs another interpreter, it is not imported, and is an IsolatedEnv.
+    """
     place, _, name = word.rpartition(":") if not word.endswith(".py") else (word, "", "")
+    if "env" in kinds and (isolated := _isolated(word, place, python)):
+        return isolated, "env"
     if place.endswith(".py"):
         if not name:
             return _search(import_module(place), place, kinds)
@@ -80,7 +94,8 @@ def find(word: str, *kinds: str) -> tuple[Any, str]:
         return _registered(word), "env"
     elif not place:
         raise TargetError(f"{word!r} is not a model: write file.py, file.py:name or module:name")
-    found = member(word)
+    if isinstance(found := member(word), Protocol):
+        found = factory_for(found)
     kind = kind_of(found) or (
         "model" if name in ("model", "policy") and "model" in kinds else kinds[0]
     )
@@ -89,8 +104,20 @@ def find(word: str, *kinds: str) -> tuple[Any, str]:
     return found, kind
 
 
-def _registered(word: str) -> Callable[..., Any]:
-    """A function that makes the env of a Gymnasium id, once the id is known to exist."""
+def _isolated(word: str, place: str, python: Python) -> IsolatedEnv | None:
+    """`place` is the file or the module in `word`, if it has one."""
+    file = Path(place).expanduser().resolve() if place.endswith(".py") else None
+    if file is not None and not file.is_file():
+        return None
+    environment = environment_for(inline_requirements(file) if file else None, python)
+    if environment is None or (not place and named_benchmark(word)):
+        return None  # a benchmark's factory can be loaded here, and knows its requirements
+    source = word if file is None else f"{file}{word.removeprefix(place)}"
+    return IsolatedEnv(environment=environment, source=source, file=file)
+
+
+def _registered(word: str) -> Callable[..., Any] | RefereeFactory:
+    """A function that makes the env of a Gymnasium id, or else a benchmark's factory."""
     module, _, name = word.rpartition(":")
     if module:
         import_module(module)
@@ -98,15 +125,25 @@ def _registered(word: str) -> Callable[..., Any]:
         if not any(spec.name == name for spec in gymnasium.registry.values()):
             gymnasium.spec(name)
     except gymnasium.error.Error as error:
+        if benchmark := named_benchmark(word):
+            return benchmark
+        close = difflib.get_close_matches(word.partition("/")[0], protocol_names(), 1, 0.75)
         raise TargetError(
-            f"{word!r} is not an address, file.py, module:name or Gymnasium id: {error} "
-            "(for an id that a package registers, write package:Id)"
+            f"{word!r} is no benchmark; did you mean {close[0]!r}?"
+            if close
+            else f"{word!r} is not an address, file.py, module:name, benchmark or Gymnasium id: "
+            f"{error} (for an id that a package registers, write package:Id)"
         ) from None
     return partial(gymnasium.make, name)
 
 
-def as_env(found: Any, word: str, keywords: Mapping[str, object]) -> Any:
-    """An env object, or a factory that takes `keywords`."""
+def as_env(
+    found: Any, word: str, keywords: Mapping[str, object], *, any_variant: bool = False
+) -> Any:
+    """An env object, or a factory that takes `keywords`.
+
+    With `any_variant`, a factory's variants may supply those that are missing.
+    """
     if is_env(found):
         if keywords:
             raise TargetError(f"{word} is an env that is already built, so it takes no keywords")
@@ -118,26 +155,73 @@ def as_env(found: Any, word: str, keywords: Mapping[str, object]) -> Any:
         signature = inspect.signature(factory.make)
         is_method = inspect.isfunction(inspect.getattr_static(factory, "make", None))
         unbound = [None] * (isinstance(factory, type) and is_method)
+        partly = any_variant and hasattr(factory, "enumerate_variants")
         try:
-            signature.bind(*unbound, **keywords)
+            (signature.bind_partial if partly else signature.bind)(*unbound, **keywords)
         except TypeError as error:
             shown = f"{word} cannot be built with {redact(keywords)}"
             raise TargetError(f"{shown}: {error}") from None
     return factory
 
 
-def named_env(env: object, keywords: Mapping[str, object]) -> Any:
-    """An EnvBuilder for a name, a function or a factory. Anything else is returned as it is."""
+def named_env(env: object, keywords: Mapping[str, object], python: Python = None) -> Any:
+    """An EnvBuilder or an IsolatedEnv for a name, a function or a factory.
+
+    An env object or a server is returned as it is.
+    """
     remember(keywords)
     word = env if isinstance(env, str) else redact(repr(env))
-    if is_address(env) or isinstance(env, list | tuple) or hasattr(env, "address"):
-        if keywords:
-            raise TargetError("keywords cannot reach a served env; give them to its server")
+    is_served = is_address(env) or isinstance(env, list | tuple) or hasattr(env, "address")
+    if is_served and keywords:
+        raise TargetError("keywords cannot reach a served env; give them to its server")
+    if isinstance(env, str) and not is_served:
+        env = find(env, "env", python=python)[0]
+    if isinstance(env, EnvBuilder) and isinstance(env.factory, RefereeFactory):
+        keywords, env = {**env.keywords, **keywords}, env.factory
+    if isinstance(env, RefereeFactory):
+        keywords = env.checked_keywords(keywords)
+    if isolated := isolation_of(env, python):
+        return replace(isolated, keywords={**isolated.keywords, **keywords})
+    if environment_for(None, python):
+        raise TargetError(
+            f"python= is for an env that the other interpreter finds by its name, such as a "
+            f'benchmark or a file ("env.py"), which {word} is not'
+        )
+    if is_served:
         return env
     if isinstance(env, EnvBuilder):
         return EnvBuilder(env.factory, {**env.keywords, **keywords}) if keywords else env
-    env = as_env(find(env, "env")[0] if isinstance(env, str) else env, word, keywords)
+    env = as_env(env, word, keywords)
     return env if is_env(env) else EnvBuilder(env, keywords)
+
+
+def isolation_of(found: object, python: Python) -> IsolatedEnv | None:
+    """What `find` has found as an IsolatedEnv, unless it can be built in this process."""
+    if not isinstance(found, RefereeFactory):
+        return found if isinstance(found, IsolatedEnv) else None
+    environment = environment_for(found.protocol.requirements, python)
+    return IsolatedEnv(environment=environment, source=found) if environment else None
+
+
+def looked_up(env: object, python: Python) -> Any:
+    """The `env` of a run or a session, once any name has been looked up."""
+    return named_env(env, {}, python) if isinstance(env, str) or python is not None else env
+
+
+def env_here(source: object, keywords: Mapping[str, object], autoreset: str | None = None) -> Any:
+    """What an IsolatedEnv stands for. It is called in that env's own interpreter."""
+    env = named_env(source, keywords, sys.executable)
+    return env if is_env(env) else EnvBuilder.of(env, autoreset)
+
+
+def benchmark_of(env: object) -> Mapping[str, Any] | None:
+    """The official settings of an env that has been looked up, if it is a benchmark's task."""
+    if not isinstance(env, EnvBuilder | IsolatedEnv):
+        return None
+    factory = env.factory if isinstance(env, EnvBuilder) else env.source
+    if not isinstance(factory, RefereeFactory):
+        return None
+    return factory.benchmark(str(env.keywords["task"]))
 
 
 def parse_address(word: str) -> str:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rlmesh._watch.hooks import RunContext, RunHooks
 from rlmesh.results import EpisodeResult, RunResult
 
 
-def progress_hooks(wanted: bool | None, counts: Sequence[int]) -> list[RunHooks]:
-    """Make the hooks of one bar for tasks with that many episodes each, if a bar is wanted."""
+def progress_hooks(wanted: bool | None, counts: Callable[[], Sequence[int]]) -> list[RunHooks]:
+    """Make the hooks of one bar, if a bar is wanted.
+
+    `counts` gives each task's number of episodes, which a served benchmark tells only as it starts.
+    """
     if wanted is None:
         in_notebook = "ipykernel" in sys.modules
         wanted = in_notebook or (sys.stderr is not None and sys.stderr.isatty())
@@ -21,18 +24,20 @@ def progress_hooks(wanted: bool | None, counts: Sequence[int]) -> list[RunHooks]
 class _ProgressBar(RunHooks):
     """Counts episodes, successes and errors on a tqdm bar, which opens with the first task."""
 
-    def __init__(self, counts: Sequence[int]) -> None:
-        self._episodes, self._tasks_left = sum(counts), len(counts)
+    def __init__(self, counts: Callable[[], Sequence[int]]) -> None:
+        self._counts, self._tasks_left = counts, len(counts())
         self._scored = self._succeeded = self._errors = 0
         self._bar: Any = None
 
     def on_run_start(self, context: RunContext | None) -> None:
         from tqdm import tqdm
 
+        total = sum(self._counts())
         if self._bar is None:
             # tqdm's monitor is a thread that would outlive the run.
             kind = type("Bar", (tqdm,), {"monitor_interval": 0})
-            self._bar = kind(total=self._episodes, unit="episode", miniters=1, dynamic_ncols=True)
+            self._bar = kind(total=total, unit="episode", miniters=1, dynamic_ncols=True)
+        self._bar.total = total
 
     def _count(self, result: EpisodeResult) -> None:
         self._scored += result.success is not None

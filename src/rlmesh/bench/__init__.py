@@ -6,8 +6,10 @@ its simulator only when it builds an env, since all of them are imported to look
 packages declare their protocols in the entry-point group `rlmesh.protocols`.
 """
 
-from rlmesh._bench.protocol import Protocol, get_protocol, protocol_names
+from rlmesh._bench.protocol import Protocol
 from rlmesh._bench.record import save, verify
+from rlmesh._bench.registry import get_protocol, protocol_names
+from rlmesh._bench.summary import summarize
 from rlmesh._venvs.requirements import Requirements
 from rlmesh.bench._evaluate import evaluate, evaluate_async
 from rlmesh.bench.bigym2 import BIGYM2
@@ -23,5 +25,6 @@ __all__ = [
     "get_protocol",
     "protocol_names",
     "save",
+    "summarize",
     "verify",
 ]

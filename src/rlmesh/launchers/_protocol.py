@@ -10,6 +10,8 @@ from rlmesh._rlmesh import NoRoomError as NoRoomError
 from rlmesh._rlmesh import RequestTimeoutError as RequestTimeoutError
 
 if TYPE_CHECKING:
+    from rlmesh._venvs.environment import Environment
+    from rlmesh.launchers._shipping.by_name import ByName
     from rlmesh.launchers._shipping.packing import Shipment
 
 
@@ -31,13 +33,17 @@ class LaunchRequest:
     It holds code, so send it over a channel that nobody else can write to.
     """
 
-    shipment: Shipment | None
+    shipment: Shipment | ByName | None
     """The run's factories or its model. It is None if the worker has been sent them before."""
     index: int
     """Which of those to serve: for an env, the number of its task."""
     argv: list[str]
     token: str
     """What the worker's server is to ask of its clients."""
+    environment: Environment | None = None
+    """Where the env must be built, if that is not in the run's own Python environment."""
+    worker: int = 0
+    """The worker's index, by which envs are spread over the GPUs."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import secrets
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Literal
 
@@ -24,6 +25,7 @@ from rlmesh.launchers._protocol import (
     WorkerHandle,
     WorkerInfo,
 )
+from rlmesh.launchers._shipping.by_name import ByName
 from rlmesh.launchers._shipping.packing import pack
 
 _SECONDS_AFTER_INTERRUPTION = 0.1
@@ -35,15 +37,16 @@ class WorkerSupervisor:
 
     def __init__(
         self,
-        create: Callable[[], WorkerHandle],
-        kind: str,
+        launcher: Launcher,
+        info: WorkerInfo,
         timeout: float | None,
         edition: str | None,
     ) -> None:
-        self.handles = [create()]
+        self._create = partial(launcher.create_worker, info)
+        self.handles = [self._create()]
         """The present worker is the last. The one before it may still be exiting."""
         self.thread = OwnerThread("launcher")
-        self._create, self._kind, self._timeout, self._edition = create, kind, timeout, edition
+        self._info, self._timeout, self._edition = info, timeout, edition
         self._replacing = SingleFlight()
         self._healthy, self._serving = True, False
         self._supplied: tuple[WorkerHandle, str] | None = None
@@ -57,8 +60,8 @@ class WorkerSupervisor:
         result = await self.thread.submit(self._send, request)
         self._healthy = True
         if result.failure:
-            error = EnvironmentException if self._kind == "env" else RuntimeError
-            raise error(f"a worker could not build its {self._kind}: {result.failure}")
+            error = EnvironmentException if (kind := self._info.kind) == "env" else RuntimeError
+            raise error(f"a worker could not build its {kind}: {result.failure}")
         self._address, self._serving = Address.parse(result.address), True
         return result
 
@@ -66,7 +69,8 @@ class WorkerSupervisor:
         *replaced, handle = self.handles
         for old in replaced:
             old.wait(DEFAULT_GRACE)
-        if self._supplied == (handle, request.token):
+        request = dataclasses.replace(request, worker=self._info.index)
+        if self._supplied == (handle, request.token) and request.environment is None:
             request = dataclasses.replace(request, shipment=None)
         result = handle.serve(request, self._timeout)
         self._supplied = None if result.failure else (handle, request.token)
@@ -130,19 +134,33 @@ class WorkerGroup:
             self._launcher.close()
 
     async def pack(self, things: Sequence[object]) -> list[LaunchRequest]:
-        """A request for each env builder or model. They share one shipment and a fresh token."""
-        packing = partial(pack, things, shares_files=self._launcher.shares_files)
-        shipment, token = await self._driver.to_thread(packing), secrets.token_urlsafe(32)
+        """A request for each env builder, model or call by name.
+
+        All but the last kind share one shipment, and so one fresh token.
+        """
+        return await self._driver.to_thread(self._pack, things)
+
+    def _pack(self, things: Sequence[object]) -> list[LaunchRequest]:
+        shares_files, token = self._launcher.shares_files, secrets.token_urlsafe(32)
+        roots = [thing for thing in things if not isinstance(thing, ByName)]
+        shipment = pack(roots, shares_files=shares_files) if roots else None
+        places, request = itertools.count(), partial(LaunchRequest, argv=sys.argv)
         return [
-            LaunchRequest(shipment=shipment, index=index, argv=sys.argv, token=token)
-            for index in range(len(things))
+            request(
+                shipment=thing if shares_files else thing.with_sources(),
+                index=0,
+                token=secrets.token_urlsafe(32),
+                environment=thing.environment,
+            )
+            if isinstance(thing, ByName)
+            else request(shipment=shipment, index=next(places), token=token)
+            for thing in things
         ]
 
     def add(self, kind: Literal["env", "model"], count: int) -> WorkerSupervisor:
         """One more worker, of the `count` of its kind that are expected."""
         info = WorkerInfo(kind=kind, index=len(self._supervisors[kind]), count=count)
-        create = partial(self._launcher.create_worker, info)
-        self._supervisors[kind].append(WorkerSupervisor(create, kind, *self._settings))
+        self._supervisors[kind].append(WorkerSupervisor(self._launcher, info, *self._settings))
         return self._supervisors[kind][-1]
 
     async def close(self) -> None:

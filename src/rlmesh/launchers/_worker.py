@@ -11,6 +11,7 @@ import threading
 import traceback
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
+from typing import Any
 
 import cloudpickle
 
@@ -19,14 +20,17 @@ from rlmesh._data.contract import SUCCESS_RULE_KEY
 from rlmesh._data.frameworks import Framework
 from rlmesh._envs.builder import EnvBuilder
 from rlmesh._envs.env import Env
+from rlmesh._envs.rendering import choose_renderer_on_import
 from rlmesh._remote.address import Address
-from rlmesh._remote.options import ServeOptions
+from rlmesh._remote.options import DEFAULT_GRACE, ServeOptions
 from rlmesh._remote.server.env_server import EnvServer
 from rlmesh._remote.server.model_server import ModelServer
 from rlmesh._remote.server.server import Server
 from rlmesh._rlmesh import with_trace
 from rlmesh._secrets import redact, remember
+from rlmesh.launchers._local import LocalWorker
 from rlmesh.launchers._protocol import LaunchRequest, LaunchResult
+from rlmesh.launchers._shipping.by_name import ByName
 from rlmesh.launchers._shipping.unpacking import Unpacker
 
 _unpackers: dict[str, Unpacker] = {}
@@ -36,16 +40,28 @@ class _WorkerEnvBuilder(EnvBuilder):
     """Builds the env as a run in one process would, and keeps a rule that cannot be served."""
 
     rule: object = None
+    sends_rule = True
+    """False in another interpreter, whose functions the run could not load."""
     is_on_worker = True
 
     def build(self, framework: Framework | None = None, *, fixed: bool = False) -> Env:
         env = self.build_for_run()
-        if env.contract.num_envs > 1:
-            env.destroy()
-            raise ValueError("a worker plays one env, but the factory made a vector env")
-        if callable(env.contract.metadata.get(SUCCESS_RULE_KEY)):
+        if self.sends_rule and callable(env.contract.metadata.get(SUCCESS_RULE_KEY)):
             self.rule = env.contract.metadata.pop(SUCCESS_RULE_KEY)
         return env
+
+
+def _load(request: LaunchRequest) -> Any:
+    if isinstance(request.shipment, ByName):
+        return request.shipment.load()
+    if request.shipment is not None:
+        _unpackers[request.token] = Unpacker(request.shipment)
+    return _unpackers[request.token].load_root(request.index)
+
+
+def _failure(error: BaseException) -> LaunchResult:
+    failure = with_trace(f"{type(error).__name__}: {error}", traceback.format_exc())
+    return LaunchResult(failure=redact(failure))
 
 
 def _open_server(
@@ -55,25 +71,24 @@ def _open_server(
     try:
         sys.argv = request.argv
         hook_generators()  # first, so that what is unpickled refers to the hooked ones
-        if request.shipment is not None:
-            _unpackers[request.token] = Unpacker(request.shipment)
-        root, options = (
-            _unpackers[request.token].load_root(request.index),
-            ServeOptions(token=request.token),
-        )
-        address = str(Address(host))
-        if not isinstance(root, EnvBuilder):
-            server: Server = ModelServer(root, address, options=options)
-            return server, LaunchResult(address=server.address)
-        remember(root.keywords)
-        builder = _WorkerEnvBuilder(root.factory, root.keywords, served_here=here)
-        builder.home = root.home
-        server = EnvServer(builder, address, options=options)
-        rule = None if builder.rule is None else cloudpickle.dumps(builder.rule)
+        choose_renderer_on_import(request.worker)
+        root, address = _load(request), str(Address(host))
+        options, rule = ServeOptions(token=request.token), None
+        if isinstance(root, EnvBuilder):
+            remember(root.keywords)
+            builder = _WorkerEnvBuilder(
+                root.factory, root.keywords, served_here=here, autoreset=root.autoreset
+            )
+            builder.home, builder.sends_rule = root.home, request.environment is None
+            server: Server = EnvServer(builder, address, options=options)
+            rule = None if builder.rule is None else cloudpickle.dumps(builder.rule)
+        elif request.environment is None:
+            server = ModelServer(root, address, options=options)
+        else:  # a file's own env object, which a later request may want again
+            server = EnvServer(root, address, options=options, close_env_on_shutdown=False)
         return server, LaunchResult(address=server.address, rule=rule)
     except (Exception, SystemExit) as error:
-        failure = with_trace(f"{type(error).__name__}: {error}", traceback.format_exc())
-        return None, LaunchResult(failure=redact(failure))
+        return None, _failure(error)
 
 
 class WorkerServer:
@@ -87,18 +102,39 @@ class WorkerServer:
         """It listens on a free port of `host`, at which the run must be able to reach it."""
         self._host = host
         self._server: Server | None = None
+        self._child: LocalWorker | None = None
 
     def serve(self, request: LaunchRequest) -> LaunchResult:
-        """Close what it was serving, and serve this on background threads."""
+        """Close what it was serving, and serve this on background threads.
+
+        An env that needs another interpreter is served by a child process, on this machine.
+        """
+        if request.environment is not None:
+            return self._serve_in_child(request)
         self.close()
         self._server, result = _open_server(request, self._host, here=False)
         if self._server is not None:
             self._server.start()
         return result
 
+    def _serve_in_child(self, request: LaunchRequest) -> LaunchResult:
+        if self._child is None:
+            self.close()
+            self._child = LocalWorker(dict(os.environ), contextlib.nullcontext(), self._host)
+        try:
+            return self._child.serve(request, None)
+        except Exception as error:
+            self.close()
+            return _failure(error)
+
     def close(self) -> None:
-        if self._server is not None:
-            self._server.shutdown()
+        server, child, self._server, self._child = self._server, self._child, None, None
+        if server is not None:
+            server.shutdown()
+        if child is not None:
+            child.stop()
+            child.wait(DEFAULT_GRACE)
+            child.kill()
 
 
 def _die_with(lifeline: int) -> None:
@@ -115,8 +151,9 @@ def _die_with(lifeline: int) -> None:
     threading.Thread(target=watch, name="rlmesh-lifeline", daemon=True).start()
 
 
-def main(channel: int, lifeline: int) -> None:
+def main(channel_fd: str, lifeline_fd: str, host: str) -> None:
     """The program of a local worker. It serves on the main thread, which some simulators need."""
+    channel, lifeline = int(channel_fd), int(lifeline_fd)
     _die_with(lifeline)
     if sys.platform == "linux":  # so that waking a worker does not take the core of whoever woke it
         with contextlib.suppress(PermissionError):
@@ -140,7 +177,7 @@ def main(channel: int, lifeline: int) -> None:
         stop_if_superseded()
 
     def serve(request: LaunchRequest) -> None:
-        server, result = _open_server(request, "127.0.0.1", here=True)
+        server, result = _open_server(request, host, here=True)
         if server is None:
             parent.send(result)
             return

@@ -173,6 +173,17 @@ class RunResult:
         return sum(episode.reward for episode in scored) / len(scored) if scored else None
 
     @property
+    def mean_extras(self) -> dict[str, float]:
+        """The mean of each of a benchmark's own columns that is always a number."""
+        rows = [episode.extras or {} for episode in self.scored]
+        columns = {name: [row.get(name) for row in rows] for name in (rows[0] if rows else ())}
+        return {
+            name: sum(values) / len(rows)  # type: ignore[arg-type]
+            for name, values in columns.items()
+            if all(isinstance(value, int | float) for value in values)
+        }
+
+    @property
     def num_successes(self) -> int | None:
         """How many episodes succeeded. None if none is scored, or if any has no verdict."""
         return self._count("success")
@@ -213,6 +224,7 @@ class RunResult:
         return {
             "episodes": [dict(zip(_COLUMNS, _row_of(one), strict=True)) for one in self.episodes],
             "mean_reward": self.mean_reward,
+            "mean_extras": self.mean_extras,
             "success_rate": self.success_rate,
             "success_interval": interval and list(interval),
             "success_rule": self.success_rule,
@@ -277,6 +289,7 @@ class RunResult:
         lines = [
             ("episodes", f"{self.num_episodes} ({self.total_steps} steps)"),
             ("mean reward", f"{self.mean_reward:.6g}" if scored else "unknown"),
+            *(("mean", f"{name} {mean:.6g}") for name, mean in self.mean_extras.items()),
             ("success", self._rate_text("success", self.success_rule, scored)),
         ]
         if self.success_is_ambiguous:

@@ -59,6 +59,25 @@ class SuiteResult(Mapping[str, RunResult]):
         return self._mean([run.mean_reward if run.scored else None for run in self.values()])
 
     @property
+    def mean_extras(self) -> dict[str, float]:
+        """The mean over tasks of each of a benchmark's own columns that every task has."""
+        own = [run.mean_extras for run in self.values()]
+        means = {
+            name: self._mean([one.get(name) for one in own]) for one in own[:1] for name in one
+        }
+        return {name: mean for name, mean in means.items() if mean is not None}
+
+    @property
+    def groups(self) -> dict[str, SuiteResult]:
+        """The suites within this one, if it has several and its tasks are named "suite/task"."""
+        found: dict[str, dict[str, RunResult]] = {}
+        for name, run in self.items():
+            found.setdefault(name.rpartition("/")[0], {})[name] = run
+        if "" in found or len(found) < 2 or min(map(len, found.values())) < 2:
+            return {}
+        return {name: SuiteResult(runs) for name, runs in found.items()}
+
+    @property
     def success_rate(self) -> float | None:
         """The mean over tasks. It is None unless every task has a rate."""
         return self._mean([result.success_rate for result in self.values()])
@@ -90,8 +109,8 @@ class SuiteResult(Mapping[str, RunResult]):
         return interval_over_tasks(list(self.values()), "reward", level)
 
     def table(self) -> list[list[str]]:
-        """A heading, a row for each task, and one for the mean over tasks."""
-        errors, missing = bool(self.num_errors), bool(self.num_missing)
+        """A heading, a row for each task and each group, and one for the mean over tasks."""
+        errors, missing, extras = bool(self.num_errors), bool(self.num_missing), self.mean_extras
 
         def share(rate: float | None) -> str:
             return "n/a" if rate is None else f"{rate:.1%}"
@@ -103,14 +122,19 @@ class SuiteResult(Mapping[str, RunResult]):
             cells = [name, share(whole.success_rate), f"{won}{scored}"]
             cells.append(text.percent_range(interval) if interval else "n/a")
             cells.append("n/a" if reward is None else f"{reward:.6g}")
+            cells += [f"{whole.mean_extras[column]:.6g}" for column in extras]
             if errors:
                 cells += [str(whole.num_errors), share(whole.success_rate_if_errors_failed)]
             return cells + [str(whole.num_missing)] * missing
 
         head = ["task", "success", "episodes", "95% interval", "mean reward"]
+        head += [f"mean {name}" for name in extras]
         head += ["errors", "if they failed"] * errors
         head += ["not played"] * missing
         rows = [row(name, result, [result]) for name, result in self.items()]
+        rows += [
+            row(f"mean over {k}", part, list(part.values())) for k, part in self.groups.items()
+        ]
         return [head, *rows, row("mean over tasks", self, list(self.values()))]
 
     def notes(self) -> list[str]:
@@ -138,6 +162,7 @@ class SuiteResult(Mapping[str, RunResult]):
         return {
             "tasks": {name: result.to_dict() for name, result in self.items()},
             "mean_reward": self.mean_reward,
+            "mean_extras": self.mean_extras,
             "success_rate": self.success_rate,
             "success_interval": interval and list(interval),
             "num_errors": self.num_errors,

@@ -16,4 +16,6 @@ classes and of its functions the value that the variable has in the run's proces
 In the run's process, variables.py finds the user's modules, references.py traces what the factory
 uses, and packing.py builds the Shipment with pickling.py and sources.py. Each worker then runs
 unpacking.py.
+
+None of that can reach an env in another interpreter, to which by_name.py sends names only.
 """

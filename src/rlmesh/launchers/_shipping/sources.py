@@ -9,7 +9,8 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import NamedTuple
@@ -61,23 +62,37 @@ def _sources_under(name: str, place: Path) -> Iterator[tuple[str, Source]]:
         yield from inner
 
 
-def importable_sources(modules: Iterable[str]) -> dict[str, Source]:
+def importable_sources(
+    modules: Iterable[str], find: Callable[[str], ModuleSpec | None] = importlib.util.find_spec
+) -> dict[str, Source]:
     """Read every user file that these modules might import, for a worker on another machine."""
     sources, seen = dict[str, Source](), {"", "rlmesh", "__main__", *sys.stdlib_module_names}
     waiting = {name.partition(".")[0] for name in modules}
     while waiting := waiting - seen:
         seen.add(top := waiting.pop())
         with contextlib.suppress(ImportError, ValueError, OSError):
-            spec = importlib.util.find_spec(top)
+            spec = find(top)
             places = spec and (spec.submodule_search_locations or [spec.origin or ""])
             for place in places or ():
                 if is_installed(place) or not (Path(place).is_dir() or place.endswith(".py")):
                     continue
                 for name, source in _sources_under(top, Path(place)):
                     sources[name] = source
-                    named = b",".join(b"".join(one) for one in _IMPORT.findall(source.text))
-                    waiting.update(re.findall(r"(?:^|,) *(\w+)", named.decode()))
+                    waiting.update(_imports_in(source))
     return sources
+
+
+def _imports_in(source: Source) -> list[str]:
+    """The top-level names that it seems to import."""
+    named = b",".join(b"".join(one) for one in _IMPORT.findall(source.text))
+    return re.findall(r"(?:^|,) *(\w+)", named.decode())
+
+
+def sources_beside(module: str, file: Path, root: Path) -> dict[str, Source]:
+    """Read a module that need not have been imported, and whatever it might import from `root`."""
+    own = Source(str(file), file.read_bytes(), None)
+    find = partial(PathFinder.find_spec, path=[str(root)])
+    return {module: own} | importable_sources([module, *_imports_in(own)], find)
 
 
 class SourceFinder:
