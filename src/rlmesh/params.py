@@ -130,6 +130,18 @@ class Variant:
             object.__setattr__(self, name, value)
 
 
+def variants_of(obj: Any) -> list[Variant]:
+    """A factory's variants, having checked that each has an id of its own."""
+    by_id: dict[str, Variant] = {}
+    for variant in obj.enumerate_variants():
+        if not isinstance(variant, Variant):
+            raise TypeError(f"enumerate_variants() must give Variants, got {variant!r}")
+        if variant.id in by_id:
+            raise ValueError(f"enumerate_variants() gives the duplicate id {variant.id!r}")
+        by_id[variant.id] = variant
+    return list(by_id.values())
+
+
 def _shown(name: str, value: object) -> str:
     """A parameter's value for a message, without any secret."""
     return redact(repr(redact({name: value})[name]))
@@ -177,6 +189,16 @@ def annotated_type(parameter: inspect.Parameter) -> str | None:
     return name if name in _SCALARS else None
 
 
+def missing_keywords(
+    spec: ParamSpec | None, function: Callable[..., object], given: Mapping[str, object]
+) -> list[str]:
+    """The parameters, declared or in the signature, that have no default and are not `given`."""
+    keywords = keywords_of(function)
+    optional = {name for name, p in keywords.items() if p.default is not p.empty}
+    names = dict.fromkeys([*(param.name for param in (spec.params if spec else ())), *keywords])
+    return [name for name in names if name not in given and name not in optional]
+
+
 def validate(
     spec: ParamSpec | None, function: Callable[..., object], given: Mapping[str, object]
 ) -> dict[str, Any]:
@@ -196,7 +218,7 @@ def validate(
     if not passes_on and (unknown := [name for name in given if name not in known]):
         raise UnknownParamError(f"unknown parameters {unknown}; the known ones are {known}")
     defaults = {name: p.default for name, p in keywords.items() if p.default is not p.empty}
-    if missing := [name for name in known if name not in given and name not in defaults]:
+    if missing := missing_keywords(spec, function, given):
         raise MissingParamError(f"missing required parameters {missing}")
     checked = dict(given)
     for name, value in given.items():

@@ -10,14 +10,22 @@ from types import SimpleNamespace
 from typing import Any
 
 from rlmesh._data.contract import EDITIONS, current_workflow_edition, space_to_dict
-from rlmesh._data.values import sanitize
+from rlmesh._data.json_data import as_json_data
 from rlmesh._envs.builder import EnvBuilder, is_factory
 from rlmesh._models.core import ModelCore, methods_of, overridden
 from rlmesh._models.methods import NAMES
 from rlmesh._secrets import redact
 from rlmesh._version import runtime_versions
 from rlmesh.adapters import ENV_METADATA_KEY, ModelSpec
-from rlmesh.params import Param, ParamSpec, Variant, Vector, annotated_type, keywords_of, validate
+from rlmesh.params import (
+    Param,
+    ParamSpec,
+    Vector,
+    annotated_type,
+    keywords_of,
+    validate,
+    variants_of,
+)
 
 DESCRIBE_SCHEMA_VERSION = 1
 
@@ -49,9 +57,7 @@ def describe(
         "preferred_workflow_edition": current_workflow_edition(),
         "supported_workflow_editions": list(EDITIONS),
     }
-    # Through JSON, so that the two forms agree; an infinite default has no other spelling there.
-    plain = json.dumps(sanitize(description, ()), default=repr)
-    return json.loads(plain, parse_constant=lambda name: None)  # type: ignore[no-any-return]
+    return dict(as_json_data(description))  # so that it agrees with `describe_json`
 
 
 def describe_json(obj: object, *, kind: str | None = None, generated_at: str | None = None) -> str:
@@ -99,18 +105,6 @@ def _params(spec: ParamSpec | None, function: Callable[..., Any]) -> dict[str, A
             if name not in declared
         ],
     }
-
-
-def variants_of(obj: Any) -> list[Variant]:
-    """A factory's variants, having checked that each has an id of its own."""
-    by_id: dict[str, Variant] = {}
-    for variant in obj.enumerate_variants():
-        if not isinstance(variant, Variant):
-            raise TypeError(f"enumerate_variants() must give Variants, got {variant!r}")
-        if variant.id in by_id:
-            raise ValueError(f"enumerate_variants() gives the duplicate id {variant.id!r}")
-        by_id[variant.id] = variant
-    return list(by_id.values())
 
 
 def _variants(obj: Any, spec: ParamSpec | None, function: Callable[..., Any]) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from collections.abc import Coroutine, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from rlmesh._api.describe import variants_of
 from rlmesh._api.keywords import RunKeywords, TaskKeywords, shows_keywords
 from rlmesh._envs.builder import SupportsMake, is_factory
 from rlmesh._options import RunOptions, overridden_keywords
@@ -17,6 +16,7 @@ from rlmesh._runtime.driver import Driver
 from rlmesh._targets.envs import EnvLike
 from rlmesh._targets.lookup import named_env
 from rlmesh._targets.models import ModelLike
+from rlmesh.params import variants_of
 from rlmesh.results import SuiteResult
 
 if TYPE_CHECKING:

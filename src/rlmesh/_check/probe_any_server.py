@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from rlmesh._check.findings import Finding, Report, require
@@ -14,7 +15,7 @@ _UNKNOWN_FIELD = b"\xba\xa3\x09\x00"  # an empty message as field 18999
 
 
 def server_description(client: ProbeClient, handshake: Any) -> dict[str, object]:
-    """Return what a server said of itself in its handshake, as plain data."""
+    """Return what a server said of itself in its handshake, and its variants, as plain data."""
     base, fields = handshake.base, handshake.base.peer_info.ListFields()
     return {
         "kind": client.kind,
@@ -24,7 +25,14 @@ def server_description(client: ProbeClient, handshake: Any) -> dict[str, object]
         "preferred_workflow_edition": base.preferred_workflow_edition or None,
         "capabilities": sorted(capabilities_of(base)),
         "runtime": {f.name: v if isinstance(v, str) else dict(v) for f, v in fields},
-    }
+    } | (_variants(client) if client.kind == "env" else {})
+
+
+def _variants(client: ProbeClient) -> dict[str, object]:
+    """Ask an env server for its variants, on a new connection, as `client` may be closed."""
+    with contextlib.closing(ProbeClient(client.address, client.options)) as asking:
+        catalog = [{"id": one.id, "metadata": one.metadata} for one in asking.variants()]
+    return {"variants": {"catalog": catalog}} if catalog else {}
 
 
 def require_compatible(handshake: Any) -> None:

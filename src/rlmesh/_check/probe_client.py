@@ -11,7 +11,7 @@ import io
 import queue
 import threading
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from rlmesh._remote.wire.schema import (
     EXACT_VALUES,
     GENERATION,
     SUBSET_STEP,
+    VARIANTS,
     capabilities_of,
     core_pb,
     env_pb,
@@ -38,6 +39,8 @@ from rlmesh._remote.wire.schema import (
 )
 from rlmesh._remote.wire.space_codec import read_contract
 from rlmesh._remote.wire.value_codec import Codecs, meta_writer
+from rlmesh._remote.wire.variants import check_configured, check_described, read_variants
+from rlmesh.params import Variant
 
 _SERVICES = {
     "env": ("/rlmesh.env.v1.EnvService", env_pb),
@@ -80,18 +83,37 @@ class ProbeClient:
         """The message classes of this server's service."""
         return _SERVICES[self.kind][1]
 
-    def handshake(self, offers: Iterable[str] = (), generation: str = GENERATION) -> Any:
-        """Return the server's response, and set `kind`, which only trying both services tells."""
+    def handshake(self, offers: Sequence[str] = (), generation: str = GENERATION) -> Any:
+        """Return the server's response about what the address names, and set `kind`."""
+        response = self._shake_hands(offers, generation, self.options.connect_timeout_seconds)
+        if (variant := self.address.variant) is None or not response.base.compatible:
+            return response
+        if self.kind == "model":
+            self.address.refuse_variant("a model")
+        seconds = self.options.request_timeout_seconds  # the server may have to build it
+        response = self._shake_hands([*offers, VARIANTS], generation, seconds, variant=variant)
+        check_described(self.address, response)
+        return response
+
+    def variants(self) -> list[Variant]:
+        """Return the variants that an env server offers."""
+        seconds = self.options.request_timeout_seconds
+        listing = self._shake_hands([VARIANTS], GENERATION, seconds, list_variants=True)
+        return read_variants(self.address, listing)
+
+    def _shake_hands(
+        self, offers: Iterable[str], generation: str, seconds: float | None, **fields: object
+    ) -> Any:
+        """Make one Handshake call, and set `kind`, which only trying both services tells."""
         base = core_pb.HandshakeRequest(
             protocol_generation=generation,
             peer_info=peer_info("rlmesh-check"),
             capabilities=dict.fromkeys(offers, "true"),
             supported_workflow_editions=EDITIONS,
         )
-        seconds = self.options.connect_timeout_seconds
         for kind, (service, messages) in _SERVICES.items():
             call: Any = self._channel.unary_unary(f"{service}/Handshake")
-            request = messages.HandshakeRequest(base=base).SerializeToString()
+            request = messages.HandshakeRequest(base=base, **fields).SerializeToString()
             try:
                 data = call(request, seconds, self._metadata, wait_for_ready=True)
             except grpc.RpcError as error:
@@ -133,6 +155,7 @@ class ProbeStream:
     ) -> None:
         self.ended, self.headers = False, threading.Event()
         self._client, self._seconds = client, client.options.request_timeout_seconds
+        self._lacks_variant = client.address.variant is not None
         self._requests = queue.SimpleQueue[bytes | None]()
         self._replies = queue.Queue[bytes | None](maxsize=8)  # a server may send without end
         self._call = method(iter(self._requests.get, None), metadata=metadata)
@@ -157,8 +180,15 @@ class ProbeStream:
         return data
 
     def send(self, arm: str, request: Any) -> Any:
-        """Send a JoinRequest and return the JoinResponse, whatever it holds."""
-        client = self._client
+        """Send a JoinRequest and return the JoinResponse, whatever it holds.
+
+        The first is preceded by the choice of the address's variant, if it has one.
+        """
+        client, address = self._client, self._client.address
+        if self._lacks_variant:
+            self._lacks_variant = False
+            agreed = self.ask("configure", extensions=[VARIANTS], variant=address.variant)
+            check_configured(address, agreed.extensions)
         require(not self.ended, f"the stream had ended before {arm}")
         request.request_id = f"check:{arm}:{client.answered}"
         if (context := getattr(getattr(request, arm, None), "context", None)) is not None:

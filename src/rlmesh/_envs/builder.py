@@ -17,7 +17,7 @@ from rlmesh._origin import source_file
 from rlmesh._random_streams import RandomStreams
 from rlmesh._runtime.owner_thread import PerObject
 from rlmesh.adapters import ENV_METADATA_KEY
-from rlmesh.params import ParamSpec, validate
+from rlmesh.params import ParamSpec, missing_keywords, validate
 
 _prepared = PerObject(lambda name: list[bool]())
 
@@ -56,6 +56,7 @@ class EnvBuilder:
             mode = self.vectorization_mode
             raise ValueError(f'vectorization_mode must be "sync", "async" or None, got {mode!r}')
         self._make: Callable[[], object] | None = None
+        self._instance: Any = None
         self.home = source_file(self.maker)
         """The file that defines the factory, whose git state goes into the fingerprint."""
 
@@ -71,6 +72,32 @@ class EnvBuilder:
         return builder if autoreset is None else replace(builder, autoreset=autoreset)
 
     @property
+    def instance(self) -> Any:
+        """The factory or, if that is a class, the one instance of it that makes the envs."""
+        if self._instance is None:
+            self._instance = self.factory() if isinstance(self.factory, type) else self.factory
+        return self._instance
+
+    def with_params(self, params: Mapping[str, Any]) -> EnvBuilder:
+        """A builder with more keywords. It shares the instance, so that is prepared only once."""
+        builder = replace(self, keywords={**self.keywords, **params})
+        builder._instance, builder.home = self.instance, self.home
+        return builder
+
+    @property
+    def _spec(self) -> ParamSpec | None:
+        params = getattr(self.instance, "params", None)
+        return params if isinstance(params, ParamSpec) else None
+
+    @property
+    def lacks_keywords(self) -> bool:
+        """Whether `make` requires a keyword that this builder does not have."""
+        try:
+            return bool(missing_keywords(self._spec, self.instance.make, self.keywords))
+        except ValueError:  # it has no signature
+            return False
+
+    @property
     def lanes(self) -> int:
         """How many separate envs a server builds from it."""
         return 1 if self.vectorization_mode else self.num_envs
@@ -83,10 +110,8 @@ class EnvBuilder:
     def _make_one(self) -> Any:
         """Make one env. The first call also checks the keywords, and prepares the factory."""
         if self._make is None:
-            factory = self.factory() if isinstance(self.factory, type) else self.factory
-            params = getattr(factory, "params", None)
-            spec = params if isinstance(params, ParamSpec) else None
-            keywords = validate(spec, factory.make, self.keywords)
+            factory = self.instance
+            keywords = validate(self._spec, factory.make, self.keywords)
             if hasattr(factory, "prepare") and not _prepared(factory):
                 factory.prepare()
                 _prepared(factory).append(True)

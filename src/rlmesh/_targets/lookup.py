@@ -21,7 +21,7 @@ from rlmesh._remote.address import Address
 from rlmesh._rlmesh import TargetError
 from rlmesh._secrets import redact, remember
 
-_ADDRESS = re.compile(r"\s*(\w+://.*|unix:/.*|(.*:)?[0-9]+)\s*")
+_ADDRESS = re.compile(r"\s*(\w+://.*|unix:/.*|(.*:)?[0-9]+)\s*(?s:#.*)?")
 _CONVENTIONAL = {"env": ("make_env", "env"), "model": ("model", "policy")}
 
 

@@ -35,11 +35,13 @@ from rlmesh._remote.wire.schema import (
     MODEL_SERVICE,
     PROVENANCE,
     SAME_HOST,
+    VARIANTS,
     ServiceSchema,
     capabilities_of,
     core_pb,
     peer_info,
 )
+from rlmesh._remote.wire.variants import check_described
 from rlmesh._rlmesh import LostConnectionError, ProtocolException, RetryableError
 from rlmesh._runtime.future import Future, SingleFlight
 from rlmesh._runtime.timers import DeadlineTimer
@@ -107,8 +109,10 @@ class Connection(Generic[R]):
         self._channel = Channel(self.address, self.options)
         try:
             offers = [*offers, *[PROVENANCE] * (self._identity is not None)]
-            response = await self._send_handshake(offers, wait=wait)
+            response = await self.send_handshake(offers, wait=wait)
             self.edition = self._agree_on_edition(response.base)
+            if self.address.variant is not None:  # only now, so that reaching it has its own limit
+                response = await self._ask_about_hosted(offers)
             if self._identity is not None:
                 refuse_changed_server(
                     self.address, self._identity, self._provenance_in(response.base).identity
@@ -119,8 +123,8 @@ class Connection(Generic[R]):
         self.capabilities = capabilities_of(response.base)
         return response
 
-    async def _send_handshake(
-        self, offers: Iterable[str], *, wait: bool, slow: bool = False
+    async def send_handshake(
+        self, offers: Iterable[str], *, wait: bool = False, slow: bool = False, **fields: object
     ) -> Any:
         """Make a Handshake call on the open channel. It also serves to ask about the server."""
         base = core_pb.HandshakeRequest(
@@ -130,13 +134,21 @@ class Connection(Generic[R]):
             supported_workflow_editions=EDITIONS,
             preferred_workflow_edition=self.options.workflow_edition,
         )
-        return await self._unary_call("Handshake", base, wait=wait, slow=slow)
+        return await self._unary_call("Handshake", {"base": base, **fields}, wait=wait, slow=slow)
+
+    async def _ask_about_hosted(self, offers: Iterable[str], *, slow: bool = False) -> Any:
+        """Make a handshake about what the address names. A variant may have to be built first."""
+        if (variant := self.address.variant) is None:
+            return await self.send_handshake(offers, slow=slow)
+        response = await self.send_handshake([*offers, VARIANTS], slow=True, variant=variant)
+        check_described(self.address, response)
+        return response
 
     async def provenance(self) -> Provenance:
         """Ask the server what it hosts. That takes it some time, so it only says if asked."""
         if self._channel is None:
             raise LostConnectionError(f"the connection to {self.address} was lost")
-        found = self._provenance_in((await self._send_handshake([PROVENANCE], wait=False)).base)
+        found = self._provenance_in((await self._ask_about_hosted([PROVENANCE])).base)
         self._identity = found.identity
         return found
 
@@ -146,7 +158,7 @@ class Connection(Generic[R]):
 
         if self._channel is None or self.lost:
             raise LostConnectionError(f"the connection to {self.address} was lost")
-        extra = (await self._send_handshake([CONTENT], wait=False, slow=True)).base.peer_info.extra
+        extra = (await self._ask_about_hosted([CONTENT], slow=True)).base.peer_info.extra
         try:
             return msgspec.json.decode(extra[CONTENT], type=Content) if CONTENT in extra else None
         except (msgspec.MsgspecError, RecursionError) as error:
@@ -177,7 +189,9 @@ class Connection(Generic[R]):
             f"no workflow edition in common with {self.address}: it has {theirs}, we {EDITIONS}"
         )
 
-    async def _unary_call(self, method: str, base: Any, *, wait: bool, slow: bool = False) -> Any:
+    async def _unary_call(
+        self, method: str, fields: Fields, *, wait: bool, slow: bool = False
+    ) -> Any:
         """Send one request, and await its response.
 
         With `wait`, a server that is not listening yet is waited for. A `slow` call has the request
@@ -190,7 +204,7 @@ class Connection(Generic[R]):
         parse = getattr(self._schema.messages, f"{method}Response").FromString
         call: RequestMultiplexer[Any] = RequestMultiplexer(stream, parse, self.address)
         try:
-            request = getattr(self._schema.messages, f"{method}Request")(base=base)
+            request = getattr(self._schema.messages, f"{method}Request")(**fields)
             reply = call.expect()
             stream.send(request.SerializeToString())
             stream.close_sending()
@@ -203,9 +217,7 @@ class Connection(Generic[R]):
         if not self.connected:
             self.disconnect()
             self._channel = Channel(self.address, self.options)
-        response = await self._unary_call(
-            "Shutdown", core_pb.ShutdownRequest(reason=reason), wait=False
-        )
+        response = await self._unary_call("Shutdown", {"base": {"reason": reason}}, wait=False)
         return bool(response.base.accepted)
 
     @property

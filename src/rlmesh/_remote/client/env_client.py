@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 
 import numpy as np
@@ -24,11 +25,13 @@ from rlmesh._remote.wire.schema import (
     EXACT_VALUES,
     STEP_AHEAD,
     SUBSET_STEP,
+    VARIANTS,
     VIEW,
     env_pb,
 )
 from rlmesh._remote.wire.space_codec import projection_codecs, read_contract
 from rlmesh._remote.wire.value_codec import Codecs, meta_writer
+from rlmesh._remote.wire.variants import check_configured, read_variants
 from rlmesh._rlmesh import (
     EnvironmentException,
     LostConnectionError,
@@ -38,8 +41,9 @@ from rlmesh._rlmesh import (
     with_trace,
 )
 from rlmesh.adapters._projection import ObservationProjection
+from rlmesh.params import Variant
 
-_OFFERS = frozenset({EXACT_VALUES, STEP_AHEAD, VIEW})
+_OFFERS = frozenset({EXACT_VALUES, STEP_AHEAD, VARIANTS, VIEW})
 _ERRORS: dict[int, type[Exception]] = {
     env_pb.ENV_ERROR_CODE_TIMEOUT: RequestTimeoutError,
     env_pb.ENV_ERROR_CODE_CLOSED: LostEpisodeError,
@@ -108,6 +112,19 @@ class EnvClient:
                 f"{connection.address} now serves another env: its {' and '.join(changed)} changed"
             )
 
+    async def variants(self) -> list[Variant]:
+        """The variants that the server offers, without their params. It builds no env for this."""
+        self._check_open()
+        # On a connection of its own, since making ours may build the variant that it names.
+        server = dataclasses.replace(self.connection.address, variant=None)
+        connection = Connection[EnvResponse](server, self.connection.options, ENV_SERVICE)
+        try:
+            await connection.handshake([])
+            listing = await connection.send_handshake([VARIANTS], slow=True, list_variants=True)
+        finally:
+            connection.disconnect()
+        return read_variants(server, listing)
+
     async def join(self) -> None:
         """Make sure of a live session, reconnecting if the last one was lost."""
         self._check_open()
@@ -120,18 +137,26 @@ class EnvClient:
         await self._configure()
 
     async def _configure(self) -> None:
+        address = self.connection.address
         request = {
             "selected_workflow_edition": self.connection.edition,
             "validation_policy": validation_policy(),
             "extensions": self.connection.capabilities & _OFFERS - disabled_extensions(),
             "view": self._projection and self._projection.text,
+            "variant": address.variant,
         }
         try:
-            agreed = (await self._request("configure", request)).configure.extensions
+            response = (await self._request("configure", request)).configure
+            check_configured(address, agreed := response.extensions)
         except BaseException:
             self.connection.disconnect()
             raise
         self.exact, self.steps_ahead = EXACT_VALUES in agreed, STEP_AHEAD in agreed
+        if picked := response.picked_variant:
+            self._advisories.warn(
+                f"{address} has several variants and none was named, so its first, {picked!r}, is "
+                f"played; choose one as {address}#ID, from the list that `rlmesh describe` prints"
+            )
 
     async def use_projection(self, projection: ObservationProjection) -> bool:
         """Ask for observations cut down in this way. Returns whether the server can do that.

@@ -215,6 +215,8 @@ class RemoteModelCore:
         """
         web = None if any((host, port, path, transport)) else WebAddress.parse(address)
         self._address, self.spec = web or Address.of(address, host, port, path, transport), spec
+        if isinstance(self._address, Address):
+            self._address.refuse_variant("a model")
         if spec is not None and web is None:
             raise ValueError("spec= is for a ws:// address; an rlmesh server has its model's own")
         self._connect_options = ConnectOptions(**options)

@@ -6,18 +6,17 @@ import dataclasses
 import json
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Protocol
 
 from google.protobuf import descriptor_pool
 
 from rlmesh._data.contract import EDITIONS, choose_edition
-from rlmesh._identity.provenance import Reporter
-from rlmesh._identity.tree import Content
 from rlmesh._remote.address import Address
 from rlmesh._remote.options import ServeOptions
-from rlmesh._remote.server.lifecycle import ClientSession, Lifecycle
+from rlmesh._remote.server.lifecycle import ClientSession, Lifecycle, UnaryCall
+from rlmesh._remote.server.session import Hosted
 from rlmesh._remote.transport import same_host
 from rlmesh._remote.transport.grpc_listener import (
     GrpcListener,
@@ -46,10 +45,12 @@ class Service(Protocol):
     """What differs between an env's endpoint and a model's."""
 
     schema: ServiceSchema
-    capabilities: Iterable[str]
 
-    def extend_handshake(self, request: Any, response: Any) -> None:
-        """Add the service's own fields to the response to a compatible handshake."""
+    def extend_handshake(self, request: Any, response: Any, stream: ServerEnd) -> Hosted | None:
+        """Add the service's own fields to the response to a compatible handshake.
+
+        Returns what the request is about, or None if the response now holds an error.
+        """
 
     def open_session(self, stream: ServerEnd, stopping: threading.Event) -> ClientSession: ...
 
@@ -59,6 +60,7 @@ class Service(Protocol):
 
 def check_address(address: Address, options: ServeOptions) -> None:
     """Refuse an address that is unsafe or taken, before minutes go on building an env or model."""
+    address.refuse_variant("a server")
     if not (address.is_local or options.token or options.allow_anonymous):
         raise ValueError(
             f"{address} can be reached from other machines, so set a token, or pass "
@@ -72,22 +74,15 @@ def check_address(address: Address, options: ServeOptions) -> None:
 class GrpcEndpoint(Lifecycle):
     """Serves one service over gRPC, and over the same-host link where that is enabled."""
 
-    def __init__(
-        self,
-        service: Service,
-        address: Address,
-        options: ServeOptions,
-        provenance: Reporter,
-        content: Callable[[], Content],
-    ) -> None:
-        self._service, self._provenance, self._content = service, provenance, content
+    def __init__(self, service: Service, address: Address, options: ServeOptions) -> None:
+        self._service = service
         self._edition = choose_edition(None, options.workflow_edition)
         handlers = {"Handshake": self._handshake, "Join": self._join, "Shutdown": self._shutdown}
         methods: dict[str, Handler] = {
             f"/{service.schema.name}/{name}": run for name, run in handlers.items()
         }
         methods |= _standard_handlers(service.schema.name, self._is_unhealthy)
-        self._capabilities = list(service.capabilities)
+        self._capabilities: list[str] = []
         if same_host.is_enabled():
             self._capabilities.append(SAME_HOST)
             limit = options.max_message_bytes
@@ -95,7 +90,10 @@ class GrpcEndpoint(Lifecycle):
         super().__init__(service.close, options, GrpcListener(address, options, methods))
 
     def _handshake(self, stream: ServerStream) -> None:
-        self._restart_idle_timer()
+        # As a session, since it may have to build an env, and the server is not idle meanwhile.
+        self._run_session(UnaryCall("handshake", stream, partial(self._answer_handshake, stream)))
+
+    def _answer_handshake(self, stream: ServerStream) -> None:
         service = self._service
         request = parse_request(stream.receive(), service.schema.messages.HandshakeRequest)
         response = service.schema.messages.HandshakeResponse()
@@ -104,16 +102,16 @@ class GrpcEndpoint(Lifecycle):
         base.peer_info.CopyFrom(peer_info(service.schema.component))
         base.supported_workflow_editions.extend(EDITIONS)
         base.preferred_workflow_edition = self._edition
-        if base.compatible:
-            base.capabilities.update(dict.fromkeys(self._capabilities, "true"))
-            service.extend_handshake(request, response)
+        if not base.compatible:
+            base.error_message = f"this server speaks {GENERATION}, not {generation[:80]!r}"
+        elif hosted := service.extend_handshake(request, response, stream):
+            capabilities = [*hosted.capabilities, *self._capabilities]
+            base.capabilities.update(dict.fromkeys(capabilities, "true"))
             if PROVENANCE in capabilities_of(request.base):
-                facts = dataclasses.asdict(self._provenance())
+                facts = dataclasses.asdict(hosted.provenance())
                 base.peer_info.extra[PROVENANCE] = json.dumps(facts)
             if CONTENT in capabilities_of(request.base):
-                base.peer_info.extra[CONTENT] = json.dumps(dataclasses.asdict(self._content()))
-        else:
-            base.error_message = f"this server speaks {GENERATION}, not {generation[:80]!r}"
+                base.peer_info.extra[CONTENT] = json.dumps(dataclasses.asdict(hosted.content()))
         stream.send(response.SerializeToString())
 
     def _join(self, stream: ServerEnd) -> None:

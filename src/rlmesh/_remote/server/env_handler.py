@@ -6,7 +6,6 @@ import functools
 import io
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,14 +14,15 @@ from rlmesh._core.codec import ValueCodec
 from rlmesh._core.meta import read_map, read_value
 from rlmesh._core.tally import as_reward, succeeded
 from rlmesh._core.wire import Writer
-from rlmesh._data.contract import EDITIONS, EnvContract
+from rlmesh._data.contract import EDITIONS
 from rlmesh._data.values import Action, Info, Observation, digest
 from rlmesh._envs.env import Env
 from rlmesh._envs.validator import CONFORMANCE_KEY, ValueValidator, as_sentence
 from rlmesh._envs.vector import batch_of, infos_of, row_of
 from rlmesh._episode.ports import Transition
 from rlmesh._remote.options import AHEAD_SECONDS
-from rlmesh._remote.server.env_host import EnvHost, EnvSlot
+from rlmesh._remote.server.env_catalog import EnvCatalog, ServedEnvs
+from rlmesh._remote.server.env_host import EnvSlot
 from rlmesh._remote.server.episode_tracker import EpisodeTracker
 from rlmesh._remote.server.session import RequestError
 from rlmesh._remote.wire.messages import (
@@ -33,32 +33,15 @@ from rlmesh._remote.wire.messages import (
     ResetRequest,
     StepRequest,
 )
-from rlmesh._remote.wire.schema import EXACT_VALUES, STEP_AHEAD, VIEW, env_pb
+from rlmesh._remote.wire.schema import EXACT_VALUES, STEP_AHEAD, VARIANTS, VIEW, env_pb
 from rlmesh._remote.wire.space_codec import projection_codecs
-from rlmesh._remote.wire.value_codec import Codecs, meta_writer
+from rlmesh._remote.wire.value_codec import meta_writer
 from rlmesh.adapters._projection import ObservationProjection
 
 T = TypeVar("T")
 _MAX_AHEAD_BYTES = 64 << 20
 _STOP_CHECK_NS = 1_000_000
 _now = time.perf_counter_ns
-
-
-@dataclass(frozen=True, slots=True)
-class ServedEnvs:
-    """The envs of one server, and what all its sessions need to know of them."""
-
-    host: EnvHost
-    contract: EnvContract
-    codecs: Codecs
-    policy: str
-    """The server's own validation policy, which overrides a client's. It may be empty."""
-    max_message_bytes: int
-
-    @property
-    def is_lockstep(self) -> bool:
-        """Whether it is a vector env, whose lanes all step in one call."""
-        return self.host.slots_per_lease < self.contract.num_envs
 
 
 class EnvHandler:
@@ -68,23 +51,28 @@ class EnvHandler:
     slot must be handled on that slot's thread.
     """
 
-    def __init__(self, envs: ServedEnvs, should_stop: Callable[[], bool]) -> None:
-        """`should_stop` ends playing ahead early, once the client or the server is going."""
-        self._should_stop = should_stop
-        self._max_ahead_bytes = min(envs.max_message_bytes, _MAX_AHEAD_BYTES)
+    def __init__(
+        self, catalog: EnvCatalog, variant: str, envs: ServedEnvs, should_stop: Callable[[], bool]
+    ) -> None:
+        """`variant` is the id by which the client has chosen `envs`, or is empty if it has not.
+
+        `should_stop` ends playing ahead early, once the client or the server is going.
+        """
+        self._catalog, self.variant, self._should_stop = catalog, variant, should_stop
+        self._max_ahead_bytes = min(catalog.max_message_bytes, _MAX_AHEAD_BYTES)
         self._projection: tuple[ObservationProjection, ValueCodec] | None = None
         self._projected: set[int] = set()  # the lanes whose observations go through it
         self.slots: Sequence[EnvSlot] = ()
         self.ready: set[int] = set()
         """The lanes that may step, as they have been reset and have not failed since."""
-        self._envs, self._contract, self._codecs = envs, envs.contract, envs.codecs
+        self.builder, self._contract, self._codecs = envs.builder, envs.contract, envs.codecs
         self._all_lanes, self._lockstep = list(range(self._contract.num_envs)), envs.is_lockstep
         self._tracker = EpisodeTracker(self._contract)
         self._set_up(exact=False, policy="")
 
     def _set_up(self, *, exact: bool, policy: str) -> None:
         self._exact = exact
-        self.validator = ValueValidator(self._envs.policy or policy)
+        self.validator = ValueValidator(self._catalog.policy or policy)
         self._infos = meta_writer(exact=exact, lossy=self.validator.lossy_info)
 
     def advisories(self) -> list[str]:
@@ -104,7 +92,7 @@ class EnvHandler:
 
     def _env(self, lane: int) -> Env:
         slot = self.slots[lane]
-        return slot.env or self._envs.host.env_in(slot)
+        return slot.env or self._catalog.host.env_in(slot)
 
     def _on_each(
         self, lanes: Sequence[int], call: Callable[..., T], *columns: Sequence[object]
@@ -125,15 +113,19 @@ class EnvHandler:
     def configure(self, request: ConfigureEnvRequest, times: list[int]) -> Fields:
         if request.selected_workflow_edition not in ("", *EDITIONS):
             raise RequestError("INVALID_ACTION", f"this server has the editions {EDITIONS} only")
+        if request.variant not in ("", self.variant):
+            raise RequestError("INVALID_ACTION", "name a variant before the first reset or render")
         self._set_up(exact=EXACT_VALUES in request.extensions, policy=request.validation_policy)
-        known = (EXACT_VALUES,) if self._lockstep else (EXACT_VALUES, STEP_AHEAD, VIEW)
+        known = [EXACT_VALUES, VARIANTS, *([] if self._lockstep else [STEP_AHEAD, VIEW])]
         if VIEW in known and request.view:
             try:
                 projection = ObservationProjection(self._contract, request.view)
                 self._projection = projection, projection_codecs(projection)[1]
             except ValueError as error:
                 raise RequestError("INVALID_ACTION", error) from None
-        return {"extensions": [name for name in known if name in request.extensions]}
+        agreed = [name for name in known if name in request.extensions]
+        picked = self._catalog.picked_variant if agreed and not self.variant else ""
+        return {"extensions": agreed, "picked_variant": picked or None}
 
     def _encode_outcome(self, observation: Observation, info: Info, lanes: Sequence[int]) -> Fields:
         """The reply's observation and infos. Pass it through `_with_observation` to send it."""

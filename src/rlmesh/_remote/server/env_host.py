@@ -7,11 +7,14 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
+from rlmesh._envs.builder import EnvBuilder
 from rlmesh._envs.env import Env
 from rlmesh._remote.transport.streams import ServerEnd, StatusError
 from rlmesh._runtime.owner_thread import OwnerThread
 
+T = TypeVar("T")
 _log = logging.getLogger("rlmesh")
 # A client that disconnects and reconnects may overtake the news that it disconnected.
 _HANDOVER_SECONDS = 0.3
@@ -23,6 +26,8 @@ class EnvSlot:
 
     thread: OwnerThread
     env: Env | None = None
+    builder: EnvBuilder | None = None
+    """What makes its env, and so which variant that is. An env object has none."""
 
     def destroy(self) -> None:
         env, self.env = self.env, None
@@ -37,27 +42,36 @@ class EnvLease:
     slots: Sequence[EnvSlot]
     holder: ServerEnd | None = None
 
+    def has_built(self, builder: EnvBuilder | None) -> bool:
+        """Whether it has that builder's envs ready."""
+        return all(slot.builder is builder and slot.env is not None for slot in self.slots)
+
 
 class EnvHost:
     """Leases a server's envs to its clients.
 
     They take turns on the env objects of the `first` lease or, with `make`, each get fresh envs.
+    All variants share the leases, so a server holds no more envs for having many.
     """
 
     def __init__(
-        self, first: EnvLease, make: Callable[[], Env] | None, max_sessions: int, *, owns_envs: bool
+        self,
+        first: EnvLease,
+        make: Callable[[EnvBuilder], Env] | None,
+        max_sessions: int,
+        *,
+        owns_envs: bool,
     ) -> None:
-        self.slots_per_lease, self.makes_envs = len(first.slots), make is not None
-        self._make, self._owns_envs = make, owns_envs
+        self.first, self._make, self._owns_envs = first, make, owns_envs
         self._limit = 1 if make is None else max_sessions
         self._leases = [first]
         self._lock, self._making = threading.Lock(), threading.Lock()
         self._closed = False
 
-    def acquire(self, stream: ServerEnd) -> EnvLease:
-        """Lease envs to a client, or end its call if none comes free in a moment."""
+    def acquire(self, stream: ServerEnd, builder: EnvBuilder | None) -> EnvLease:
+        """Lease that builder's envs to a client, or end its call if none comes free in a moment."""
         deadline = time.monotonic() + _HANDOVER_SECONDS
-        while not (lease := self._try_acquire(stream, queue=time.monotonic() > deadline)):
+        while not (lease := self._try_acquire(stream, builder, queue=time.monotonic() > deadline)):
             if time.monotonic() > deadline + 0.02:
                 busy = (
                     "the env has an active Join session from another client; close that one, or "
@@ -69,30 +83,52 @@ class EnvHost:
             time.sleep(0.01)
         return lease
 
-    def _try_acquire(self, stream: ServerEnd, *, queue: bool) -> EnvLease | None:
+    def _try_acquire(
+        self, stream: ServerEnd, builder: EnvBuilder | None, *, queue: bool
+    ) -> EnvLease | None:
         """A free lease or a new one. With `queue`, also one whose client has left during a call."""
         with self._lock:
             if self._closed:
                 raise StatusError("unavailable", "the server is stopping")
-            lease = next((lease for lease in self._leases if lease.holder is None), None)
+            free = [lease for lease in self._leases if lease.holder is None]
+            lease = max(free, key=lambda lease: lease.has_built(builder), default=None)
             if lease is None and len(self._leases) < self._limit:
-                lease = EnvLease([EnvSlot(OwnerThread("env")) for _ in range(self.slots_per_lease)])
+                lease = EnvLease([EnvSlot(OwnerThread("env")) for _ in self.first.slots])
                 self._leases.append(lease)
             if lease is None and queue:  # behind a call whose client has left
                 lease = next((x for x in self._leases if x.holder and x.holder.has_ended()), None)
-                for slot in lease.slots if lease else ():
+            if lease is None:
+                return None
+            for slot in lease.slots:
+                if lease.holder is not None or slot.builder is not builder:
+                    slot.builder = builder
                     slot.thread.submit(self._clear, slot)
-            if lease is not None:
-                lease.holder = stream
+            lease.holder = stream
             return lease
 
     def env_in(self, slot: EnvSlot) -> Env:
         """The slot's env, which is made now if need be. Call this on the slot's thread."""
         if slot.env is None:
             assert self._make is not None
+            assert slot.builder is not None
             with self._making:  # a simulator's set-up is seldom thread-safe
-                slot.env = self._make()
+                slot.env = self._make(slot.builder)
         return slot.env
+
+    def inspect(self, stream: ServerEnd, builder: EnvBuilder, read: Callable[[list[Env]], T]) -> T:
+        """Build envs in a free lease and `read` them. They are left there for the next client."""
+        lease = self.acquire(stream, builder)
+        try:
+            calls = [slot.thread.submit(self.env_in, slot) for slot in lease.slots]
+            found = read([call.result() for call in [call for call in calls if call.join()]])
+        except BaseException:
+            self.release(lease, stream)
+            raise
+        with self._lock:
+            if lease.holder is not stream:  # so what was read may be another client's variant
+                raise StatusError("unavailable", "the client left while its env was being built")
+            lease.holder = None
+        return found
 
     def release(self, lease: EnvLease, stream: ServerEnd) -> None:
         """Take a lease back from a client.
@@ -110,7 +146,7 @@ class EnvHost:
                 lease.holder = None
 
     def _clear(self, slot: EnvSlot) -> None:
-        """Destroy the slot's env, if it was made for its last client."""
+        """Destroy the slot's env, if it was made for another client or as another variant."""
         try:
             if self._make is not None:
                 slot.destroy()

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import methodcaller
 from typing import TypeVar
 
 from rlmesh._data.contract import EnvContract
 from rlmesh._data.frameworks import Framework
-from rlmesh._envs.autoreset import refuse_undeclared
 from rlmesh._envs.builder import EnvBuilder, SupportsMake, is_factory
 from rlmesh._envs.env import Env, SupportsStep, has_gl_context, is_env
 from rlmesh._envs.foreign import unwrap_env
-from rlmesh._envs.identity import builder_reader, env_reporter, objects_reader
 from rlmesh._remote.address import Address, Transport
 from rlmesh._remote.options import ServeOptions
 from rlmesh._remote.server.env_host import EnvHost, EnvLease, EnvSlot
 from rlmesh._remote.server.server import Server
 from rlmesh._runtime.owner_thread import OwnerThread
-from rlmesh.adapters import EnvTags, check_tags
+from rlmesh.adapters import EnvTags
 
 T = TypeVar("T")
 
@@ -30,8 +28,8 @@ class EnvServer(Server):
     """Serves an env. It binds at once; `serve()` then blocks, and `start()` does not.
 
     Clients take turns on an env object, or on a list of them as lanes. Given an EnvFactory, each
-    gets an env of its own. `autoreset` says how a vector env restarts its lanes, if it does not say
-    so itself.
+    gets an env of its own, and may choose one of the factory's variants. `autoreset` says how a
+    vector env restarts its lanes, if it does not say so itself.
     """
 
     def __init__(
@@ -51,32 +49,32 @@ class EnvServer(Server):
         close_env_on_shutdown: bool = True,
     ) -> None:
         from rlmesh._remote.server.endpoint import GrpcEndpoint  # a local run never imports grpc
+        from rlmesh._remote.server.env_catalog import EnvCatalog
         from rlmesh._remote.server.env_service import EnvService
+        from rlmesh._remote.server.env_variants import FactoryVariants
 
         where, options = Address.of(address, host, port, path, transport), options or ServeOptions()
         super().__init__(where, options)
         builder = EnvBuilder.of(env, autoreset) if is_factory(env) and not is_env(env) else None
         actions = Framework.of(framework or (builder.framework if builder else None), device)
-        make = partial(builder.build, actions, fixed=True) if builder else None
+        make = methodcaller("build", actions, fixed=True) if builder else None
+        variants, picked = FactoryVariants(builder), ""
         self._slots: list[EnvSlot] = []
         owns_envs = close_env_on_shutdown or builder is not None
         try:
             if builder and make:
-                self._build_envs(builder, make)
+                self._add_slots(builder)
+                default, picked = _call_on(self._slots[0], variants.default)
+                for slot in self._slots:
+                    slot.builder, slot.env = default, _call_on(slot, partial(make, default))
             else:
                 self._wrap_envs(env, actions, autoreset)
-            envs = [slot.env for slot in self._slots if slot.env]
-            self._contract = _contract_of(envs, tags)
             env_host = EnvHost(
                 EnvLease(self._slots), make, options.max_sessions, owns_envs=owns_envs
             )
-            service = EnvService(env_host, self._contract, options.max_message_bytes)
-            content = (
-                builder_reader(builder) if builder else objects_reader([x.source for x in envs])
-            )
-            self._endpoint = GrpcEndpoint(
-                service, where, options, env_reporter(envs[0], builder), content
-            )
+            catalog = EnvCatalog(env_host, variants, picked, tags, options.max_message_bytes)
+            self._contract = catalog.default.contract
+            self._endpoint = GrpcEndpoint(EnvService(catalog), where, options)
         except BaseException:
             for slot in self._slots if builder else ():
                 with contextlib.suppress(Exception):
@@ -85,13 +83,12 @@ class EnvServer(Server):
             raise
         self._description = f"env on {self.address} ({self._contract.id})"
 
-    def _build_envs(self, builder: EnvBuilder, make: Callable[[], Env]) -> None:
-        """Fill the first client's slots from a factory, each on the thread that will step it."""
+    def _add_slots(self, builder: EnvBuilder) -> None:
+        """Make the first client's slots, each with the thread that builds and steps its env."""
         # Some simulators run only on the main thread, so a lone env is built where it is served.
         self._thread.pinned = not (builder.served_here and builder.lanes == 1)
         for lane in range(builder.lanes):
             self._slots.append(EnvSlot(OwnerThread("env", pinned=True) if lane else self._thread))
-            self._slots[-1].env = _call_on(self._slots[-1], make)
 
     def _wrap_envs(self, env: object, actions: Framework | None, autoreset: str | None) -> None:
         """Fill the slots with the user's env objects."""
@@ -129,20 +126,3 @@ def _call_on(slot: EnvSlot, function: Callable[[], T]) -> T:
         return function()
     (call := slot.thread.submit(function)).join()
     return call.result()
-
-
-def _contract_of(envs: list[Env], tags: EnvTags | None) -> EnvContract:
-    """The contract of all the lanes together, once they are found alike and fit for `tags`."""
-    contract = envs[0].contract
-    for lane, env in enumerate(envs if len(envs) > 1 else ()):
-        if env.contract.num_envs > 1:
-            raise ValueError(f"lane {lane} is itself a vector env; a list takes single envs")
-        if changed := [name for name in contract.differences(env.contract) if name != "id"]:
-            raise ValueError(f"lanes must be alike, but lane {lane} has another {changed[0]}")
-    refuse_undeclared(contract.autoreset_mode)
-    metadata = contract.metadata | (tags.to_metadata() if tags else {})
-    count = len(envs) * contract.num_envs
-    contract = dataclasses.replace(contract, metadata=metadata, num_envs=count)
-    if (tags := EnvTags.from_metadata(metadata)) is not None:
-        check_tags(tags, contract.observation_space, contract.action_space)
-    return contract

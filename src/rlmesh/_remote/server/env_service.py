@@ -5,27 +5,15 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Iterable
 from typing import Any
 
-from rlmesh._data.contract import SUCCESS_RULE_KEY, EnvContract
-from rlmesh._envs.validator import validation_policy
-from rlmesh._remote.server.env_handler import EnvHandler, ServedEnvs
-from rlmesh._remote.server.env_host import EnvHost, EnvLease
-from rlmesh._remote.server.session import JoinSession, RequestError
-from rlmesh._remote.transport.streams import ServerEnd
+from rlmesh._remote.server.env_catalog import EnvCatalog
+from rlmesh._remote.server.env_handler import EnvHandler
+from rlmesh._remote.server.env_host import EnvLease
+from rlmesh._remote.server.session import Hosted, JoinSession, RequestError, error_fields
+from rlmesh._remote.transport.streams import ServerEnd, StatusError
 from rlmesh._remote.wire.messages import EnvRequest, Fields
-from rlmesh._remote.wire.schema import (
-    ALIKE_LANES,
-    ENV_SERVICE,
-    EXACT_VALUES,
-    STEP_AHEAD,
-    SUBSET_STEP,
-    VIEW,
-    capabilities_of,
-)
-from rlmesh._remote.wire.space_codec import check_size, write_contract
-from rlmesh._remote.wire.value_codec import Codecs
+from rlmesh._remote.wire.schema import ENV_SERVICE, EXACT_VALUES, VARIANTS, capabilities_of, env_pb
 from rlmesh._runtime.future import is_failure
 from rlmesh._runtime.owner_thread import ThreadCall
 from rlmesh._runtime.timers import DeadlineTimer
@@ -38,30 +26,36 @@ class EnvService:
 
     schema = ENV_SERVICE
 
-    def __init__(self, host: EnvHost, contract: EnvContract, max_message_bytes: int) -> None:
-        if callable(contract.metadata.get(SUCCESS_RULE_KEY)):
-            raise ValueError(
-                'a served env\'s success rule must be "final" or "any", as a function cannot '
-                "travel; pass the function to run(success=...) instead"
-            )
-        self._described = {exact: write_contract(contract, exact=exact) for exact in (False, True)}
-        spec = self._described[True].spec
-        codecs = Codecs(contract, spec)
-        self._envs = ServedEnvs(host, contract, codecs, validation_policy(), max_message_bytes)
-        lockstep = self._envs.is_lockstep
-        check_size(spec, contract.num_envs if lockstep else 1, max_message_bytes)
-        by_lane = [SUBSET_STEP, STEP_AHEAD, VIEW] + [ALIKE_LANES] * host.makes_envs
-        self.capabilities: Iterable[str] = [EXACT_VALUES, *([] if lockstep else by_lane)]
+    def __init__(self, catalog: EnvCatalog) -> None:
+        self._catalog = catalog
 
-    def extend_handshake(self, request: Any, response: Any) -> None:
-        exact = EXACT_VALUES in capabilities_of(request.base)
-        response.env_contract.CopyFrom(self._described[exact])
+    def extend_handshake(self, request: Any, response: Any, stream: ServerEnd) -> Hosted | None:
+        offers = capabilities_of(request.base)
+        if VARIANTS in offers:  # a client that does not know of variants sees no trace of them
+            response.base.capabilities[VARIANTS] = "true"
+        if request.list_variants:
+            response.variants.extend(x.message for x in self._catalog.variants.offered().values())
+        try:
+            envs = self._catalog.find(request.variant, stream)
+        except BaseException as error:
+            response.error.CopyFrom(env_pb.EnvError(**_variant_failure(error)))
+            return None
+        response.variant = request.variant
+        response.env_contract.CopyFrom(envs.described[EXACT_VALUES in offers])
+        return envs.hosted
 
     def open_session(self, stream: ServerEnd, stopping: threading.Event) -> EnvSession:
-        return EnvSession(self._envs, stream, stopping)
+        return EnvSession(self._catalog, stream, stopping)
 
     def close(self, seconds: float) -> None:
-        self._envs.host.close(seconds)
+        self._catalog.host.close(seconds)
+
+
+def _variant_failure(error: BaseException) -> Fields:
+    """The EnvError for a variant that cannot be had. An error that ends the call is raised."""
+    if isinstance(error, StatusError) or not is_failure(error):
+        raise error
+    return error_fields(ENV_SERVICE, error) | {"is_recoverable": False}
 
 
 class EnvSession(JoinSession[EnvRequest]):
@@ -71,11 +65,12 @@ class EnvSession(JoinSession[EnvRequest]):
     requests about one lane overlap on the lanes' threads, and any other request waits for those.
     """
 
-    def __init__(self, envs: ServedEnvs, stream: ServerEnd, stopping: threading.Event) -> None:
-        limit = envs.max_message_bytes
+    def __init__(self, catalog: EnvCatalog, stream: ServerEnd, stopping: threading.Event) -> None:
+        limit = catalog.max_message_bytes
         super().__init__(ENV_SERVICE, stream, stopping, limit, malformed="INVALID_ACTION")
-        self._host = envs.host
-        self._handler = EnvHandler(envs, lambda: stopping.is_set() or stream.has_ended())
+        self._catalog, self._host = catalog, catalog.host
+        self._should_stop = lambda: stopping.is_set() or stream.has_ended()
+        self._handler = EnvHandler(catalog, "", catalog.default, self._should_stop)
         self._deadlines: dict[EnvRequest, float] = {}  # whoever takes a request out answers it
         self._timer = DeadlineTimer(self._answer_overdue)
 
@@ -83,13 +78,32 @@ class EnvSession(JoinSession[EnvRequest]):
         try:
             while (request := self._receive()) is not None and request.kind != "close":
                 if request.kind in ("reset", "render"):
-                    request = self._serve_lease(self._host.acquire(self.stream), request)
+                    lease = self._host.acquire(self.stream, self._handler.builder)
+                    request = self._serve_lease(lease, request)
                     break
+                if request.kind == "configure" and not self._choose_variant(request):
+                    return  # or a reset that is already on its way would play another env
                 self._answer(request)
             if request is not None:
                 self._answer(request)
         finally:
             self._timer.close()
+
+    def _choose_variant(self, request: EnvRequest) -> bool:
+        """Turn to any variant that a `configure` names. If that fails, say why and return False."""
+        if (variant := request.configure.variant) in ("", self._handler.variant):
+            return True
+        self.in_flight.add(request)
+        try:
+            envs = self._catalog.find(variant, self.stream)
+        except BaseException as error:
+            fields = {"error": _variant_failure(error), "request_id": request.request_id}
+            self.stream.send(self._responses.encode(fields))
+            return False
+        finally:
+            self.in_flight.discard(request)
+        self._handler = EnvHandler(self._catalog, variant, envs, self._should_stop)
+        return True
 
     def _serve_lease(self, lease: EnvLease, first: EnvRequest) -> EnvRequest | None:
         """Answer requests from `first` on, and then release the envs.

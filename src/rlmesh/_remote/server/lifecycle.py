@@ -36,6 +36,21 @@ class ClientSession(Protocol):
         """Serve the client until it leaves."""
 
 
+class UnaryCall:
+    """A call with a single request, as a session in which that request is always in flight."""
+
+    def __init__(self, kind: str, stream: StreamState, answer: Callable[[], None]) -> None:
+        self.kind: str | None = kind
+        self.stream, self._answer, self.received = stream, answer, time.perf_counter_ns()
+        self.in_flight: set[Request] = {self}
+
+    def run(self) -> None:
+        try:
+            self._answer()
+        finally:
+            self.in_flight.clear()  # a cycle would keep the call, and stopping waits for each
+
+
 class Watchdog:
     """Notices calls that take long, or that outlive their client, and logs where they are."""
 

@@ -54,14 +54,22 @@ class ModelServer(Server):
             finally:
                 model_thread.stop()
 
-        self._service = ModelService(
-            instances.bind, count, close, driver, self._thread, options.max_message_bytes
+        limit, provenance = options.max_message_bytes, instances.reporter()
+        self._service = service = ModelService(
+            instances.bind,
+            count,
+            close,
+            driver,
+            self._thread,
+            limit,
+            provenance,
+            instances.read_content,
         )
-        settings = where, options, instances.reporter()
         if protocol == "openpi":
-            self._endpoint = OpenpiEndpoint(self._service, instances.bind_for_openpi(), *settings)
+            binding = instances.bind_for_openpi()
+            self._endpoint = OpenpiEndpoint(service, binding, where, options, provenance)
         else:
-            self._endpoint = GrpcEndpoint(self._service, *settings, instances.read_content)
+            self._endpoint = GrpcEndpoint(service, where, options)
         self._description = f"model on {self.address} ({type(instances.model).__name__})"
 
     def _before_serving(self, *, here: bool) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
@@ -13,9 +13,11 @@ from google.protobuf.message import DecodeError
 
 from rlmesh._data.arguments import MAX_HORIZON
 from rlmesh._data.contract import EDITIONS, EnvContract
+from rlmesh._identity.provenance import Reporter
+from rlmesh._identity.tree import Content
 from rlmesh._models.binding import ModelBinding
 from rlmesh._remote.server.model_handler import PredictHandler
-from rlmesh._remote.server.session import JoinSession, RequestError
+from rlmesh._remote.server.session import Hosted, JoinSession, RequestError
 from rlmesh._remote.transport import same_host
 from rlmesh._remote.transport.streams import Pollable, ServerEnd
 from rlmesh._remote.wire.messages import (
@@ -49,6 +51,7 @@ from rlmesh.adapters._projection import write_images
 Bind = Callable[[EnvContract, int | None, str | None], ModelBinding]
 """Binds the model to an env, with an execution horizon and an instruction."""
 _log = logging.getLogger("rlmesh")
+_CAPABILITIES = (EXACT_VALUES, MODEL_SESSION, VIEW, HISTORY, CONCURRENT_PREDICT)
 _PREDICTIONS = frozenset({"predict", "grouped_predict"})
 _MAX_IN_FLIGHT = _MAX_ENVS = 4096  # for each stream
 
@@ -64,7 +67,6 @@ class ModelService:
     """Runs the scheduler in which all the sessions of one model server make their predictions."""
 
     schema = MODEL_SERVICE
-    capabilities: Iterable[str] = (EXACT_VALUES, MODEL_SESSION, VIEW, HISTORY, CONCURRENT_PREDICT)
 
     def __init__(
         self,
@@ -74,7 +76,10 @@ class ModelService:
         driver: Driver,
         thread: OwnerThread,
         max_message_bytes: int,
+        provenance: Reporter,
+        content: Callable[[], Content],
     ) -> None:
+        self._hosted = Hosted(_CAPABILITIES, provenance, content)
         self.bind, self.max_message_bytes = bind, max_message_bytes
         self.load = [0] * replicas
         """How many episodes are open on each replica."""
@@ -93,8 +98,8 @@ class ModelService:
         for session in self.sessions.copy():
             await session.end_episodes()
 
-    def extend_handshake(self, request: object, response: object) -> None:
-        pass
+    def extend_handshake(self, request: object, response: object, stream: object) -> Hosted:
+        return self._hosted
 
     def open_session(self, stream: ServerEnd, stopping: threading.Event) -> ModelSession:
         return ModelSession(self, stream, stopping)

@@ -7,9 +7,13 @@ import threading
 import time
 import traceback
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
 from rlmesh._core.wire import Writer
+from rlmesh._identity.provenance import Reporter
+from rlmesh._identity.tree import Content
 from rlmesh._remote.options import too_large
 from rlmesh._remote.transport.streams import ServerEnd
 from rlmesh._remote.wire.messages import Data, Fields, JoinRequest, Request
@@ -33,6 +37,15 @@ _log = logging.getLogger("rlmesh")
 _now = time.perf_counter_ns
 
 
+@dataclass(frozen=True, slots=True)
+class Hosted:
+    """What a handshake can say of the env or the model that it is about."""
+
+    capabilities: Sequence[str]
+    provenance: Reporter
+    content: Callable[[], Content]
+
+
 class RequestError(Exception):
     """Fails one request with an error code. The user's code is not at fault, so it has no trace."""
 
@@ -52,6 +65,13 @@ def describe_failure(error: BaseException) -> tuple[str, str]:
         redact(text).encode(errors="backslashreplace").decode() for text in (message, trace)
     )
     return message, trace
+
+
+def error_fields(schema: ServiceSchema, error: BaseException) -> Fields:
+    """The fields of the EnvError or the ModelError that reports an error."""
+    message, trace = describe_failure(error)
+    code = schema.error_code(error.code if isinstance(error, RequestError) else "INTERNAL")
+    return {"code": code, "message": message, "is_recoverable": True, "debug_info": trace}
 
 
 class JoinSession(ABC, Generic[R]):
@@ -123,8 +143,4 @@ class JoinSession(ABC, Generic[R]):
 
     def _error_fields(self, error: BaseException) -> Fields:
         """The fields of an EnvError or a ModelError."""
-        message, trace = describe_failure(error)
-        code = self._schema.error_code(
-            error.code if isinstance(error, RequestError) else "INTERNAL"
-        )
-        return {"code": code, "message": message, "is_recoverable": True, "debug_info": trace}
+        return error_fields(self._schema, error)

@@ -42,12 +42,13 @@ class JoinResponse(Protocol):
 
 
 class ConfigureEnvRequest(Protocol):
-    """Chooses the edition and the extensions of a session."""
+    """Chooses the edition, the extensions and the variant of a session."""
 
     selected_workflow_edition: str
     extensions: Sequence[str]
     validation_policy: str
     view: str
+    variant: str
 
 
 class ResetRequest(Protocol):
@@ -83,13 +84,15 @@ class RenderRequest(Protocol):
 class EnvRequest(JoinRequest, Protocol):
     """The env service's JoinRequest."""
 
+    configure: ConfigureEnvRequest
     step: StepRequest
 
 
 class ConfigureEnvResponse(Protocol):
-    """The extensions that the server agrees to."""
+    """The extensions that the server agrees to, and any variant that it has picked."""
 
     extensions: Sequence[str]
+    picked_variant: str
 
 
 class ResetResponse(Protocol):

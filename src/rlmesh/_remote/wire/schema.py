@@ -31,6 +31,7 @@ MODEL_SESSION = "x.model_session.v1"
 PROVENANCE = "x.provenance.v1"
 CONTENT = "x.content.v1"
 ALIKE_LANES = "x.alike_lanes.v1"
+VARIANTS = "x.variants.v1"
 FILES = descriptor_pb2.FileDescriptorSet.FromString(
     files("rlmesh._remote.wire").joinpath("schema.binpb").read_bytes()
 ).file
