@@ -30,7 +30,7 @@ from rlmesh._secrets import redact, remember
 from rlmesh._targets.isolated import IsolatedEnv, Python, environment_for
 from rlmesh._venvs.requirements import inline_requirements
 
-_ADDRESS = re.compile(r"\s*(\w+://.*|unix:/.*|(.*:)?[0-9]+)\s*")
+_ADDRESS = re.compile(r"\s*(\w+://.*|unix:/.*|(.*:)?[0-9]+)\s*(?s:#.*)?")
 _CONVENTIONAL = {"env": ("make_env", "env"), "model": ("model", "policy")}
 
 
