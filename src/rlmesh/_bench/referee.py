@@ -63,9 +63,9 @@ class RefereeSettings:
     """The run may end an episode at this step or any later, without the env's knowing."""
 
 
-def _flag_rule(protocol: Protocol) -> str:
-    """Which success flag counts. A function's verdict is the last flag."""
-    return "final" if callable(protocol.success) else protocol.success
+def flag_rule(success: object) -> str:
+    """Which success flag counts under a protocol's rule. A function's verdict is the last flag."""
+    return "any" if success == "any" else "final"
 
 
 def _facts(settings: RefereeSettings, task: str) -> dict[str, Any]:
@@ -78,7 +78,7 @@ def _facts(settings: RefereeSettings, task: str) -> dict[str, Any]:
         "num_tasks": len(protocol.tasks),
         "task": task,
         "method": settings.method,
-        "official": protocol.official_settings(task) | {"success": _flag_rule(protocol)},
+        "official": protocol.official_settings(task) | {"success": as_data(protocol.success)},
         "columns": list(protocol.columns),
         "backend_field": protocol.backend_field,
     }
@@ -108,7 +108,7 @@ class Referee:
         tags = protocol.tags.to_metadata() if protocol.tags else {}
         self.metadata = tags | contract.metadata
         self.metadata[BENCHMARK_KEY] = _facts(settings, task) | findings
-        self.metadata[SUCCESS_RULE_KEY] = _flag_rule(protocol)
+        self.metadata[SUCCESS_RULE_KEY] = flag_rule(protocol.success)
         self.render_mode, self.render, self.close = render_mode_of(env), inner.render, inner.close
         self.may_render = inner.renders
         # A saved run's identity takes these in, so that no record is made of another's episodes.

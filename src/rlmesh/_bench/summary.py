@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rlmesh._bench.record import Summary, row_of, save, statistics_of, statistics_over_tasks
+from rlmesh._bench.referee import flag_rule
 from rlmesh._options import DEFAULT_MAX_STEPS
 from rlmesh._secrets import redact
 from rlmesh.results import RunResult, SuiteResult
@@ -21,12 +22,12 @@ RECORD_FILE = "record.json"
 
 def _run_violations(result: RunResult, official: Mapping[str, Any]) -> list[str]:
     """List the keywords of `run` that depart from the protocol."""
-    identity = result.identity
+    identity, rule = result.identity, result.success_rule
     cap = identity["max_episode_steps"]
     actual = {
         "max_episode_steps": None if cap == DEFAULT_MAX_STEPS else cap,
         "max_episode_seconds": identity["max_episode_seconds"],
-        "success": result.success_rule,
+        "success": official["success"] if rule == flag_rule(official["success"]) else rule,
         "stop_on_success": identity["stop_on_success"],
         "trial_index_base": identity["trial_index_base"] or None,
         "until_width": result.until_width,

@@ -219,6 +219,14 @@ def differences(
             yield from differences(one.get(key), other.get(key), shared_only=shared_only, path=name)
 
 
+def software_differences(
+    one: Facts, other: Facts, path: str = ""
+) -> Iterator[tuple[str, Any, Any]]:
+    """Where two runs' fingerprints disagree, but for their benchmarks, which identities cover."""
+    software = {name: facts for name, facts in one.items() if name != "benchmark"}
+    return differences(software, other, shared_only=True, path=path)
+
+
 def brief(value: object) -> str:
     """The value's repr, cut short for a message."""
     text = repr(value)

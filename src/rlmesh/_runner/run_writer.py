@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from rlmesh._episode.lane import Lane
-from rlmesh._identity.provenance import Facts, Provenance, brief, differences
+from rlmesh._identity.provenance import Facts, Provenance, brief, software_differences
 from rlmesh._identity.tree import Content, ContentTracker, pruned
 from rlmesh._options import PlayOptions
 from rlmesh._rlmesh import ProtocolException, RetryableError
@@ -242,7 +242,7 @@ class RunWriter:
 
 
 def _new_software(saved: Facts, now: Facts) -> list[str]:
-    found = differences(saved, now, shared_only=True)
+    found = software_differences(saved, now)
     return [f"{name} from {brief(old)} to {brief(new)}" for name, old, new in found]
 
 

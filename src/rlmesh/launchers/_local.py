@@ -136,7 +136,7 @@ class LocalWorker(WorkerHandle):
 
     def _start(self, environment: Environment | None, timeout: float | None) -> _Process:
         # No timeout covers building an environment, which shows its own progress.
-        interpreter = environment and environment.prepare(lambda: self._ended)
+        interpreter = environment.prepare(lambda: self._ended) if environment else None
         if (old := self._process) is not None:
             with self._lock:
                 old.stop()

@@ -8,7 +8,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rlmesh._identity.provenance import brief, differences
+from rlmesh._identity.provenance import brief, differences, software_differences
 from rlmesh.results import intervals, matching, verdicts
 from rlmesh.results.intervals import Interval, mean_of
 from rlmesh.results.matching import Matched
@@ -170,7 +170,7 @@ def _changes(a: RunResult, b: RunResult) -> dict[str, tuple[Any, Any]]:
         {name: run.identity[name] for name in sorted(known)} | {"success_rule": run.success_rule}
         for run in (a, b)
     )
-    software = differences(a.fingerprint, b.fingerprint, shared_only=True, path="fingerprint")
+    software = software_differences(a.fingerprint, b.fingerprint, "fingerprint")
     return {name: (old, new) for name, old, new in (*differences(one, other), *software)}
 
 
