@@ -10,7 +10,7 @@ from rlmesh._bench.protocol import Protocol
 from rlmesh._venvs.requirements import Requirements
 from rlmesh.bench._config import chosen_config
 from rlmesh.bench.libero.conventions import CONVENTIONS, OPENVLA, Convention
-from rlmesh.bench.libero.env import SETTLING_STEPS, TAGS, Libero
+from rlmesh.bench.libero.env import SETTLING_STEPS, Libero, tags_for
 from rlmesh.bench.libero.tasks import SUITES
 
 __all__ = ["PROTOCOLS", "Libero"]
@@ -93,7 +93,7 @@ def _protocol(name: str, convention: Convention) -> Protocol:
         description=f"{_DESCRIPTIONS[name]}, as played by {convention.scripts}",
         convention=convention.name,
         requirements=_REQUIREMENTS,
-        tags=TAGS,
+        tags=tags_for(),
         max_episode_steps={task: convention.caps[suite] for task, (suite, _) in tasks.items()},
         make_env=functools.partial(_make_env, name, convention.name),
         official_config={task: _official_config(*own, convention) for task, own in tasks.items()},

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import string
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
@@ -25,38 +26,33 @@ from rlmesh.bench.libero.package import import_libero, read_start_states, task_f
 from rlmesh.bench.libero.scenes import Scenes
 from rlmesh.bench.libero.tasks import SUITES, instruction_for
 
-TAGS = adapt.EnvTags(
-    observation={
-        "agentview_image": adapt.ImageTag(adapt.IMAGE_PRIMARY, upside_down=True),
-        "robot0_eye_in_hand_image": adapt.ImageTag(adapt.IMAGE_WRIST, upside_down=True),
-        "robot0_eef_pos": adapt.StateTag(adapt.EEF_POS),
-        "robot0_eef_quat": adapt.StateTag(adapt.EEF_ROT, encoding="quat_xyzw"),
-        "robot0_gripper_qpos": adapt.StateTag(adapt.GRIPPER_POS),
-        "robot0_joint_pos": adapt.StateTag(adapt.JOINT_POS),
-        "robot0_joint_vel": adapt.StateTag(adapt.JOINT_VEL),
-        "instruction": adapt.TextTag(adapt.INSTRUCTION),
-    },
-    action=adapt.Action(
-        adapt.Actuator(adapt.ACTION_DELTA_POS, 3),
-        adapt.Actuator(adapt.ACTION_DELTA_ROT, 3, "axis_angle"),
-        adapt.Actuator(adapt.ACTION_GRIPPER, 1),
-    ),
+_OBSERVATION_TAGS: dict[str, adapt.ImageTag | adapt.StateTag | adapt.TextTag] = {
+    "agentview_image": adapt.ImageTag(adapt.IMAGE_PRIMARY, upside_down=True),
+    "robot0_eye_in_hand_image": adapt.ImageTag(adapt.IMAGE_WRIST, upside_down=True),
+    "robot0_eef_pos": adapt.StateTag(adapt.EEF_POS),
+    "robot0_eef_quat": adapt.StateTag(adapt.EEF_ROT, encoding="quat_xyzw"),
+    "robot0_gripper_qpos": adapt.StateTag(adapt.GRIPPER_POS),
+    "robot0_joint_pos": adapt.StateTag(adapt.JOINT_POS),
+    "robot0_joint_vel": adapt.StateTag(adapt.JOINT_VEL),
+    "instruction": adapt.TextTag(adapt.INSTRUCTION),
+}
+_ACTION = adapt.Action(
+    adapt.Actuator(adapt.ACTION_DELTA_POS, 3),
+    adapt.Actuator(adapt.ACTION_DELTA_ROT, 3, "axis_angle"),
+    adapt.Actuator(adapt.ACTION_GRIPPER, 1),
 )
 SETTLING_STEPS = 10
 _STAY_OPEN = (0, 0, 0, 0, 0, 0, -1)
 
 
-def _tags_with(objects: list[str]) -> adapt.EnvTags:
-    """The tags that all tasks share, and those of the poses of one task's objects."""
-    poses = {
-        f"{name}_{key}": adapt.StateTag(role, encoding, provenance="privileged", part=name)
-        for name in objects
-        for key, role, encoding in (
-            ("pos", "x/object_pos", None),
-            ("quat", "x/object_rot", "quat_xyzw"),
-        )
-    }
-    return dataclasses.replace(TAGS, observation={**TAGS.observation, **poses})
+def tags_for(objects: Iterable[str] = ()) -> adapt.EnvTags:
+    """The tags that all tasks share, and those of these objects' poses."""
+    tags = dict(_OBSERVATION_TAGS)
+    for name in objects:
+        tag = functools.partial(adapt.StateTag, provenance="privileged", part=name)
+        tags[f"{name}_pos"] = tag("x/object_pos")
+        tags[f"{name}_quat"] = tag("x/object_rot", "quat_xyzw")
+    return adapt.EnvTags(observation=tags, action=_ACTION)
 
 
 def _space_of(value: Any) -> spaces.Space[Any]:
@@ -125,7 +121,7 @@ class Libero(gymnasium.Env[dict[str, Any], Any]):
             "render_modes": ["rgb_array"],
             "render_fps": self._simulator.control_freq,
             ENV_RESET_OPTIONS_KEY: [TRIAL_INDEX],
-            **_tags_with(list(self._simulator.objects_dict)).to_metadata(),
+            **tags_for(self._simulator.objects_dict).to_metadata(),
         }
 
     @property

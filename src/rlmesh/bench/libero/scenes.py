@@ -70,7 +70,7 @@ class Scenes:
     def _until_placed(self, reset: Callable[[], object], history: _History) -> _History:
         """Reset until the objects fit. LIBERO's own loop retries for ever, and on any error."""
         # The lock loads this thread's stream, and keeps it there while the whole state is copied.
-        lock = np.random.get_bit_generator().lock
+        lock = np.random.get_bit_generator().lock  # type: ignore[attr-defined]
         with lock:
             np.random.set_state(history.generator)
         self._simulator.object_property_initializers = self._samplers * history.loads

@@ -1,6 +1,5 @@
 """The names of LIBERO's tasks, in the order in which its `benchmark` module numbers them."""
 
-# ruff: noqa: E501
 from __future__ import annotations
 
 import re
