@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 import ray
@@ -81,6 +82,15 @@ def own_files_travel():
     assert facts(result) == facts(rlmesh.run(Stepper, Walk(1), seeds=SEEDS))
 
 
+def an_env_has_its_own_environment():
+    """It was built before the network was cut off, and each node finds it in the cache."""
+    keywords = {"seeds": range(6), "workers": 2, "launcher": "ray"}
+    result = rlmesh.run(
+        rlmesh.RANDOM_SAMPLE, str(Path(__file__).with_name("pinned.py")), **keywords
+    )
+    assert facts(result) == facts(rlmesh.run(rlmesh.RANDOM_SAMPLE, "CartPole-v1", seeds=range(6)))
+
+
 def actors_end():
     eventually(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
 
@@ -124,6 +134,10 @@ def main():
     own_files_travel()
     actors_end()
     print("PASSED the user's files and rendering variables, past a proxy", flush=True)
+
+    an_env_has_its_own_environment()
+    actors_end()
+    print("PASSED an env in an environment of its own", flush=True)
 
     launcher = rlmesh.Ray(model_resources={"num_cpus": 0.5})
     suite = rlmesh.run_suite(Stepper, Walks, seeds=SEEDS, workers=2, replicas=2, launcher=launcher)

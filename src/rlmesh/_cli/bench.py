@@ -9,6 +9,9 @@ from typing import Any
 
 import click
 
+from rlmesh._bench.protocol import Protocol
+from rlmesh._bench.record import save, verify
+from rlmesh._bench.registry import get_protocol, protocol_names
 from rlmesh._cli.arguments import json_object
 from rlmesh._cli.playing import (
     install_handlers,
@@ -75,7 +78,7 @@ def bench(
     """
     if context.invoked_subcommand:
         return
-    from rlmesh.bench import evaluate, get_protocol, save
+    from rlmesh.bench import evaluate  # which imports every benchmark
 
     for name in ("protocol", "method", "policy"):
         if not context.params[name]:
@@ -102,14 +105,21 @@ def bench(
 @click.argument("name", required=False)
 def list_benchmarks(name: str | None) -> None:
     """List the benchmarks, or the tasks and requirements of the one with that NAME."""
-    from rlmesh.bench import get_protocol, protocol_names
-
     if name is None:
+        families: dict[str, list[Protocol]] = {}
+        for one in map(get_protocol, protocol_names()):
+            families.setdefault(one.name.partition("@")[0], []).append(one)
         rows = [
-            [one.name, one.description, str(len(one.tasks) or "any"), str(one.episodes)]
-            for one in map(get_protocol, protocol_names())
+            [
+                family,
+                first.description,
+                " ".join(f"@{one.convention}" for one in (first, *others) if one.convention),
+                str(len(first.tasks) or "any"),
+                str(first.episodes),
+            ]
+            for family, (first, *others) in families.items()
         ]
-        click.echo(aligned([["name", "", "tasks", "episodes each"], *rows], names=2))
+        click.echo(aligned([["name", "", "conventions", "tasks", "episodes"], *rows], names=3))
         return
     protocol = get_protocol(name)
     rows = [
@@ -125,8 +135,6 @@ def list_benchmarks(name: str | None) -> None:
 @click.argument("file", type=click.Path(exists=True, dir_okay=False))
 def verify_record(file: str) -> None:
     """Recompute the record in FILE from its rows, and from the CSV if that is beside it."""
-    from rlmesh.bench import verify
-
     record = verify(file)
     tasks = record.get("task") or f"(the mean over {len(record['tasks'])} tasks)"
     click.echo(

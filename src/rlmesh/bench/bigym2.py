@@ -27,6 +27,7 @@ BIGYM2 = Protocol(
     1,
     episodes=100,
     seed_base=620_000,
+    description="A humanoid's household tasks; install it yourself",
     make_env=make_env,
     exempt=(
         "frame_stack",
