@@ -30,11 +30,11 @@ SERVICE = "rlmesh.env.v1.EnvService"
 
 
 class Wide(Clock):
-    """Observes `size` numbers, and its episodes take as many steps."""
+    """Observes `width` numbers, and its episodes take as many steps."""
 
-    def __init__(self, size):
-        super().__init__(size)
-        self.observation_space = spaces.Box(0, np.inf, (size,))
+    def __init__(self, width):
+        super().__init__(width)
+        self.observation_space = spaces.Box(0, np.inf, (width,))
         self.on_main = threading.current_thread() is threading.main_thread()
 
     def observe(self):
@@ -44,38 +44,38 @@ class Wide(Clock):
         return super().reset(seed=seed)[0], {"on_main": self.on_main}
 
 
-class Sizes(rlmesh.EnvFactory):
+class Widths(rlmesh.EnvFactory):
     @classmethod
     def enumerate_variants(cls):
-        yield Variant("two", {"size": 2}, episodes=np.int64(50), shape=(1, np.nan))
-        yield Variant("three", {"size": 3, "api_key": "hunter2-secret"})
-        yield Variant(ODD, {"size": 4})
+        yield Variant("two", {"width": 2}, episodes=np.int64(50), shape=(1, np.nan))
+        yield Variant("three", {"width": 3, "api_key": "hunter2-secret"})
+        yield Variant(ODD, {"width": 4})
 
-    def make(self, size=1, api_key=None):
-        return Wide(size)
-
-
-class Needy(Sizes):
-    def make(self, size, api_key=None):
-        return Wide(size)
+    def make(self, width=1, api_key=None):
+        return Wide(width)
 
 
-def recording(before_make=lambda size: None):
+class Needy(Widths):
+    def make(self, width, api_key=None):
+        return Wide(width)
+
+
+def recording(before_make=lambda width: None):
     """A factory that notes each env that it makes, and each time that it is prepared or asked."""
 
-    class Recording(Sizes):
+    class Recording(Widths):
         made, calls = [], []
 
         def enumerate_variants(self):
             self.calls.append("enumerate")
-            return Sizes.enumerate_variants()
+            return Widths.enumerate_variants()
 
         def prepare(self):
             self.calls.append("prepare")
 
-        def make(self, size=1, api_key=None):
-            before_make(size)
-            self.made.append(env := Wide(size))
+        def make(self, width=1, api_key=None):
+            before_make(width)
+            self.made.append(env := Wide(width))
             return env
 
     return Recording
@@ -85,7 +85,7 @@ def offered(address):
     return Driver().run(EnvClient(Address.parse(address), ConnectOptions()).variants())
 
 
-def size_at(address, **options):
+def width_at(address, **options):
     with RemoteEnv(address, **options) as env:
         observation, _ = env.reset()
         assert observation in env.observation_space
@@ -124,18 +124,18 @@ def test_an_address_carries_any_id(place, variant):
 
 
 def test_a_sockets_path_may_hold_the_mark_of_a_variant(tmp_path):
-    with rlmesh.EnvServer(Sizes, path=(path := tmp_path / "a#b?%41")) as server:
+    with rlmesh.EnvServer(Widths, path=(path := tmp_path / "a#b?%41")) as server:
         server.start()
         assert path.is_socket()
-        assert (size_at(None, path=path), size_at(f"{server.address}#two")) == (1, 2)
+        assert (width_at(None, path=path), width_at(f"{server.address}#two")) == (1, 2)
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: RemoteEnv("127.0.0.1:1#"), "names no variant"),
-        (lambda: rlmesh.EnvServer(Sizes, "0#two"), "not a server; leave out '#two'$"),
-        (lambda: rlmesh.EnvServer(Sizes, "unix:///tmp/a#b"), "write %23"),
+        (lambda: rlmesh.EnvServer(Widths, "0#two"), "not a server; leave out '#two'$"),
+        (lambda: rlmesh.EnvServer(Widths, "unix:///tmp/a#b"), "write %23"),
         (lambda: rlmesh.ModelServer(idle(), "0#two"), "not a server"),
         (lambda: rlmesh.RemoteModel("127.0.0.1:1#two"), "not a model"),
         (lambda: rlmesh.RemoteModel("ws://127.0.0.1:1/path#two"), "not a model"),
@@ -162,18 +162,18 @@ def test_listing_builds_nothing_and_gives_no_params(serve):
 
 def test_each_variant_is_built_once_for_its_client_and_only_one_is_kept(serve):
     most_open = []
-    factory = recording(lambda size: most_open.append(sum(not x.closes for x in factory.made)))
+    factory = recording(lambda width: most_open.append(sum(not x.closes for x in factory.made)))
     address = serve(factory).address
 
-    sizes = [size_at(address + name) for name in ("#two", f"#{ODD}", "", "#three", "#two")]
+    widths = [width_at(address + name) for name in ("#two", f"#{ODD}", "", "#three", "#two")]
 
-    assert sizes == [2, 4, 1, 3, 2]
-    assert [env.steps for env in factory.made] == [1, *sizes]
+    assert widths == [2, 4, 1, 3, 2]
+    assert [env.steps for env in factory.made] == [1, *widths]
     assert (max(most_open), factory.calls) == (0, ["prepare", "enumerate"])
 
 
 def test_a_client_gets_its_own_variant_after_another_has_taken_its_env(serve):
-    address = serve(Sizes, max_sessions=2).address
+    address = serve(Widths, max_sessions=2).address
     with RemoteEnv(f"{address}#two") as two, RemoteEnv(f"{address}#three") as three:
         assert (len(two.reset()[0]), len(three.reset()[0])) == (2, 3)
         with pytest.raises(ConnectionError, match="raise max_sessions"):
@@ -181,8 +181,8 @@ def test_a_client_gets_its_own_variant_after_another_has_taken_its_env(serve):
 
 
 def test_a_variant_has_the_identity_and_content_of_its_local_build(serve, tmp_path):
-    address, out = serve(Sizes).address, tmp_path / "run"
-    local = rlmesh.run(idle(), EnvBuilder(Sizes, {"size": 2}), seeds=[0, 1], out=out)
+    address, out = serve(Widths).address, tmp_path / "run"
+    local = rlmesh.run(idle(), EnvBuilder(Widths, {"width": 2}), seeds=[0, 1], out=out)
     watcher = rlmesh.RunHooks()
     watcher.on_episode_start = lambda **_: pytest.fail("it was played again")
 
@@ -191,13 +191,13 @@ def test_a_variant_has_the_identity_and_content_of_its_local_build(serve, tmp_pa
 
     assert outcomes(resumed) == outcomes(served) == outcomes(local)
     assert served.identity == local.identity
-    with pytest.raises(ValueError, match="size was 2 and is now 4"):
+    with pytest.raises(ValueError, match="width was 2 and is now 4"):
         rlmesh.run(idle(), f"{address}#{ODD}", seeds=[0, 1], out=out)
 
 
 @pytest.mark.parametrize(("lanes", "mode"), [(1, None), (2, None), (2, "sync")])
 def test_a_suite_plays_every_variant_on_one_session(serve, lanes, mode):
-    address = serve(EnvBuilder(Sizes, {}, lanes, mode), max_sessions=1).address
+    address = serve(EnvBuilder(Widths, {}, lanes, mode), max_sessions=1).address
     tasks = {variant.id: f"{address}#{variant.id}" for variant in offered(address)}
 
     suite = rlmesh.run_suite(idle(), tasks, episodes=3)
@@ -207,7 +207,7 @@ def test_a_suite_plays_every_variant_on_one_session(serve, lanes, mode):
 
 
 def test_vector_handles_and_lists_of_servers_take_variants(serve, run):
-    addresses = [f"{serve(EnvBuilder(Sizes, num_envs=2)).address}#three" for _ in range(2)]
+    addresses = [f"{serve(EnvBuilder(Widths, num_envs=2)).address}#three" for _ in range(2)]
 
     with rlmesh.RemoteVectorEnv(addresses[0]) as envs:
         assert envs.reset()[0].shape == (2, 3)
@@ -215,11 +215,11 @@ def test_vector_handles_and_lists_of_servers_take_variants(serve, run):
 
 
 def test_a_handle_reconnects_to_its_variant(serve):
-    first = serve(Sizes)
+    first = serve(Widths)
     with RemoteEnv(f"{first.address}#three") as env:
         env.reset()
         first.shutdown()
-        serve(Sizes, first.address)
+        serve(Widths, first.address)
         with pytest.raises(ConnectionError):
             env.step([0])
 
@@ -227,17 +227,17 @@ def test_a_handle_reconnects_to_its_variant(serve):
 
 
 def test_an_unknown_or_broken_variant_fails_only_its_own_client(serve):
-    address = serve(recording(lambda size: 1 / (size - 3)), max_sessions=1).address
+    address = serve(recording(lambda width: 1 / (width - 3)), max_sessions=1).address
 
     with pytest.raises(ValueError, match="'twoo' is no variant on offer; did you mean 'two'"):
         RemoteEnv(f"{address}#twoo")
     with pytest.raises(EnvironmentException, match="#three: ZeroDivisionError"):
         RemoteEnv(f"{address}#three")
-    assert (size_at(f"{address}#two"), size_at(address)) == (2, 1)
+    assert (width_at(f"{address}#two"), width_at(address)) == (2, 1)
 
 
 async def test_a_slow_build_has_the_request_timeout_and_holds_nobody_up(serve, gate):
-    server = serve(recording(lambda size: size == 3 and gate.hold()))
+    server = serve(recording(lambda width: width == 3 and gate.hold()))
     async with await RemoteEnv.connect_async(f"{server.address}#two") as other:
         await other.reset_async()
         slow = asyncio.create_task(
@@ -254,7 +254,7 @@ async def test_a_slow_build_has_the_request_timeout_and_holds_nobody_up(serve, g
 
 
 async def test_a_server_that_is_building_is_neither_idle_nor_unhealthy(serve, gate):
-    server = serve(recording(lambda size: size == 3 and gate.hold()))
+    server = serve(recording(lambda width: width == 3 and gate.hold()))
     slow = asyncio.create_task(RemoteEnv.connect_async(f"{server.address}#three"))
     await gate.reached()
 
@@ -278,7 +278,7 @@ def test_the_operators_keywords_apply_to_all_and_rule_some_out(serve):
     address = serve(EnvBuilder(Scaled, {"goal": [1, 0], "scale": 10})).address
 
     assert [variant.id for variant in offered(address)] == ["11", "12"]
-    assert size_at(f"{address}#12") == 20
+    assert width_at(f"{address}#12") == 20
     with pytest.raises(ValueError, match="is no variant on offer"):
         RemoteEnv(f"{address}#02")
 
@@ -291,10 +291,16 @@ def test_a_client_is_told_if_the_server_has_picked_a_variant_for_it(serve):
 
     assert (unnamed.episodes[0].steps, len(unnamed.advisories)) == (2, 1)
     assert not rlmesh.run(idle(), f"{address}#two", episodes=1).advisories
-    assert size_at(serve(EnvBuilder(Needy, {"size": 4})).address) == 4
+    assert width_at(serve(EnvBuilder(Needy, {"width": 4})).address) == 4
 
 
-class Unlistable(Sizes):
+def test_describe_reads_the_same_variants_from_an_instance_method():
+    catalog = rlmesh.describe(recording())["variants"]["catalog"]
+
+    assert [one["id"] for one in catalog] == ["two", "three", ODD]
+
+
+class Unlistable(Widths):
     def enumerate_variants(self):
         raise SystemExit("no task files")
 
@@ -304,14 +310,14 @@ class Unlistable(Sizes):
     [
         (lambda: Wide(1), "does not serve a factory"),
         (lambda: Unlistable, "listing them failed with SystemExit: no task files"),
-        (lambda: EnvBuilder(Sizes, {"size": 1}), r"none agrees .* \['size'\]"),
+        (lambda: EnvBuilder(Widths, {"width": 1}), r"none agrees .* \['width'\]"),
         (lambda: _WorkerEnvBuilder(Unlistable), "does not serve a factory"),
     ],
 )
 def test_a_server_with_no_variants_serves_and_says_why(serve, make, why):
     address = serve(make()).address
 
-    assert (offered(address), size_at(address)) == ([], 1)
+    assert (offered(address), width_at(address)) == ([], 1)
     with pytest.raises(ValueError, match=f"offers no variants: .*{why}"):
         RemoteEnv(f"{address}#two")
 
@@ -330,7 +336,7 @@ def test_a_stream_needs_no_handshake_and_never_plays_another_variant(serve):
         return {"configure": {"extensions": [VARIANTS], "variant": variant}}
 
     reset = {"reset": {}}
-    with channel_to(serve(Sizes)) as channel:
+    with channel_to(serve(Widths)) as channel:
         *_, first, late, second = join(channel, choose("three"), reset, choose("two"), reset)
         (unknown,) = join(channel, choose("nine"), reset)
 
@@ -343,7 +349,7 @@ def test_a_stream_needs_no_handshake_and_never_plays_another_variant(serve):
 @pytest.fixture
 def older_server(serve):
     """Starts a proxy that drops the extension from some methods, as an older server would."""
-    proxies, channel = [], channel_to(serve(Sizes))
+    proxies, channel = [], channel_to(serve(Widths))
 
     def handshake(data, context):
         request = env_pb.HandshakeRequest.FromString(data)
@@ -387,12 +393,12 @@ def test_a_stream_that_does_not_confirm_the_variant_is_never_reset(older_server)
     proxy = older_server("Join")
 
     with pytest.raises(rlmesh.ProtocolException, match="cannot choose a variant"):
-        size_at(f"{proxy.address}#two")
+        width_at(f"{proxy.address}#two")
     assert (proxy.asked.get().configure.variant, proxy.asked.empty()) == ("two", True)
 
 
 def test_the_commands_describe_and_check_a_variant_on_the_servers_main_thread(spawn, cli):
-    address = spawn(f"{Path(__file__)}:Sizes").address
+    address = spawn(f"{Path(__file__)}:Widths").address
 
     described = json.loads(cli("describe", f"{address}#three").stdout)
     checked = json.loads(cli("check", f"{address}#three", "--json").stdout)

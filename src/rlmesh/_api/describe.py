@@ -116,7 +116,7 @@ def _variants(obj: Any, spec: ParamSpec | None, function: Callable[..., Any]) ->
                 "params": redact(validate(spec, function, one.params)),
                 "metadata": one.metadata,
             }
-            for one in variants_of(obj)
+            for one in variants_of(EnvBuilder(obj).instance if is_factory(obj) else obj)
         ]
     if hasattr(obj, "enumerate_params"):
         variants["variations"] = {name: list(v) for name, v in obj.enumerate_params().items()}
