@@ -11,9 +11,11 @@ import gymnasium
 from rlmesh._envs.builder import EnvBuilder
 from rlmesh._envs.env import Env
 from rlmesh._envs.foreign import unwrap_env
+from rlmesh._envs.rendering import renderer_facts
 from rlmesh._identity.provenance import (
     ContentReader,
     Facts,
+    Provenance,
     Reporter,
     arguments_of,
     defaults_of,
@@ -61,6 +63,12 @@ def _config(core: object) -> object:
     return None
 
 
+def _with_renderer(found: Provenance) -> Provenance:
+    if (renderer := renderer_facts()) is None:
+        return found
+    return Provenance(found.identity, found.fingerprint | {"renderer": renderer})
+
+
 def env_reporter(env: Env, builder: EnvBuilder | None) -> Reporter:
     """A function that gives the env's provenance: its names, wrappers, parameters and software."""
     source, wrappers = env.source, dict[str, Any]()
@@ -84,7 +92,8 @@ def env_reporter(env: Env, builder: EnvBuilder | None) -> Reporter:
     if config := _config(core):
         identity["config"] = config
     home = builder.home if builder else source_file(core)
-    return reporter(identity, home, pin_git=not (builder and builder.is_on_worker))
+    report = reporter(identity, home, pin_git=not (builder and builder.is_on_worker))
+    return (lambda: _with_renderer(report())) if env.renders else report
 
 
 def builder_reader(builder: EnvBuilder) -> ContentReader:
