@@ -1,6 +1,6 @@
 """FetchPickAndPlace with a rendered camera. Needs gymnasium-robotics, and OpenGL.
 
-MUJOCO_GL=osmesa rlmesh serve examples/fetch/env.py --port 5555
+rlmesh serve examples/fetch/env.py --port 5555
 """
 
 import gymnasium as gym

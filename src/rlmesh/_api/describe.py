@@ -129,7 +129,7 @@ def _env(obj: Any, make: Callable[..., Any], variants: dict[str, Any]) -> dict[s
     offers = {param.name: param.choices[0] for param in declared if param.choices}
     offers |= {name: values[0] for name, values in variants.get("variations", {}).items() if values}
     if variants.get("catalog"):
-        offers |= variants["catalog"][0]["params"]
+        offers |= variants_of(EnvBuilder(obj).instance)[0].params  # with any secrets
     required = [name for name, p in keywords_of(make).items() if p.default is p.empty]
     factory = obj if is_factory(obj) else SimpleNamespace(make=obj)
     env = EnvBuilder(factory, {name: offers[name] for name in required if name in offers}).build()

@@ -17,7 +17,7 @@ from rlmesh._bench.registry import named_benchmark
 from rlmesh._check.findings import Report, Verdict
 from rlmesh._cli.arguments import json_object, load_env, python_option
 from rlmesh._cli.output import error_line, stdout_to_stderr
-from rlmesh._data.values import sanitize
+from rlmesh._data.json_data import as_json_data
 from rlmesh._envs.autoreset import KEYWORDS
 from rlmesh._envs.env import is_env
 from rlmesh._envs.foreign import unwrap_env
@@ -159,9 +159,7 @@ def _describe_server(address: str) -> dict[str, object]:
     if client.kind == "env":
         contract = contract_from_handshake(handshake, client.options.max_message_bytes)
         description["contract"] = contract.to_dict() | {"autoreset_mode": contract.autoreset_mode}
-    # Metadata may hold bytes or NaN, which JSON lacks.
-    plain = json.dumps(sanitize(description, ()), default=repr)
-    return dict(json.loads(plain, parse_constant=lambda name: None))
+    return dict(as_json_data(description))
 
 
 def _describe_code(word: str, python: Python) -> dict[str, object]:

@@ -16,6 +16,7 @@ from rlmesh import spaces
 from rlmesh._data.values import (
     children,
     digest,
+    is_image,
     space_leaves,
 )
 
@@ -62,7 +63,7 @@ class EnvContract:
         """The parts on which a result depends, and which differ. Other metadata may vary."""
         mine, theirs = (
             contract.to_dict()
-            | {"seeding": contract.seedable}
+            | {"seeding": contract.seedable, "standing as a benchmark": contract.violations}
             | {key: contract.metadata.get(key) for key in _METADATA_THAT_COUNTS}
             for contract in (self, other)
         )
@@ -83,6 +84,16 @@ class EnvContract:
     @property
     def renders_rgb(self) -> bool:
         return "rgb" in (self.render_mode or "")
+
+    @property
+    def has_images(self) -> bool:
+        """Whether its observations hold any frame."""
+        return any(is_image(leaf) for _, leaf in space_leaves(self.observation_space))
+
+    @property
+    def violations(self) -> list[str]:
+        """How the env departs from the official one of its benchmark, if it belongs to any."""
+        return list(self.metadata.get(BENCHMARK_KEY, {}).get("violations", ()))
 
     @property
     def wants_trial_index(self) -> bool:

@@ -24,7 +24,7 @@ from rlmesh._core.checked_env import EnvStepper
 from rlmesh._core.tally import truth
 from rlmesh._data.contract import SUCCESS_RULE_KEY, EnvContract, metadata_of
 from rlmesh._data.frameworks import Framework, to_numpy
-from rlmesh._data.values import Action, Observation, is_image, space_leaves, value_leaves
+from rlmesh._data.values import Action, Observation, value_leaves
 from rlmesh._envs.autoreset import autoreset_mode, parse_mode
 from rlmesh._envs.foreign import (
     can_be_seeded,
@@ -209,8 +209,7 @@ class Env(EnvStepper):
             return False
         if getattr(self.source, "may_render", False) is True:  # our own wrapper hides its spaces
             return True
-        leaves = space_leaves(self.contract.observation_space)
-        return bool(self.contract.render_mode) or any(is_image(leaf) for _, leaf in leaves)
+        return bool(self.contract.render_mode) or self.contract.has_images
 
     def _converted(self, step: Callable[[Action], object]) -> Callable[[Action], object]:
         """`step`, with each action first converted to the env's framework."""

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rlmesh._core.tally import Tally
-from rlmesh._data.contract import BENCHMARK_KEY, EXTRAS_KEY, SUCCESS_RULE_KEY, EnvContract
+from rlmesh._data.contract import EXTRAS_KEY, SUCCESS_RULE_KEY, EnvContract
 from rlmesh._data.values import sanitize_metadata
 from rlmesh._envs.success import (
     NoVerdictError,
@@ -141,7 +141,7 @@ class ResultBuilder:
             self.advisories.warn(UNSEEDABLE, once="seed")
         self._rule = self._rule or contract.metadata.get(SUCCESS_RULE_KEY)
         check_success_rule(self._rule)
-        for violation in contract.metadata.get(BENCHMARK_KEY, {}).get("violations", ()):
+        for violation in contract.violations:
             self.advisories.add(f"this is not the official benchmark: {violation}")
         # An env that takes a trial index is meant to start each trial differently.
         if self._options.seeds is not None and not contract.wants_trial_index:

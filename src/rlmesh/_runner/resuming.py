@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rlmesh._data.frameworks import to_numpy
-from rlmesh._data.values import Action, digest, is_image, space_leaves, value_leaves
+from rlmesh._data.values import Action, digest, value_leaves
 from rlmesh._episode.lane import EpisodeRules, Lane
 from rlmesh._identity.provenance import Facts, brief, differences
 from rlmesh._identity.tree import Content, Node, changes, digest_of, hard_part
@@ -256,7 +256,7 @@ class Replay:
         """Why the episode could differ although nothing has changed, if it could."""
         contract = self._lane.env.contract
         if trace.start_digest != self._kept.start_digest:
-            cameras = any(is_image(leaf) for _, leaf in space_leaves(contract.observation_space))
+            cameras = contract.has_images
             return "the env's frames differ, as they do on another renderer" if cameras else None
         if self._may_round(trace.first_action or []):
             return "the episode differs, as rounding in a batch or on another device can make it"

@@ -155,6 +155,7 @@ class _SharedTask(EnvInfo):
         self.request, self.resources = request, binder.run.for_task(binder.cleanup)
         self.bound: BoundTask | None = None
         self._binder, self._lanes, self._binding = binder, lanes, SingleFlight()
+        self._renderers: set[str] = set()
         # Of an env in another interpreter, this process knows only what a worker tells it.
         self._builder = builder if isinstance(builder, EnvBuilder) else None
         self._read_content = builder_reader(self._builder) if self._builder else None
@@ -166,7 +167,20 @@ class _SharedTask(EnvInfo):
         assert self.bound is not None
         if changed := self._contract.differences(client.contract):
             raise ValueError(f"workers must be alike, but one's env has another {changed[0]}")
+        if self._lanes > 1 and client.contract.has_images:
+            await self._note_renderer(client)
         return self.bound
+
+    async def _note_renderer(self, client: EnvClient) -> None:
+        """Each worker chooses its own, and the fingerprint can name only one."""
+        renderer = (await client.connection.provenance()).fingerprint.get("renderer") or {}
+        self._renderers.add(" on ".join(map(str, renderer.values())))
+        if len(found := sorted(self._renderers - {""})) > 1:
+            self.resources.advisories.warn(
+                f"workers have different renderers ({'; '.join(found)}), so an episode's frames "
+                "may depend on which of them plays it",
+                once="renderers",
+            )
 
     async def _bind(self, client: EnvClient, rule: bytes | None) -> None:
         self._contract = client.contract

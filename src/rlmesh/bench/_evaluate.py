@@ -16,7 +16,6 @@ from rlmesh._bench.registry import get_protocol, impersonation
 from rlmesh._bench.summary import summarize, verdict
 from rlmesh._bench.timestep import unpack_timestep
 from rlmesh._data.arguments import whole_number
-from rlmesh._data.contract import BENCHMARK_KEY
 from rlmesh._data.values import Action, Observation
 from rlmesh._envs.env import SupportsStep, is_env
 from rlmesh._models.core import NO_ADAPTER, RANDOM_SAMPLE, is_local_model
@@ -71,7 +70,7 @@ class _ProgressLog(RunHooks):
         self._episodes, self._prefix, self._successes, self._scored = episodes, prefix, 0, 0
 
     def on_run_start(self, context: RunContext) -> None:
-        for violation in context.contract.metadata[BENCHMARK_KEY]["violations"]:
+        for violation in context.contract.violations:
             _write(f"{self._prefix}off protocol: {violation}")
 
     def _on_resume(self, saved: Iterable[EpisodeResult]) -> None:
