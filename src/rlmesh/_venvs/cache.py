@@ -26,6 +26,7 @@ from rlmesh._venvs.processes import POLL_SECONDS, Stopped, check_stopped, say
 
 Manifest = dict[str, Any]
 _MANIFEST = "manifest.json"
+_DIGITS = 12
 _held: dict[Path, int] = {}
 
 
@@ -56,13 +57,13 @@ class Entry:
     @classmethod
     def of(cls, label: str, inputs: object) -> Entry:
         digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
-        return cls(cache_folder() / "environments" / f"{label}-{digest[:12]}")
+        return cls(cache_folder() / "environments" / f"{label}-{digest[:_DIGITS]}")
 
     @classmethod
     def every(cls) -> list[Entry]:
-        """Only folders with a lock beside them count, so that no other is ever deleted."""
-        locks = sorted((cache_folder() / "environments").glob("*.lock"))
-        return [cls(lock.with_suffix("")) for lock in locks if lock.with_suffix("").is_dir()]
+        """Only folders named as `of` names them count, so that no other is ever deleted."""
+        found = (cache_folder() / "environments").glob("*-" + "[0-9a-f]" * _DIGITS)
+        return [cls(folder) for folder in sorted(found)]
 
     @property
     def name(self) -> str:
@@ -162,7 +163,7 @@ class Entry:
         import filelock
 
         with (
-            contextlib.suppress(OSError, RuntimeError),  # somebody is building it, perhaps we are
+            contextlib.suppress(OSError),  # somebody is building it, perhaps we are
             filelock.FileLock(f"{self.folder}.lock", blocking=False),
         ):
             if not self.builds():

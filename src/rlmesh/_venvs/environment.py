@@ -31,6 +31,8 @@ class Environment:
     """An existing one: an executable, a venv's or conda environment's folder, or a command."""
 
     def __post_init__(self) -> None:
+        if self.python == "":
+            raise TargetError("python is empty; name an executable, or the folder of a venv")
         if self.python is not None:
             object.__setattr__(self, "python", os.fspath(self.python))
 

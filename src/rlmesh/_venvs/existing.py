@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import shlex
 
+from packaging.requirements import Requirement
+
 from rlmesh._rlmesh import TargetError
 from rlmesh._secrets import redact
 from rlmesh._venvs.installed import Installed
@@ -21,20 +23,13 @@ def checked_python(executable: str, needs: Needs, stopped: Stopped) -> Python:
     if not python.is_standard:
         raise TargetError(f"{executable} is not CPython with the GIL, which rlmesh needs")
     installed = Installed(python.version, python.path)
-    gaps = [gap for gap in installed.gaps(needs) if gap.missing] + installed.gaps(own)
-    if not gaps:
+    absent = [gap for gap in installed.gaps(needs) if gap.missing]
+    if not (gaps := absent + installed.gaps(own)):
         return python
-    lacking = list(dict.fromkeys(str(gap.requirement) for gap in gaps))
-    absent = [str(gap.requirement) for gap in gaps if gap.missing]
-    problems = [f"it lacks {', '.join(dict.fromkeys(absent))}"] * bool(absent)
+    names = dict.fromkeys(str(gap.requirement) for gap in gaps if gap.missing)
+    problems = [f"it lacks {', '.join(names)}"] * bool(names)
     problems += [gap.sentence for gap in gaps if not gap.missing]
-    # Mending one package must not move another away from its pin.
-    met = set(map(name_of, needs.packages)) - {
-        name_of(gap.requirement) for gap in installed.gaps(needs) if gap.requirement
-    }
-    pins = [str(one) for one in needs.packages if one.specifier and name_of(one) in met]
-    exclude = needs.exclude - set(map(name_of, own.packages))
-    command = _install_command(python, installed, [*lacking, *pins], sorted(exclude))
+    command = _install_command(python, needs, [gap.requirement for gap in gaps if gap.requirement])
     raise TargetError(
         redact(
             f"{executable} cannot run the env: {'; '.join(problems)}. To mend it, run: {command}"
@@ -42,12 +37,33 @@ def checked_python(executable: str, needs: Needs, stopped: Stopped) -> Python:
     )
 
 
-def _install_command(
-    python: Python, installed: Installed, packages: list[str], exclude: list[str]
-) -> str:
-    if installed.find("pip") and not exclude:
+def _install_command(python: Python, needs: Needs, lacking: list[Requirement]) -> str:
+    installed = Installed(python.version, python.path)
+    differing = {name_of(gap.requirement) for gap in installed.gaps(needs) if gap.requirement}
+    chosen = differing - set(map(name_of, lacking))
+    # The other pins are repeated, so that installing one package does not move another.
+    pins = [
+        one
+        for one in filter(installed.applies, needs.packages)
+        if one.specifier and name_of(one) not in chosen
+    ]
+    packages = dict.fromkeys(
+        f"{one.name} @ {urls[0]}" if (urls := needs.urls(one)) else str(one)
+        for one in (*lacking, *pins)
+    )
+    indexes = [f"--index={index['url']}" for index in needs.uv.get("index", ()) if "url" in index]
+    exclude = needs.left_out()
+    if installed.find("pip") and not exclude and not indexes:
         return shlex.join([python.executable, "-m", "pip", "install", *packages])
-    command = [uv_executable(), "pip", "install", "--python", python.executable, *packages]
+    command = [
+        uv_executable(),
+        "pip",
+        "install",
+        "--python",
+        python.executable,
+        *indexes,
+        *packages,
+    ]
     if not exclude:
         return shlex.join(command)
     # pip cannot leave out some dependencies and keep the rest.

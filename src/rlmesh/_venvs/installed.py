@@ -8,11 +8,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion
 
 from rlmesh._venvs.needs import Needs, name_of
@@ -50,11 +48,11 @@ class Installed:
         limits = [*needs.overrides, *needs.constraints]  # which bind only what is there anyway
         wanted = [*needs.packages, *(one for one in limits if self.find(one.name))]
         seen = set[str]()
-        for requirement in filter(self._applies, wanted):
+        for requirement in filter(self.applies, wanted):
             found += self._gaps_of(requirement, needs, seen)
         return found
 
-    def _applies(self, requirement: Requirement, extra: str = "") -> bool:
+    def applies(self, requirement: Requirement, extra: str = "") -> bool:
         markers = {
             "extra": extra,
             "implementation_version": self.version,
@@ -65,7 +63,7 @@ class Installed:
 
     def _gaps_of(self, asked: Requirement, needs: Needs, seen: set[str]) -> Iterator[Gap]:
         name = name_of(asked)
-        overrides = (one for one in needs.overrides if name_of(one) == name and self._applies(one))
+        overrides = (one for one in needs.overrides if name_of(one) == name and self.applies(one))
         wanted = Requirement(str(next(overrides, asked)))
         wanted.marker = None
         if name in {"rlmesh", *needs.exclude} or str(wanted) in seen:
@@ -75,7 +73,7 @@ class Installed:
             yield Gap(f"{wanted} is needed, but it is not installed", wanted, missing=True)
         elif not _is_allowed(found.version, wanted):
             yield Gap(f"{wanted} is needed, but {found.version} is installed", wanted)
-        elif (urls := _urls_of(wanted, needs)) and not any(_came_from(found, url) for url in urls):
+        elif (urls := needs.urls(wanted)) and not any(_came_from(found, url) for url in urls):
             yield Gap(f"{name} is needed from {urls[0]}, but another copy is installed", wanted)
         else:
             for one in self._added_by(wanted.extras, found):
@@ -87,7 +85,7 @@ class Installed:
                 one = Requirement(text)
             except InvalidRequirement:  # old packages have some, which installers put up with
                 continue
-            if not self._applies(one) and any(self._applies(one, extra) for extra in extras):
+            if not self.applies(one) and any(self.applies(one, extra) for extra in extras):
                 yield one
 
 
@@ -97,19 +95,6 @@ def _is_allowed(version: str | None, requirement: Requirement) -> bool:
         return not allowed or allowed.contains(version or "", prereleases=True)
     except InvalidVersion:
         return False
-
-
-def _urls_of(requirement: Requirement, needs: Needs) -> list[str]:
-    """The places that a package may come from, written as for pip. With none, any index will do."""
-    urls = [requirement.url] if requirement.url else []
-    for name, sources in needs.uv.get("sources", {}).items():
-        for source in sources if canonicalize_name(name) == name_of(requirement) else ():
-            if "git" in source:
-                revision = source.get("rev") or source.get("tag") or source.get("branch")
-                urls.append(f"git+{source['git']}" + (f"@{revision}" if revision else ""))
-            elif "index" not in source:
-                urls.append(source.get("url") or Path(source.get("path", "/")).as_uri())
-    return urls
 
 
 def _came_from(package: metadata.Distribution, url: str) -> bool:

@@ -22,6 +22,7 @@ _NOT_INHERITED = re.compile(
     r"|PROJECT|WORKING_DIR\w*|PYTHON|(NO_)?MANAGED_PYTHON|PYTHON_PREFERENCE|(PIP_)?SYSTEM_PYTHON"
     r"|VENV_\w+)"
 )
+_PROJECT = "pyproject.toml"
 _PROGRESS = re.compile(r"\s*(Resolved|Download|Building|Built|Updat|Prepared|Installed|Bytecode)")
 _NETWORK = (
     "The first build needs the network. uv does not read pip's settings, so for a mirror set "
@@ -31,12 +32,13 @@ _Fix = tuple[str, type[Exception], str]
 # What uv may say, and the fix. The first that matches counts.
 _FIXES: Sequence[_Fix] = [
     (
-        r"No space left|Read-only file system|Permission denied|initialize cache|quota exceeded",
+        r"No space left|Read-only file|Permission denied \(os|initialize cache|quota exceeded",
         RLMeshException,
         "Set RLMESH_CACHE_DIR and UV_CACHE_DIR to folders that can be written and have room",
     ),
     (
-        r"network was disabled|connectivity is disabled|Failed to fetch|error sending request",
+        r"network was disabled|connectivity is disabled|Failed to fetch|error sending request"
+        r"|Git operation failed",
         RLMeshException,
         _NETWORK,
     ),
@@ -49,7 +51,7 @@ _FIXES: Sequence[_Fix] = [
     (
         r"No solution found|Failed to parse|not found at",
         TargetError,
-        "Correct the names and versions of the requirements",
+        "Correct the names and versions that are asked for, or the range of Python",
     ),
 ]
 
@@ -63,7 +65,7 @@ class Installer:
     """What cannot be done if it fails, such as "build an environment for mujoco"."""
     stopped: Stopped
 
-    def find_python(self, allowed: SpecifierSet) -> str | None:
+    def _find_python(self, allowed: SpecifierSet) -> str | None:
         """The newest Python on this machine that will do.
 
         `uv python find` gives up at the first one that is broken, as pyenv's idle shims are.
@@ -78,7 +80,9 @@ class Installer:
 
     def make_venv(self, python: str | SpecifierSet) -> Path:
         """Make a venv on that executable, or on any Python in that range, and give its own."""
-        found = python if isinstance(python, str) else self.find_python(python)
+        # uv looks for settings from its folder upwards, and a workspace ends that search.
+        (self.folder / _PROJECT).write_text("[tool.uv.workspace]\n")
+        found = python if isinstance(python, str) else self._find_python(python)
         making = "venv", "venv", "--no-project", "--python"
         if found:
             self._run(*making, found)
@@ -100,41 +104,43 @@ class Installer:
         """Fill the venv. `settings` is an inline block's `[tool.uv]`."""
         import msgspec
 
-        settings = dict(settings or {})
-        flags = ["--compile-bytecode"] * bytecode
-        if cutoff := settings.pop("exclude-newer", None):
-            flags.append(f"--exclude-newer={cutoff}")
-        # Only in this form does `uv pip` take indexes and sources whatever the user's own settings.
-        block = msgspec.toml.encode({"dependencies": list(packages), "tool": {"uv": settings}})
-        lines = ["/// script", *block.decode().splitlines(), "///"]
-        files = {
-            "--requirements": ("requirements.py", [f"# {line}".rstrip() for line in lines]),
-            # The package of that name on PyPI is another project's.
-            "--excludes": ("excludes.txt", ["rlmesh", *exclude]),
-            "--build-constraints": ("build-constraints.txt", ["rlmesh<0"]),
+        settings = settings or {}
+        no_config = os.environ.get("UV_NO_CONFIG", "").lower() not in ("", "0", "false")
+        if settings.keys() - {"sources"} and (no_config or os.environ.get("UV_CONFIG_FILE")):
+            raise TargetError(
+                f"cannot {self.purpose}: uv would ignore its [tool.uv] settings; unset "
+                "UV_NO_CONFIG and UV_CONFIG_FILE"
+            )
+        project = {
+            "project": {"name": "the-env", "version": "0", "dependencies": list(packages)},
+            "tool": {"uv": {**settings, "workspace": {}}},
         }
-        for flag, (name, content) in files.items():
-            (self.folder / name).write_text("\n".join(content) + "\n", "utf-8")
-            flags += [flag, name]
+        (self.folder / _PROJECT).write_bytes(msgspec.toml.encode(project))
+        flags = ["--requirements", _PROJECT, *["--compile-bytecode"] * bytecode]
+        # The package called rlmesh on PyPI is another project's.
+        lists = {"excludes": ["rlmesh", *exclude], "build-constraints": ["rlmesh<0"]}
+        for name, lines in lists.items():
+            (self.folder / f"{name}.txt").write_text("\n".join(lines), "utf-8")
+            flags.append(f"--{name}={name}.txt")
         self._run("pip", "install", "--python", "venv/bin/python", *flags)
 
     def _run(self, *arguments: str, fixes: Sequence[_Fix] = _FIXES) -> str:
-        # uv looks for settings from its folder upwards, and this ends the search.
-        (self.folder / "pyproject.toml").write_text("[tool.uv.workspace]\n")
+        kept = {
+            name: text for name, text in os.environ.items() if not _NOT_INHERITED.fullmatch(name)
+        }
         status, printed = run(
             [uv_executable(), "--color=never", *arguments],
             self.stopped,
             folder=self.folder,
-            variables={
-                name: text
-                for name, text in os.environ.items()
-                if not _NOT_INHERITED.fullmatch(name)
-            },
+            variables=kept,
             on_line=lambda line: say(f"  {line.strip()}") if _PROGRESS.match(line) else None,
         )
-        if not status:
+        # uv only warns of a setting that it cannot read, and then goes on without any of them.
+        error = re.search(
+            r"(?ms)^(?:error: |  \xd7 |warning: (?=Failed to parse `pyproject))(.*)", printed
+        )
+        if not status and not error:
             return printed
-        error = re.search(r"^error: (.*)", printed, re.MULTILINE | re.DOTALL)
         said = " ".join(redact(error[1]).split()) if error else f"uv {how_it_ended(status)}"
         kind, fix = next(
             ((kind, fix) for sign, kind, fix in fixes if re.search(sign, said)),

@@ -102,7 +102,8 @@ class _Failure:
         ]
         trace = "".join(traceback.format_exception(error))
         notes = [str(note) for note in getattr(error, "__notes__", ())]
-        return cls(kinds, type(error).__qualname__, *redact([without_trace(error), trace]), notes)
+        message = redact(without_trace(error))
+        return cls(kinds, type(error).__qualname__, message, redact(trace), notes)
 
     def error(self) -> Exception:
         """The nearest kind of exception that can be made from a message."""

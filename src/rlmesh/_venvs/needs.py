@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -50,8 +51,10 @@ class Needs:
         cls, packages: Iterable[str], python: str, exclude: Iterable[str], uv: Mapping[str, Any]
     ) -> Needs:
         asked, left_out = _parsed(packages), frozenset(map(canonicalize_name, exclude))
+        if both := sorted(left_out.intersection(map(name_of, asked)) - {"rlmesh"}):
+            raise ValueError(f"{both[0]} is both asked for and excluded")
         return cls(
-            [one for one in asked if name_of(one) not in {"rlmesh", *left_out}],
+            [one for one in asked if name_of(one) != "rlmesh"],
             SpecifierSet(python),
             left_out,
             _parsed(uv.get("override-dependencies", ())),
@@ -59,6 +62,28 @@ class Needs:
             frozenset(extra for one in asked if name_of(one) == "rlmesh" for extra in one.extras),
             uv,
         )
+
+    def sources(self, requirement: Requirement) -> list[Mapping[str, Any]]:
+        """Where `[tool.uv.sources]` says that a package comes from."""
+        named = {canonicalize_name(name): one for name, one in self.uv.get("sources", {}).items()}
+        return list(named.get(canonicalize_name(requirement.name), ()))
+
+    def urls(self, requirement: Requirement) -> list[str]:
+        """The places that a package may come from, written as for pip. With none, any will do."""
+        urls = []
+        for source in self.sources(requirement):
+            if "git" in source:
+                revision = source.get("rev") or source.get("tag") or source.get("branch")
+                url = f"git+{source['git']}" + (f"@{revision}" if revision else "")
+            else:
+                url = Path(source["path"]).as_uri() if "path" in source else source.get("url")
+            inner = source.get("subdirectory")
+            urls += [url + (f"#subdirectory={inner}" if inner else "")] if url else []
+        return urls or ([requirement.url] if requirement.url else [])
+
+    def left_out(self) -> list[str]:
+        """The packages not to install. One that rlmesh needs is installed all the same."""
+        return sorted(self.exclude - set(map(name_of, self.of_rlmesh().packages)))
 
     def of_rlmesh(self) -> Needs:
         """What rlmesh needs in such an environment. It builds no others from there, so not uv."""

@@ -53,7 +53,8 @@ class Python:
 def locate(python: str) -> str:
     """The executable that `python=` names. Links stay unresolved, as a venv's Python is one."""
     given = os.path.expanduser(python)
-    for candidate in (given, *(os.path.join(given, "bin", name) for name in ("python", "python3"))):
+    # A folder comes first, as a venv may be called `env`, which is also a command.
+    for candidate in (f"{given}/bin/python", f"{given}/bin/python3", given):
         if found := shutil.which(candidate):
             return os.path.abspath(found)
     if os.path.isdir(given):

@@ -69,7 +69,7 @@ class Requirements:
 def inline_requirements(file: Path) -> Requirements | None:
     """What a file's `# /// script` block (PEP 723) asks for, read without running the file."""
     source = file.read_bytes()
-    if b"///" not in source:
+    if not re.search(rb"#\s*///\s*script", source):
         return None
     from rlmesh._venvs.script_block import read_block
 

@@ -53,10 +53,9 @@ def read_block(source: bytes, folder: Path) -> ScriptBlock | None:
         raise ValueError(f"it is not valid TOML: {error}") from None
     uv = _checked(table.get("tool", {}).get("uv", {}), _UV_SETTINGS, "setting that rlmesh gives uv")
     for name, given in uv.get("sources", {}).items():
-        uv["sources"][name] = [
-            one | {"path": str((folder / str(one["path"])).resolve())} if "path" in one else one
-            for one in (given if isinstance(given, list) else [given])
-        ]
+        sources = uv["sources"][name] = given if isinstance(given, list) else [given]
+        for one in (one for one in sources if "path" in one):
+            one["path"] = str((folder / str(one["path"])).resolve())
     for index in uv.get("index", ()):
         if "://" not in str(index.get("url", "://")):
             index["url"] = (folder / str(index["url"])).resolve().as_uri()
@@ -79,12 +78,12 @@ def _checked(table: dict[str, Any], types: dict[str, Any], what: str) -> dict[st
 
 def _comments(source: bytes) -> dict[int, str]:
     """The comments that have a line to themselves, by its number. One in a string is none."""
-    found = {}
+    found, text = {}, io.StringIO(source.decode("utf-8-sig", "replace"), newline=None)
     try:
-        for token in tokenize.tokenize(io.BytesIO(b"\n".join(source.splitlines())).readline):
+        for token in tokenize.generate_tokens(text.readline):
             if token.type == tokenize.COMMENT and token.line.lstrip().startswith("#"):
                 found[token.start[0]] = token.string
-    except (SyntaxError, UnicodeError, tokenize.TokenError):
+    except (SyntaxError, tokenize.TokenError):
         pass  # whichever Python imports the file will say what is wrong, and it may be a newer one
     return found
 
