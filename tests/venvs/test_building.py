@@ -1,6 +1,7 @@
 """Environments that the real uv builds, from an index of tiny wheels."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -199,6 +200,13 @@ def test_an_environment_that_has_lost_its_python_or_a_pin_is_built_again(part, p
     interpreter = prepare("sim==1.0")
 
     assert (installed_in(interpreter)["sim"], old.exists(), len(builds())) == ("1.0", False, 1)
+
+
+def test_a_cache_that_is_deleted_under_a_running_program_is_filled_again(tmp_path):
+    prepare("sim")
+    shutil.rmtree(tmp_path / "cache")
+
+    assert evaluate(prepare("sim"), "load('sim').VERSION") == "2.0"
 
 
 def test_a_killed_build_takes_uv_with_it_and_whoever_waited_builds(

@@ -13,13 +13,16 @@ from rlmesh._rlmesh import RLMeshException, unknown_name
 from rlmesh.results.text import aligned
 
 
-@click.group()
-def environments() -> None:
+@click.group(invoke_without_command=True)
+@click.pass_context
+def environments(context: click.Context) -> None:
     """List or remove the Python environments built for envs.
 
     They are kept in RLMESH_CACHE_DIR, or else in the user's cache folder. One that is removed is
     built again when it is next needed.
     """
+    if context.invoked_subcommand is None:
+        context.invoke(list_environments)
 
 
 def _megabytes(folder: Path) -> str:

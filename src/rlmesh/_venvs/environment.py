@@ -61,7 +61,7 @@ class Environment:
         while not lock.acquire(timeout=POLL_SECONDS):
             check_stopped(stopped)
         try:
-            if key not in _prepared:
+            if key not in _prepared or not os.path.isdir(_prepared[key].package_folder):
                 _prepared[key] = located._prepare(stopped)
             return _prepared[key]
         finally:

@@ -76,7 +76,7 @@ class Needs:
                 revision = source.get("rev") or source.get("tag") or source.get("branch")
                 url = f"git+{source['git']}" + (f"@{revision}" if revision else "")
             else:
-                url = Path(source["path"]).as_uri() if "path" in source else source.get("url")
+                url = Path(source["path"]).as_uri() if "path" in source else source.get("url", "")
             inner = source.get("subdirectory")
             urls += [url + (f"#subdirectory={inner}" if inner else "")] if url else []
         return urls or ([requirement.url] if requirement.url else [])
