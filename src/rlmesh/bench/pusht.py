@@ -26,7 +26,7 @@ PUSHT = lerobot_protocol(
     "pusht",
     description="A disc pushes a T-shaped block onto its outline",
     requirements=Requirements(
-        ("gym-pusht==0.1.8", "pymunk==6.11.1", "pygame==2.6.1", "opencv-python-headless>=4.9,<5"),
+        ("gym-pusht==0.1.8", "pymunk==6.11.1", "pygame==2.6.1", "opencv-python-headless>=4.9"),
         python=">=3.10,<3.14",
         exclude=("opencv-python",),
     ),

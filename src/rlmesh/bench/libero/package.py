@@ -43,28 +43,30 @@ def import_libero(assets: Path) -> Any:
 
 
 @contextlib.contextmanager
-def _variable(name: str, value: str | None) -> Iterator[None]:
-    """Set or unset an environment variable for a while."""
-    before = os.environ.pop(name, None)
+def _variable(name: str, value: str) -> Iterator[None]:
+    """Set an environment variable for a while."""
+    before, os.environ[name] = os.environ.get(name), value
     try:
-        if value is not None:
-            os.environ[name] = value
         yield
     finally:
-        os.environ.pop(name, None)
-        if before is not None:
+        if before is None:
+            del os.environ[name]
+        else:
             os.environ[name] = before
 
 
 def _import_robosuite() -> None:
+    from rlmesh._venvs.cache import cache_folder
+
     # robosuite takes its settings from this module, and warns if there is none. By default it logs
     # to a file in /tmp, which another user may own, and overrules the choice of renderer.
     settings = ModuleType("robosuite.macros_private")
     vars(settings).update(FILE_LOGGING_LEVEL=None, MUJOCO_GPU_RENDERING=False)
     sys.modules[settings.__name__] = settings
-    import_module("mujoco")
-    # Its import asserts that EGL's number for the GPU is among CUDA's, though they are unrelated.
-    with _variable("MUJOCO_EGL_DEVICE_ID", None):
+    # By default Numba keeps what it compiles inside the package.
+    with _variable(
+        "NUMBA_CACHE_DIR", os.getenv("NUMBA_CACHE_DIR") or str(cache_folder() / "numba")
+    ):
         import_module("robosuite")
 
 
