@@ -2,11 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUF ?= npx --yes @bufbuild/buf@1.76.0
-QUICK := $(addprefix --ignore tests/,sims frameworks peers ray screens soak) --numprocesses 3 --dist worksteal
-LINKLESS := $(addprefix --ignore tests/,adapters bench identity results launchers/test_shipping.py runner/test_saving.py)
+QUICK := $(addprefix --ignore tests/,benchmarks isolated sims frameworks peers ray screens soak) --numprocesses 3 --dist worksteal
+LINKLESS := $(addprefix --ignore tests/,adapters bench identity results venvs launchers/test_shipping.py runner/test_saving.py)
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix src/rlmesh/_core/*.,pyx pxd h))
 
-.PHONY: demo test test-grpc test-sims test-frameworks test-peers test-ray test-screens test-versions test-oldest test-newest soak fuzz lint format proto bench
+.PHONY: demo test test-grpc test-sims test-benchmarks test-benchmarks-full test-isolated test-frameworks test-peers test-ray test-screens test-versions test-oldest test-newest soak fuzz lint format proto bench
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/demo.py
@@ -20,9 +20,22 @@ test: $(VENV)/.test
 test-grpc: $(VENV)/.test
 	RLMESH_SAME_HOST=off $(BIN)/pytest $(QUICK) $(LINKLESS)
 
-# Real simulators: about 1 GB, and OSMesa (Debian's libosmesa6) or another MUJOCO_GL.
+# Real simulators: about 1 GB, and Mesa (Debian's libosmesa6, libegl1, libegl-mesa0 and libopengl0).
 test-sims: $(VENV)/.test $(VENV)/.sims
 	$(BIN)/pytest tests/sims
+
+# The built-in benchmarks, each in the environment that rlmesh builds for it: about 3 GB, and Mesa.
+test-benchmarks: $(VENV)/.test $(VENV)/.sims
+	$(BIN)/pytest tests/benchmarks --numprocesses 2 --dist worksteal
+
+# Every task of LIBERO and of MT50.
+test-benchmarks-full: $(VENV)/.test $(VENV)/.sims
+	$(BIN)/pytest tests/benchmarks/exhaustive.py --numprocesses 2 --dist worksteal
+
+# Environments for another minor version of Python, for which the core is compiled.
+OTHER_PYTHON ?= python3.12
+test-isolated: $(VENV)/.test
+	OTHER_PYTHON=$(OTHER_PYTHON) $(BIN)/pytest tests/isolated
 
 test-frameworks: $(VENV)/.test $(VENV)/.frameworks
 	$(BIN)/pytest tests/frameworks
