@@ -175,6 +175,17 @@ def test_a_mirror_in_the_users_own_settings_is_used(index, tmp_path, write, monk
     assert installed_in(prepare("sim"))["sim"] == "2.0"
 
 
+def test_a_folder_of_wheels_serves_without_a_network(index, tmp_path, monkeypatch):
+    (folder := tmp_path / "wheels").mkdir()
+    for file in index.folder.glob("*/*.whl"):
+        shutil.copy(file, folder)
+    monkeypatch.delenv("UV_DEFAULT_INDEX")
+    monkeypatch.setenv("UV_FIND_LINKS", str(folder))
+    monkeypatch.setenv("UV_OFFLINE", "1")
+
+    assert installed_in(prepare("sim"))["sim"] == "2.0"
+
+
 def test_the_second_time_needs_no_index_and_shows_nothing(python, tmp_path):
     first = python(PREPARE)
 

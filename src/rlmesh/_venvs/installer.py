@@ -37,8 +37,12 @@ _FIXES: Sequence[_Fix] = [
         "Set RLMESH_CACHE_DIR and UV_CACHE_DIR to folders that can be written and have room",
     ),
     (
-        r"network was disabled|connectivity is disabled|Failed to fetch|error sending request"
-        r"|Git operation failed",
+        r"Git operation failed|Git executable",
+        RLMeshException,
+        "Check that git is installed, and that it can fetch that revision without a prompt",
+    ),
+    (
+        r"network was disabled|connectivity is disabled|Failed to fetch|error sending request",
         RLMeshException,
         _NETWORK,
     ),
