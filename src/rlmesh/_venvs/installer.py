@@ -23,6 +23,7 @@ _NOT_INHERITED = re.compile(
     r"|VENV_\w+)"
 )
 _PROJECT = "pyproject.toml"
+_UNREAD = f"Failed to parse `{_PROJECT}`"
 _PROGRESS = re.compile(r"\s*(Resolved|Download|Building|Built|Updat|Prepared|Installed|Bytecode)")
 _NETWORK = (
     "The first build needs the network. uv does not read pip's settings, so for a mirror set "
@@ -74,8 +75,8 @@ class Installer:
 
         `uv python find` gives up at the first one that is broken, as pyenv's idle shims are.
         """
-        printed = self._run("python", "list", "--only-installed", "--output-format", "json", "-q")
-        listed = next((line for line in printed.splitlines() if line.startswith("[")), "[]")
+        printed = self._run("python", "list", "--only-installed", "--output-format", "json")
+        listed = next((line for line in printed.splitlines() if line.startswith("[{")), "[]")
         for one in json.loads(listed):
             standard = (one["implementation"], one["variant"]) == ("cpython", "default")
             if standard and allowed.contains(one["version"], prereleases=False):
@@ -140,11 +141,9 @@ class Installer:
             on_line=lambda line: say(f"  {line.strip()}") if _PROGRESS.match(line) else None,
         )
         # uv only warns of a setting that it cannot read, and then goes on without any of them.
-        error = re.search(
-            r"(?ms)^(?:error: |  \xd7 |warning: (?=Failed to parse `pyproject))(.*)", printed
-        )
-        if not status and not error:
+        if not status and _UNREAD not in printed:
             return printed
+        error = re.search(rf"(?ms)^(?:error: |  \xd7 |warning: (?={_UNREAD}))(.*)", printed)
         said = " ".join(redact(error[1]).split()) if error else f"uv {how_it_ended(status)}"
         kind, fix = next(
             ((kind, fix) for sign, kind, fix in fixes if re.search(sign, said)),
