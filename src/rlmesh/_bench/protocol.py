@@ -51,6 +51,8 @@ class Protocol:
     success: str | Callable[[Any], object] = "final"
     """"final" or "any" of the env's success flags, or a function of the env as an episode ends."""
     stop_on_success: bool = False
+    repeatable: bool = False
+    """Whether an episode's seed, trial and actions decide it exactly, whatever came before."""
     columns: Mapping[str, Callable[[Any], object]] = field(default_factory=dict, hash=False)
     """More to note of each episode, each a function of the env as the episode ends."""
     backend_field: str | None = None
