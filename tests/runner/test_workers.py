@@ -368,3 +368,36 @@ def test_whatever_fails_each_episode_is_counted_once(lanes, retries, troubles):
     failed = [one == "own" or lost > retries for one, lost in zip(troubles, losses, strict=True)]
     assert [e.error is not None for e in result.episodes] == failed
     assert {row for row in facts(result) if row[-1] is None} <= set(alone(seeds))
+
+
+def test_a_repeatable_env_is_reset_while_a_model_that_keeps_state_plays_another(tmp_path):
+    class Announced(Walk):
+        def reset(self, *, seed=None, options=None):
+            (tmp_path / f"reset {seed}").touch()
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            eventually(lambda: len(list(tmp_path.glob("reset *"))) > 1, seconds=60)
+            return super().step(action)
+
+    class Repeatable(rlmesh.EnvFactory):
+        repeatable = True
+
+        def make(self):
+            return Announced()
+
+    class OneAtATime(rlmesh.Model):
+        playing = None
+
+        def predict(self, observation, context):
+            assert self.playing in (None, context["episode_id"])
+            self.playing = context["episode_id"]
+            return 0.1 * abs(observation[1:])
+
+        def on_episode_end(self):
+            self.playing = None
+
+    with pytest.warns(UserWarning, match="replicas"):
+        result = rlmesh.run(OneAtATime, Repeatable, seeds=range(12), workers=4)
+
+    assert facts(result) == alone(range(12))

@@ -20,7 +20,7 @@ from rlmesh._bench.config import (
 )
 from rlmesh._bench.protocol import Protocol
 from rlmesh._bench.timestep import StepType, pack_timestep
-from rlmesh._data.contract import BENCHMARK_KEY, EXTRAS_KEY, SUCCESS_RULE_KEY
+from rlmesh._data.contract import BENCHMARK_KEY, EXTRAS_KEY, REPEATABLE_KEY, SUCCESS_RULE_KEY
 from rlmesh._data.values import Action, Observation
 from rlmesh._envs.env import Env
 from rlmesh._envs.foreign import (
@@ -32,6 +32,7 @@ from rlmesh._envs.foreign import (
     start_of,
 )
 from rlmesh._envs.success import as_verdict
+from rlmesh._episode.frames import NO_FRAMES, Frames
 from rlmesh._episode.ports import ResetOptions, Start, Transition
 from rlmesh._rlmesh import TargetError
 from rlmesh._secrets import redact
@@ -94,7 +95,7 @@ class Referee:
         self, env: Any, task: str, settings: RefereeSettings, *, given: bool = False
     ) -> None:
         """A `given` env is the caller's, and may not be as the protocol would have built it."""
-        self._source, self._settings, self._steps = env, settings, 0
+        self._source, self._settings, self._steps, self._unread = env, settings, 0, NO_FRAMES
         if settings.prepare_env is not None:
             settings.prepare_env(env)
         self._env = inner = Env(env)
@@ -107,6 +108,8 @@ class Referee:
         findings = redact({"config": self.config, "violations": found, "substrate": substrate})
         tags = protocol.tags.to_metadata() if protocol.tags else {}
         self.metadata = tags | contract.metadata
+        if protocol.repeatable and not given:
+            self.metadata[REPEATABLE_KEY] = True
         self.metadata[BENCHMARK_KEY] = _facts(settings, task) | findings
         self.metadata[SUCCESS_RULE_KEY] = flag_rule(protocol.success)
         self.render_mode, self.render, self.close = render_mode_of(env), inner.render, inner.close
@@ -125,6 +128,11 @@ class Referee:
             self.observation_space = self.action_space = spaces.Opaque("as the env has it")
             self.metadata.pop(ENV_METADATA_KEY, None)  # they are tags of the spaces it had
             self._reset = seeded_reset(env)
+        elif contract.skips_frames:
+            self.skip_rendering = self._note_unread
+
+    def _note_unread(self, leaves: Frames) -> None:
+        self._unread = leaves
 
     def _violations(self, task: str, *, given: bool) -> list[str]:
         """Describe each way in which the env, or what it runs on, is not the official one."""
@@ -159,7 +167,7 @@ class Referee:
 
     def _step(self, action: Action) -> Transition:
         if not self._settings.raw_policy:
-            return self._env.step(action)
+            return self._env.step_without(action, self._unread)
         if hasattr(result := self._source.step(action), "last"):
             return (
                 self._for_policy(result, StepType.LAST if result.last() else StepType.MID),

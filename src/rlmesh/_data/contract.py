@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from rlmesh import spaces
 from rlmesh._data.values import (
+    Path,
     children,
     digest,
     is_image,
@@ -25,6 +26,7 @@ SUCCESS_RULE_KEY = "x.success_rule.v1"
 EXTRAS_KEY = "x.episode_extras.v1"
 BENCHMARK_KEY = "x.bench.v1"
 """In an env's or a variant's metadata: its benchmark, and that one's `official` settings."""
+REPEATABLE_KEY = "x.repeatable.v1"
 TRIAL_INDEX = "trial_index"
 _METADATA_THAT_COUNTS = (ENV_RESET_OPTIONS_KEY, SUCCESS_RULE_KEY, "rlmesh.adapters.v1.env_tags")
 EDITIONS = ("2026.06",)
@@ -47,6 +49,8 @@ class EnvContract:
     """Whether one lane can be reset while the others go on."""
     seedable: bool = True
     """Whether the env can be given a seed."""
+    skips_frames: bool = False
+    """Whether the env can leave out the frames of a step that nobody will read."""
 
     def to_dict(self) -> dict[str, Any]:
         """The contract as plain data."""
@@ -86,9 +90,15 @@ class EnvContract:
         return "rgb" in (self.render_mode or "")
 
     @property
-    def has_images(self) -> bool:
-        """Whether its observations hold any frame."""
-        return any(is_image(leaf) for _, leaf in space_leaves(self.observation_space))
+    def frames(self) -> frozenset[Path]:
+        """The paths of the images in its observations."""
+        leaves = space_leaves(self.observation_space)
+        return frozenset(path for path, leaf in leaves if is_image(leaf))
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it says that an episode's seed, trial and actions decide it exactly."""
+        return self.metadata.get(REPEATABLE_KEY) is True and self.seedable and self.resets_lanes
 
     @property
     def violations(self) -> list[str]:

@@ -68,6 +68,17 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value)
 
 
+def replace_leaves(value: Any, replacements: Mapping[Path, object], path: Path = ()) -> Any:
+    """A value with other leaves at those paths. Only the containers around them are copied."""
+    if path in replacements:
+        return replacements[path]
+    if not (keys := {one[len(path)] for one in replacements if one[: len(path)] == path}):
+        return value
+    inner = dict(value) if isinstance(value, Mapping) else dict(enumerate(value))
+    inner |= {key: replace_leaves(inner.get(key), replacements, (*path, key)) for key in keys}
+    return inner if isinstance(value, Mapping) else tuple(inner.values())
+
+
 def is_image(space: spaces.Space[Any]) -> bool:
     """Whether a leaf could be a camera's: colour, depth or grey, in either layout."""
     if not isinstance(space, spaces.Box):

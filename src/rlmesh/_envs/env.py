@@ -36,8 +36,10 @@ from rlmesh._envs.foreign import (
     unwrap_env,
 )
 from rlmesh._envs.seeding import SeededCaller, has_seed, seeder_for
+from rlmesh._envs.skipping import FrameSkipper, can_skip_frames
 from rlmesh._envs.success import benchmark_rule
 from rlmesh._envs.vector import OneLane, StableBaselinesVector, resets_lanes, vector_in
+from rlmesh._episode.frames import Frames
 from rlmesh._episode.ports import ResetOptions, Start, Transition
 from rlmesh._rlmesh import add_note
 
@@ -140,6 +142,7 @@ def _contract_of(env: object, autoreset: str | None = None) -> EnvContract:
         autoreset_mode=mode,
         resets_lanes=count == 1 or resets_lanes(env, mode),
         seedable=_is_seedable(env),
+        skips_frames=vector is None and can_skip_frames(env),
     )
 
 
@@ -186,6 +189,7 @@ class Env(EnvStepper):
         self._is_one_lane = self._is_vector and contract.num_envs == 1
         self._never_reset, self._fixed, self._converts = True, fixed, framework is not None
         self._seeder = seeder_for(env)
+        self._skipper = FrameSkipper(env, contract) if contract.skips_frames else None
         self._caller = None  # an unseeded reset goes on with the last seed's stream
         self._home_thread = threading.current_thread()
         self._has_stepped = self._steps_plainly = False
@@ -209,7 +213,7 @@ class Env(EnvStepper):
             return False
         if getattr(self.source, "may_render", False) is True:  # our own wrapper hides its spaces
             return True
-        return bool(self.contract.render_mode) or self.contract.has_images
+        return bool(self.contract.render_mode or self.contract.frames)
 
     def _converted(self, step: Callable[[Action], object]) -> Callable[[Action], object]:
         """`step`, with each action first converted to the env's framework."""
@@ -233,6 +237,13 @@ class Env(EnvStepper):
             if self.framework and not self._is_one_lane:
                 self._step = self._converted(self._step)
         return to_numpy(result) if self._converts else result
+
+    def step_without(self, action: Action, unread: Frames) -> Transition:
+        """As `step`, but these frames need not be drawn, and may then be blank."""
+        if not unread or self._skipper is None:
+            result: Transition = self.step(action)
+            return result
+        return self._skipper.step(self.step, action, unread)
 
     def _refuse_black_frames(self, observation: Observation) -> None:
         """Raise if MuJoCo has rendered black, as it silently does away from its own thread."""
@@ -297,6 +308,6 @@ class Env(EnvStepper):
             self.close()
         finally:
             del self.source, self._reset, self._step, self._render
-            del self._seeder, self._caller
+            del self._seeder, self._caller, self._skipper
             if self.contract.render_mode:
                 gc.collect()

@@ -9,7 +9,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from rlmesh._data.contract import ENV_RESET_OPTIONS_KEY, SUCCESS_RULE_KEY, metadata_of
+from rlmesh._data.contract import (
+    ENV_RESET_OPTIONS_KEY,
+    REPEATABLE_KEY,
+    SUCCESS_RULE_KEY,
+    metadata_of,
+)
 from rlmesh._envs.success import SuccessRule, check_success_rule
 from rlmesh.adapters import ENV_BRANCH_METADATA_KEY, EnvTags
 from rlmesh.params import ParamSpec, keywords_of
@@ -23,6 +28,8 @@ class FactoryCore(ABC):
     tags: EnvTags | None = None
     success: ClassVar[SuccessRule | None] = None
     """The benchmark's own rule: "final", "any" or, for local runs, a function."""
+    repeatable: ClassVar[bool] = False
+    """Whether an episode's seed, trial and actions decide it exactly, whatever came before it."""
     params: ClassVar[ParamSpec | None] = None
     reset_options: ClassVar[Sequence[str]] = ()
     """The options that the env's reset wants, such as "trial_index"."""
@@ -79,6 +86,8 @@ def _publishing(make: Callable[..., Any]) -> Any:
             declared |= tags.to_metadata()
         if self.reset_options:
             declared[ENV_RESET_OPTIONS_KEY] = list(self.reset_options)
+        if self.repeatable:
+            declared[REPEATABLE_KEY] = True
         if (rule := vars(self).get("success", type(self).success)) is not None:
             declared[SUCCESS_RULE_KEY] = rule
         if declared and env is not None:

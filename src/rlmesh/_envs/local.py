@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rlmesh._core.checked_env import CheckedEnv
+from rlmesh._core.checked_env import CheckedEnv, EnvStepper
 from rlmesh._core.tally import as_reward
 from rlmesh._data.values import Action, snapshot
 from rlmesh._envs.env import Env
@@ -42,7 +42,18 @@ _claimant_of = PerObject(lambda name: types.SimpleNamespace(port=None))
 """Which port reset each env last. Two sessions that share an env find out by it."""
 
 
-def _checked(env: Env, advisories: Advisories) -> CheckedEnv:
+class _SkippingEnv(EnvStepper):
+    """An env that can skip frames. Each step leaves out those that its episode says are unread."""
+
+    def __init__(self, env: Env) -> None:
+        self.contract, self.reset, self.episode = env.contract, env.reset, Episode()
+        self._step_without = env.step_without
+
+    def step(self, action: Action) -> Transition:
+        return self._step_without(action, self.episode.unread)
+
+
+def _checked(env: Env | _SkippingEnv, advisories: Advisories) -> CheckedEnv:
     """The env, with its values checked against its spaces and copied as the wire would."""
     contract, validator = env.contract, ValueValidator(validation_policy(), advisories.warn)
     rows = contract.num_envs
@@ -66,10 +77,11 @@ class LocalEnvPort(EnvPort, VectorEnvPort):
         self.is_thread_bound = env.renders and not owner.pinned
         self._claimant = _claimant_of(unwrap_env(env.source))
         self._key, self._stepping_thread = object(), 0
+        self._skipping = _SkippingEnv(env) if env.contract.skips_frames else None
 
     def check_values(self, advisories: Advisories) -> None:
         """Begin a session's use, before its first reset. Lesser faults go to `advisories`."""
-        self._checked = _checked(self._env, advisories)
+        self._checked = _checked(self._skipping or self._env, advisories)
 
     async def call(self, function: Callable[..., T], *arguments: object) -> T:
         """Call `function` on the thread where this env lives."""
@@ -90,6 +102,8 @@ class LocalEnvPort(EnvPort, VectorEnvPort):
 
     async def reset(self, episode: Episode, options: ResetOptions) -> Start:
         self._checked.copies_observations = episode.keeps_observations
+        if self._skipping is not None:
+            self._skipping.episode = episode
         return await self.reset_batch(episode.seed, options)
 
     async def reset_batch(

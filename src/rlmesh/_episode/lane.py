@@ -5,7 +5,7 @@ Invariants:
 - `step` needs a `reset` that finished and no interruption since: a cancelled step may still have
   advanced the env.
 - The model hears of every step exactly once: by `infer`, `infer_ahead` or `observe`.
-- Before each step, `episode.needs_observation` says whether anyone will read what it returns.
+- Before each step, `episode.unread` holds only frames that nobody will read, then or later.
 """
 
 from __future__ import annotations
@@ -17,11 +17,12 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from rlmesh._core.tally import Tally
 from rlmesh._data.contract import TRIAL_INDEX
-from rlmesh._data.values import Action, Info, Observation
+from rlmesh._data.values import Action, Info, Observation, digest
+from rlmesh._episode.frames import NO_FRAMES, Frames, FrameSchedule
 from rlmesh._episode.ports import EnvPort, Episode, ModelPort, Start
 from rlmesh._rlmesh import Cancelled
 from rlmesh._runtime.driver import Driver
@@ -30,8 +31,19 @@ from rlmesh.results.telemetry import Telemetry
 T = TypeVar("T")
 Step = tuple[Observation, float, bool, bool, Info]
 """The observation, the reward, `terminated`, `truncated` and the info."""
-StepObserver = Callable[[Observation, bool], Awaitable[bool]]
-"""Given each observation and whether it is the last, it says whether to end the episode."""
+
+
+class StepObserver(Protocol):
+    """Looks on at a lane's episodes, as the viewer does."""
+
+    def wants_frames(self) -> bool:
+        """Whether it will look at the observation of the coming step."""
+
+    async def observe(self, observation: Observation, *, whole: bool, ended: bool) -> bool:
+        """Take an observation, whose frames are not to be read unless it is `whole`.
+
+        Returns whether to end the episode.
+        """
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,7 +55,9 @@ class EpisodeRules:
     stop_on_success: bool = False
     prefetch_lead: int = 0
     unwatched: bool = False
-    """Nobody but the model reads the observations, so those that it skips need not be made."""
+    """No hook reads the observations, so those that the model skips need not be sent."""
+    watched_frames: Frames | None = None
+    """The only frames that hooks read. With None, the caller may read any, and may render."""
     among_others: bool = False
     """It waits for other lanes, so only the work done for it counts towards `max_seconds`."""
 
@@ -76,22 +90,39 @@ class Lane:
     def _start_tally(self, rules: EpisodeRules) -> None:
         predict, step, whole = self._series
         self._lead, self._stop_on_success = rules.prefetch_lead, rules.stop_on_success
-        # A time cap is checked between steps, so it too needs them one by one.
-        self._plans = self.env.can_step_ahead and rules.unwatched and rules.max_seconds == math.inf
+        unseen = self.step_observer is None
+        # A time cap is checked between steps, and a render shows the latest, so those need the
+        # steps one by one.
+        in_one_go = unseen and rules.watched_frames is not None and rules.max_seconds == math.inf
+        self._plans = self.env.can_step_ahead and in_one_go
         self._reads_every_step = self._model.sees_every_step or not rules.unwatched
+        self._frames: FrameSchedule | None = None
+        if self.env.contract.skips_frames and (watched := rules.watched_frames) is not None:
+            frames, model = self.env.contract.frames, self._model
+            self._frames = FrameSchedule(frames, model.reads, watched, model.chunk_length)
         self._max_seconds = rules.max_seconds
         seconds = math.inf if rules.among_others else rules.max_seconds
         self.tally = Tally(predict, step, whole, rules.max_steps, seconds, rules.stop_on_success)
 
-    async def reset(self, seed: int | None, trial: int | None, rules: EpisodeRules) -> Start:
-        """End the open episode, if there is one, and begin another."""
+    async def reset(
+        self,
+        seed: int | None,
+        trial: int | None,
+        rules: EpisodeRules,
+        wait_for_model: Callable[[], Awaitable[None]] | None = None,
+    ) -> Start:
+        """End the open episode, if there is one, and begin another.
+
+        `wait_for_model` is awaited between the env's reset and the model's.
+        """
         await self.end()
         self._driver.raise_if_stopped()
         self._driver.clear_cleanup_deadline()
         episode = Episode(seed, prefetches=rules.prefetch_lead > 0)
         if rules.among_others and rules.max_seconds < math.inf:
             episode.worked = 0.0
-        episode.projected = rules.unwatched and await self._agree_on_projection()
+        unwatched = rules.unwatched and self.step_observer is None
+        episode.projected = unwatched and await self._agree_on_projection()
         episode.keeps_observations = self._model.keeps_observations
         wanted = trial is not None and self.env.contract.wants_trial_index
         began = time.perf_counter_ns()
@@ -99,11 +130,20 @@ class Lane:
             episode, {TRIAL_INDEX: trial} if wanted else None
         )
         self._reset_series.add(time.perf_counter_ns() - began)
+        if wait_for_model is not None:
+            await wait_for_model()
         await self._begin(episode, rules)
         self._steppable, self.cut_short = True, False
         if self.step_observer is not None:
-            await self.off_the_clock(self.step_observer(observation, False))
+            await self.off_the_clock(
+                self.step_observer.observe(observation, whole=True, ended=False)
+            )
         return observation, episode.info
+
+    def start_digest(self, observation: Observation) -> str | None:
+        """The digest of the whole first observation, given what `reset` has returned."""
+        assert self.episode is not None
+        return self.episode.start_digest if self.episode.projected else digest(observation)
 
     async def _agree_on_projection(self) -> bool:
         # For each episode, as another session on the same handle may have set its own.
@@ -129,19 +169,28 @@ class Lane:
         if queue:
             model.observe(observation)
             raw, replayed = queue.popleft(), True
-            episode.needs_observation = self._reads_every_step or not queue
         else:
             asked = model.infer_eagerly(observation)
             actions = asked if isinstance(asked, list) else await asked
             raw, replayed = actions[0], False
             if len(actions) > 1:
                 queue.extend(actions[1:])
-                episode.needs_observation = self._reads_every_step
         action = model.adapt_action(raw) if model.adapts_actions else raw
+        if self._frames is not None:
+            episode.unread = self._unread(self._frames, len(queue))
         if queue and self._plans:
             self._plan()
         self.tally.predicted(replayed)
         return action
+
+    def _unread(self, frames: FrameSchedule, wait: int, ahead: int = 0) -> Frames:
+        """The unread frames of the coming step, or of the one that is so many steps `ahead` of it.
+
+        The next prediction comes `wait` steps after the coming one.
+        """
+        if self.step_observer is not None and self.step_observer.wants_frames():
+            return NO_FRAMES
+        return frames.unread(wait - ahead, self.tally.max_steps - self.tally.steps - 1 - ahead)
 
     def _plan(self) -> None:
         """Let the env play the rest of the chunk in the next step's round trip."""
@@ -151,8 +200,10 @@ class Lane:
         with contextlib.suppress(Exception):  # it will be raised when its step comes
             for raw in itertools.islice(self._queue, room):
                 actions.append(self._model.preview_action(raw))
+        frames, wait, later = self._frames, len(self._queue), range(1, len(actions) + 1)
+        unread = [] if frames is None else [self._unread(frames, wait, step) for step in later]
         every, stop = self._reads_every_step, self._stop_on_success
-        self.env.plan(actions, every_observation=every, stop_on_success=stop)
+        self.env.plan(actions, unread, every_observation=every, stop_on_success=stop)
 
     async def _predict_and_prefetch(self, episode: Episode, observation: Observation) -> Action:
         queue, model = self._queue, self._model
@@ -168,10 +219,12 @@ class Lane:
             self._ahead = await model.infer_ahead(observation, seen=seen)
         elif not seen:
             model.observe(observation)
-        # The next step asks the model if it leaves no more actions than the lead.
-        left = len(queue) - 1
-        asks_next = left < 0 or (self._ahead is None and left <= self._lead)
-        episode.needs_observation = self._reads_every_step or asks_next
+        if self._frames is not None:
+            # A step asks the model if it leaves no more actions than the lead. The chunk that is
+            # on its way has at least one.
+            coming = 0 if self._ahead is None else model.chunk_length or 1
+            wait = max(len(queue) + coming - 1 - self._lead, len(queue) if coming else 0)
+            episode.unread = self._unread(self._frames, wait)
         action = model.adapt_action(raw)
         self.tally.predicted(replayed)
         return action
@@ -198,9 +251,8 @@ class Lane:
             at_limit = True
         if self.step_observer is not None:
             ended = bool(terminated or truncated or at_limit)
-            self.cut_short = (
-                await self.off_the_clock(self.step_observer(observation, ended)) and not ended
-            )
+            seeing = self.step_observer.observe(observation, whole=not episode.unread, ended=ended)
+            self.cut_short = await self.off_the_clock(seeing) and not ended
             at_limit |= self.cut_short
         if not (terminated or truncated or at_limit):
             return observation, tally.last_reward, False, False, info
@@ -249,9 +301,9 @@ class Lane:
         self.tally.excuse()
         return result
 
-    def unobserved_copy(self) -> Lane:
-        """A lane on the same ports, whose episodes reach neither the telemetry nor the viewer."""
-        return Lane(self.env, self._model, self._driver, Telemetry())
+    def unobserved_copy(self, model: ModelPort | None = None) -> Lane:
+        """A lane on the same env, whose episodes reach neither the telemetry nor the viewer."""
+        return Lane(self.env, model or self._model, self._driver, Telemetry())
 
     async def reconnect(self) -> None:
         await self.env.reconnect()

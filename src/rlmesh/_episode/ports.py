@@ -14,6 +14,7 @@ from typing import Any
 
 from rlmesh._data.contract import EnvContract
 from rlmesh._data.values import Action, Info, Observation
+from rlmesh._episode.frames import NO_FRAMES, Frames, Reads
 from rlmesh._episode.resources import Capacity
 from rlmesh.adapters._projection import ObservationProjection
 
@@ -53,8 +54,8 @@ class Episode:
     """Whether `infer_ahead` may follow an `infer` of the same step."""
     keeps_observations: bool = True
     """Whether the model may hold on to an observation after the env's next step."""
-    needs_observation: bool = True
-    """Whether anyone will read the observation of the coming step. If not, it may be None."""
+    unread: Frames = NO_FRAMES
+    """The frames of the coming step that nobody will read, if its env can skip any."""
     worked: float | None = None
     """If not None, the ports add the seconds that they spend on it, as against on other lanes."""
 
@@ -104,11 +105,17 @@ class EnvPort(Port, ABC):
         return False
 
     def plan(
-        self, actions: list[Action], *, every_observation: bool, stop_on_success: bool
+        self,
+        actions: list[Action],
+        unread: list[Frames],
+        *,
+        every_observation: bool,
+        stop_on_success: bool,
     ) -> None:
         """Say which actions will follow the next step's, so that a server can play them at once.
 
-        Without `every_observation`, the observations between them may be None.
+        `unread` is empty, or has the unread frames of each. Without `every_observation`, the
+        observations between them may be None.
         """
 
     async def explain(self, error: Exception) -> None:
@@ -145,6 +152,13 @@ class ModelPort(Port, ABC):
     """Whether its predictions may be computed with other lanes', and so be rounded otherwise."""
     keeps_observations = False
     """Whether the user's code gets the env's own arrays, and not something made from them."""
+    chunk_length: int | None = None
+    """How many actions each prediction gives, if that never varies."""
+
+    @property
+    def reads(self) -> Reads:
+        """What it may read of the observations. By default that is all that it is given."""
+        return {(): None if self.sees_every_step else (0,)}
 
     @property
     def projection(self) -> ObservationProjection | None:
@@ -162,9 +176,12 @@ class ModelPort(Port, ABC):
         """As `infer`, but a port that need not wait may give the actions at once."""
         return self.infer(observation)
 
-    @abstractmethod
     async def infer_ahead(self, observation: Observation, *, seen: bool) -> Awaitable[list[Action]]:
-        """Start `infer` in the background. `seen` says that it has had this very step already."""
+        """Start `infer` in the background. `seen` says that it has had this very step already.
+
+        Only a port that gives chunks is asked to.
+        """
+        raise NotImplementedError
 
     def observe(self, observation: Observation) -> None:
         """Note a step that is played from an earlier chunk, without inferring."""

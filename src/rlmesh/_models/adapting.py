@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from rlmesh import spaces
 from rlmesh._data.contract import EnvContract
 from rlmesh._data.values import Action, Observation, Payload, snapshot, value_leaves
+from rlmesh._episode.frames import Reads
 from rlmesh._episode.ports import Episode, ModelPort
 from rlmesh._models.core import NO_ADAPTER, Spec
 from rlmesh._models.episode_state import EpisodeState
@@ -82,6 +83,11 @@ class BoundSpec:
         return images_in(self._spec.input) if self._spec else {}
 
     @functools.cached_property
+    def reads(self) -> Reads:
+        """What the model reads of the observations."""
+        return self.adapter.lags() if self.adapter else {(): (0,)}
+
+    @functools.cached_property
     def _halves(self) -> tuple[ObservationProjection | None, Adapter | None]:
         halves = (
             self.adapter and self._spec and split_adapter(self.adapter, self._spec, self.contract)
@@ -112,6 +118,10 @@ class AdaptingPort(ModelPort):
     @property
     def projection(self) -> ObservationProjection | None:
         return self._spec.projection
+
+    @property
+    def reads(self) -> Reads:
+        return self._spec.reads
 
     def _adapt_observation(self, state: EpisodeState, observation: Observation) -> Payload:
         return observation if state.adapter is None else state.adapter.transform_obs(observation)

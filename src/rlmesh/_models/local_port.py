@@ -31,6 +31,7 @@ class LocalModelPort(AdaptingPort):
     def __init__(self, instance: ModelInstance, predictor: Predictor, spec: BoundSpec) -> None:
         super().__init__(spec)
         self.capacity, self.batches = instance.capacity, predictor.method.batched
+        self.chunk_length = predictor.chunk_length
         self._instance, self._predictor, self._lock = instance, predictor, instance.lock
         self._thread, self._driver = instance.thread, instance.driver
         self._function, self._is_simple = predictor.method.function, predictor.is_simple

@@ -38,6 +38,8 @@ class Predictor:
         self.takes_context = method.takes("context")
         self.chunked = method.chunked and horizon > 1
         """Whether more than one action is played for each prediction."""
+        self.chunk_length = horizon if model.native_chunk and self.chunked else None
+        """How many actions each answer gives to play. Without `native_chunk`, it may be fewer."""
         self._framework = Framework.of(model._rlmesh_framework, model.device)
         self.is_simple = method.name == "predict" and not (
             self.takes_context or self._framework or many_lanes

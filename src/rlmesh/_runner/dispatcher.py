@@ -1,7 +1,8 @@
 """Hands episodes to slots, until none is left.
 
 Invariants:
-- A slot counts as an active lane only while it has an episode, or is about to take one.
+- A slot counts as an active lane only while it has an episode, or is about to take one. One whose
+  env is repeatable counts, and takes a place on the model, only once that env has been reset.
 - Nothing is played until every task with saved episodes has been checked.
 - A slot takes an episode only once its env is ready, so one that never starts holds nothing up.
 """
@@ -177,18 +178,35 @@ class EpisodeDispatcher:
         return True
 
     async def _play_episode(self, slot: Slot, task: TaskRun) -> None:
-        assert slot.lane is not None
-        capacity = slot.lane.capacity
-        if not capacity.try_acquire():
-            await self._wait_for_model(slot, capacity)
-            if capacity.limit < math.inf and not capacity.provisional and task.bound is not None:
-                task.bound.resources.advisories.warn(capacity.advice)
+        lane = slot.lane
+        assert lane is not None
+        capacity, has_place = lane.capacity, False
+
+        async def take_place() -> None:
+            nonlocal has_place
+            if not capacity.try_acquire():
+                await self._wait_for_model(slot, capacity)
+                if capacity.limit < math.inf and not capacity.provisional and task.bound:
+                    task.bound.resources.advisories.warn(capacity.advice)
+            has_place = True
+            self._set_active(slot, True)
+
+        # A repeatable env is none the worse for waiting, so the model need not wait for its reset.
+        may_wait = lane.env.contract.is_repeatable and not self._lanes.in_lockstep
+        resets_first = may_wait and not self._alone
         try:
+            if resets_first:
+                self._set_active(slot, False)
+            else:
+                await take_place()
             if task.has_work(slot.share):
-                self._set_active(slot, True)
-                slot.ready = await task.play(slot.lane, slot.share, alone=self._alone)
+                waiter = take_place if resets_first else None
+                slot.ready = await task.play(
+                    lane, slot.share, alone=self._alone, wait_for_model=waiter
+                )
         finally:
-            capacity.release()
+            if has_place:
+                capacity.release()
         if not slot.ready:
             self._wake_idle_slots()
 

@@ -7,14 +7,14 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from rlmesh._core.tally import Tally
 from rlmesh._data.contract import EXTRAS_KEY, SUCCESS_RULE_KEY, EnvContract
-from rlmesh._data.values import sanitize_metadata
+from rlmesh._data.values import Action, sanitize_metadata
 from rlmesh._envs.success import (
     NoVerdictError,
     SuccessRule,
@@ -117,6 +117,8 @@ class Attempt:
     """That of its first observation."""
     tally: Tally | None = None
     """Its steps, reward and success so far. None until the env has been reset."""
+    actions: list[Action] = field(default_factory=list)
+    """Those that it has played, if they are being kept to film it afterwards."""
 
 
 class ResultBuilder:

@@ -213,7 +213,7 @@ class Replay:
         lane = self._lane
         try:
             observation, _ = await lane.reset(seed, self._trial, self._rules)
-            trace = Trace(digest(observation))
+            trace = Trace(lane.start_digest(observation))
             while not lane.done:
                 trace.add(action := await lane.predict(observation))
                 observation, *_ = await lane.step(action)
@@ -256,7 +256,7 @@ class Replay:
         """Why the episode could differ although nothing has changed, if it could."""
         contract = self._lane.env.contract
         if trace.start_digest != self._kept.start_digest:
-            cameras = contract.has_images
+            cameras = contract.frames
             return "the env's frames differ, as they do on another renderer" if cameras else None
         if self._may_round(trace.first_action or []):
             return "the episode differs, as rounding in a batch or on another device can make it"

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from rlmesh._episode.frames import NO_FRAMES
 from rlmesh._episode.lane import Lane
 from rlmesh._identity.provenance import Facts, Provenance, brief, software_differences
 from rlmesh._identity.tree import Content, ContentTracker, pruned
@@ -178,7 +179,10 @@ class RunWriter:
             return ReplayVerdict(doubt="no episode was kept to be played again")
         options, lane = self._options, lanes[kept.episode % len(lanes)].unobserved_copy()
         rules = dataclasses.replace(
-            options.rules(chunked=self._bound.model.chunked), max_seconds=math.inf
+            options.rules(chunked=self._bound.model.chunked),
+            max_seconds=math.inf,
+            unwatched=True,
+            watched_frames=NO_FRAMES,
         )
         if options.max_episode_seconds and episode.truncated:  # the clock may have ended it
             rules = dataclasses.replace(rules, max_steps=episode.steps)

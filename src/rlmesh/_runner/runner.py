@@ -21,7 +21,7 @@ from rlmesh._targets.envs import EnvLike, EnvTarget, builder_for_workers, env_ta
 from rlmesh._targets.isolated import SoleWorker
 from rlmesh._targets.lookup import benchmark_of
 from rlmesh._targets.models import ModelLike, model_target
-from rlmesh._watch.hooks import RunContext, RunHooks
+from rlmesh._watch.hooks import RunContext
 from rlmesh._watch.progress import progress_hooks
 from rlmesh.results import RunResult, SuiteResult
 
@@ -47,7 +47,7 @@ class Runner:
         )
         self._out, model_content = plans[0].out, ContentTracker()
         self._tasks = [
-            TaskRun(name, own, [*_own_hooks(own), *progress], resources, model_content, session)
+            TaskRun(name, own, [*own.all_hooks, *progress], resources, model_content, session)
             for name, own in tasks.items()
         ]
 
@@ -120,17 +120,6 @@ class Runner:
                 await dispatcher.run(slots, pool.manager(dispatcher))
             if tasks is not rounds[-1] and tasks[0].finished:
                 await tasks[0].finish()
-
-
-def _own_hooks(options: PlayOptions) -> Sequence[RunHooks]:
-    """The user's hooks, after the one that films if `video=` asks for that."""
-    if options.video is None:
-        return options.all_hooks
-    if options.out is None:
-        raise ValueError("video= keeps videos in the run's folder, so pass out=, or use a Recorder")
-    from rlmesh._watch.video_hooks import RunVideos
-
-    return [RunVideos(lambda: options.out, options.video), *options.all_hooks]
 
 
 def run_result(tasks: Sequence[TaskRun]) -> RunResult:

@@ -8,28 +8,31 @@ import itertools
 import logging
 import os
 from collections import Counter, deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rlmesh._data.contract import BENCHMARK_KEY
-from rlmesh._data.values import Action, Observation, digest, snapshot
+from rlmesh._data.values import Action, snapshot
 from rlmesh._episode.lane import Lane, Step
 from rlmesh._identity.provenance import Provenance
 from rlmesh._identity.tree import ContentTracker
 from rlmesh._options import PlayOptions
 from rlmesh._rlmesh import Cancelled, PlayAgain, RetryableError, add_note
 from rlmesh._runner.bound_task import BoundTask
+from rlmesh._runner.filming import FailureFilmer, can_film_afterwards
+from rlmesh._runner.hooked_steps import HookedSteps
 from rlmesh._runner.resources import RunResources
 from rlmesh._runner.result_builder import Attempt, ResultBuilder
 from rlmesh._runtime.cleanup import Cleanup, CleanupStack
 from rlmesh._runtime.future import SingleFlight
 from rlmesh._runtime.inline import continue_inline
-from rlmesh._watch.hooks import HookCaller, Render, RunContext, RunHooks, StepEvent
+from rlmesh._watch.hooks import HookCaller, RunContext, RunHooks
 from rlmesh.results import EpisodeResult, RunResult
 
 if TYPE_CHECKING:
     from rlmesh._runner.run_writer import RunWriter
 
+Waiter = Callable[[], Awaitable[None]]
 _log = logging.getLogger("rlmesh")
 _MOST_TRACEBACKS = 3
 
@@ -85,6 +88,8 @@ class TaskRun:
         context: RunContext | None = None,
     ) -> None:
         """A suite's tasks have names, and share `model_content`. A session is hooks' `context`."""
+        self._videos = _videos_of(options)
+        hooks = self._all_hooks = [*filter(None, [self._videos]), *hooks]
         self.name, self.options, self.results = name, options, ResultBuilder(options)
         self.queue = EpisodeQueue(options.count)
         self.cleanup = CleanupStack()
@@ -95,6 +100,7 @@ class TaskRun:
         """How many of its episodes are in progress."""
         self._run, self._driver, self._context = run, run.driver, context
         self._hooks, self._starting = HookCaller(hooks, run.driver), SingleFlight()
+        self._filmer: FailureFilmer | None = None
         self._writer: RunWriter | None = None
         self._model_content = model_content
         self._closing: deque[Cleanup] | None = None
@@ -148,14 +154,17 @@ class TaskRun:
             await self._starting.run(functools.partial(self._start, bound, lane))
 
     async def _start(self, bound: BoundTask, lane: Lane) -> None:
-        options, results, writer, hooks = self.options, self.results, self._writer, self._hooks
+        options, results, writer = self.options, self.results, self._writer
         self.use_official_settings(benchmark := bound.contract.metadata.get(BENCHMARK_KEY))
-        unwatched = not hooks.read_observations and lane.step_observer is None
-        rules = dataclasses.replace(options.rules(chunked=bound.model.chunked), unwatched=unwatched)
-        self._rules = {True: rules, False: dataclasses.replace(rules, among_others=True)}
         if not bound.contract.resets_lanes:
             options.refuse_if_resets_are_needed()
             options.use_default_seeds(False)
+        if self._videos is not None and can_film_afterwards(bound.contract, options):
+            self._filmer = FailureFilmer(self._videos, bound, options, self._driver)
+            self._hooks = HookCaller(self._all_hooks, self._driver, no_steps_for=self._videos)
+        self._steps = HookedSteps(hooks := self._hooks, bound)
+        rules = self._steps.rules(options.rules(chunked=bound.model.chunked))
+        self._rules = {True: rules, False: dataclasses.replace(rules, among_others=True)}
         if not bound.env.lanes_alike:
             self._fill_queue(shares=len(bound.lanes))
         results.start(bound.contract)
@@ -172,22 +181,27 @@ class TaskRun:
         await hooks.fire("on_run_start", self._context or bound)
         self.started = True
 
-    async def play(self, lane: Lane, share: int, *, alone: bool) -> bool:
+    async def play(
+        self, lane: Lane, share: int, *, alone: bool, wait_for_model: Waiter | None = None
+    ) -> bool:
         """Play the next episode of that share. Returns False if the lane must reconnect.
 
-        `alone` says that the run has no other lane.
+        `alone` says that the run has no other lane. `wait_for_model` is awaited once the env has
+        been reset, if the lane has no place on the model yet.
         """
         attempt = self.queue.take(share)
         self.playing += 1
         try:
             try:
-                last = await self._play_to_end(lane, attempt, alone=alone)
+                last = await self._play_to_end(lane, attempt, wait_for_model, alone=alone)
             except Exception as error:
                 if not await self._recover(lane, attempt, error):
                     raise
-                return await self._end_episode(lane) and not isinstance(error, RetryableError)
-            await self._record(self.results.finished(attempt, last, cut_short=lane.cut_short))
-            return await self._end_episode(lane)
+                is_sound = not (isinstance(error, RetryableError) or self._filmer)
+                return await self._end_episode(lane) and is_sound
+            result = self.results.finished(attempt, last, cut_short=lane.cut_short)
+            is_sound = await self._record(result, lane, attempt)
+            return await self._end_episode(lane) and is_sound
         except BaseException as error:
             moment = "at its reset" if attempt.tally is None else f"at step {attempt.tally.steps}"
             seed = self.options.seed(attempt.index)
@@ -196,18 +210,19 @@ class TaskRun:
         finally:
             self.playing -= 1
 
-    async def _play_to_end(self, lane: Lane, attempt: Attempt, *, alone: bool) -> Step:
+    async def _play_to_end(
+        self, lane: Lane, attempt: Attempt, wait_for_model: Waiter | None, *, alone: bool
+    ) -> Step:
         index, seed = attempt.index, self.options.seed(attempt.index)
         trial = self.options.trial_index_base + index
-        observation, _ = await lane.reset(seed, trial, self._rules[alone])
-        episode = lane.episode
-        assert episode is not None
-        attempt.start_digest = episode.start_digest if episode.projected else digest(observation)
+        observation, _ = await lane.reset(seed, trial, self._rules[alone], wait_for_model)
+        attempt.start_digest = lane.start_digest(observation)
         attempt.tally = lane.tally
         self.results.note_start(seed, attempt.start_digest)
         await self._hooks.fire("on_episode_start", episode=index, seed=seed)
-        if self._hooks.want_steps or (self._writer and self._writer.wants_trace):
-            rest, inline = self._finish_step_by_step(lane, attempt, observation, alone=alone), False
+        takers = self._action_takers(attempt, batched=lane.batches and not alone)
+        if takers or self._hooks.want_steps:
+            rest, inline = self._steps.finish(lane, observation, index, takers), False
         else:
             # Lanes share a batcher and the like, which count on being used from one thread.
             inline = alone and lane.may_continue_inline and not self._driver.blocking
@@ -215,48 +230,14 @@ class TaskRun:
         del observation  # or it would be held for the whole episode
         return await (continue_inline(rest, self._driver.is_cancelled) if inline else rest)
 
-    async def _finish_step_by_step(
-        self, lane: Lane, attempt: Attempt, observation: Observation, *, alone: bool
-    ) -> Step:
-        """As `lane.finish`, while hooks want each step or the writer a trace of the actions."""
-        hooks, writer, trace = self._hooks, self._writer, None
-        if writer is not None and writer.wants_trace:
-            trace = writer.trace(attempt, batched=lane.batches and not alone)
-        while True:
-            # Copied first: a policy may change its observation, and an env its action.
-            seen = snapshot(observation) if hooks.read_observations else None
-            action = await lane.predict(observation)
-            if trace is not None:
-                trace.add(action)
-            sent = snapshot(action) if hooks.want_steps else None
-            last = await lane.step(action)
-            if hooks.want_steps:
-                firing = hooks.fire("on_step", self._event(lane, attempt.index, seen, sent, last))
-                await (lane.off_the_clock(firing) if hooks.films else firing)
-            if lane.done:
-                return last
-            observation = last[0]
-
-    def _event(
-        self, lane: Lane, index: int, seen: Observation, sent: Action, last: Step
-    ) -> StepEvent:
-        bound, (_, reward, terminated, truncated, info) = self.bound, last
-        assert bound is not None
-        reads = self._hooks.read_observations
-        return StepEvent(
-            index,
-            self.options.seed(index),
-            lane.tally.steps - 1,
-            bound.to_env_framework(seen),
-            bound.to_env_framework(sent),
-            reward,
-            terminated,
-            truncated,
-            snapshot(info),
-            *lane.tally.last_ms,
-            functools.partial(bound.read, seen) if reads else _refuse_to_read,
-            Render(lane.env) if reads and bound.contract.renders_rgb else None,
-        )
+    def _action_takers(self, attempt: Attempt, *, batched: bool) -> list[Callable[[Action], None]]:
+        """Those who keep an episode's actions: to check a resume by, or to film it afterwards."""
+        takers: list[Callable[[Action], None]] = []
+        if self._writer is not None and self._writer.wants_trace:
+            takers.append(self._writer.trace(attempt, batched=batched).add)
+        if self._filmer is not None:
+            takers.append(lambda action: attempt.actions.append(snapshot(action)))
+        return takers
 
     async def _recover(self, lane: Lane, attempt: Attempt, error: Exception) -> bool:
         """Queue a failed episode again, or record its error. Returns False if the run must end."""
@@ -275,7 +256,7 @@ class TaskRun:
         if retry:
             self.queue.put_back(attempt.index, attempt.number + 1)
         else:
-            await self._record(self.results.failed(attempt, error))
+            await self._record(self.results.failed(attempt, error), lane, attempt)
         return True
 
     def _is_fatal(self, error: Exception, *, retry: bool) -> bool:
@@ -286,12 +267,16 @@ class TaskRun:
     def _episode_name(self, attempt: Attempt) -> str:
         return f"episode {attempt.index}" + ("" if self.name is None else f" of {self.name!r}")
 
-    async def _record(self, result: EpisodeResult) -> None:
+    async def _record(self, result: EpisodeResult, lane: Lane, attempt: Attempt) -> bool:
+        """Count and save an episode. Returns False if filming it may have cost the lane its env."""
+        # Filmed before it is saved, so that a run which is killed meanwhile films it on resuming.
+        is_sound = not self._filmer or result.success or await self._filmer.film(lane, attempt)
         self.results.add(result)
         if self._writer is not None:
             self._gather_advisories()
             await self._writer.add(result)
         await self._hooks.fire("on_episode_end", result)
+        return is_sound
 
     def _gather_advisories(self) -> None:
         for advisory in self.bound.resources.advisories if self.bound else ():
@@ -348,5 +333,12 @@ class TaskRun:
             await step()
 
 
-def _refuse_to_read(item: object) -> None:
-    raise ValueError(f"cannot read {item!r}, as the hooks have said that they read nothing")
+def _videos_of(options: PlayOptions) -> RunHooks | None:
+    """The hooks that film, if `video=` asks for that."""
+    if options.video is None:
+        return None
+    if options.out is None:
+        raise ValueError("video= keeps videos in the run's folder, so pass out=, or use a Recorder")
+    from rlmesh._watch.video_hooks import RunVideos
+
+    return RunVideos(lambda: options.out, options.video)

@@ -167,7 +167,7 @@ class _SharedTask(EnvInfo):
         assert self.bound is not None
         if changed := self._contract.differences(client.contract):
             raise ValueError(f"workers must be alike, but one's env has another {changed[0]}")
-        if self._lanes > 1 and client.contract.has_images:
+        if self._lanes > 1 and client.contract.frames:
             await self._note_renderer(client)
         return self.bound
 
@@ -234,7 +234,9 @@ class _WorkerSlot(Slot):
             bound = await shared.bind(client, result.rule)
             if self.model_port is None:
                 self.model_port = self._pool.free_model_port()
-            if self.model_port >= min(len(bound.model.ports), bound.model.max_episodes):
+            # For each episode that the model can follow, the env of another can be reset meanwhile.
+            useful = bound.model.max_episodes * (2 if client.contract.is_repeatable else 1)
+            if self.model_port >= min(len(bound.model.ports), useful):
                 return False
             self.lane = bound.add_lane(WorkerPort(client, supervisor), self.model_port)
             self._bound = bound

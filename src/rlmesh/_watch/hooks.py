@@ -98,8 +98,8 @@ class RunHooks:
     needed_roles: Collection[str] | None = None
     """What `on_step` reads of an observation, as roles and "render". None means everything.
 
-    If every hook needs nothing, observations are neither copied nor sent for hooks' sake: an
-    event's `observation` and `render` are then None.
+    Frames that no hook needs are None in an event's `observation`, and need not be drawn. If every
+    hook needs nothing, `observation` itself is None. With "render", it gets everything.
     """
 
     def on_run_start(self, context: RunContext) -> Any:
@@ -138,26 +138,36 @@ class _Native(functools.partial[Any]):
     """A method that was marked `native`, bound to its hook."""
 
 
+def _needed_roles(hook: object) -> Collection[str] | None:
+    roles = getattr(hook, "needed_roles", None)  # it need not be a RunHooks
+    if isinstance(roles, str):
+        raise TypeError(f"needed_roles must be a list of roles, such as [{roles!r}]")
+    return roles
+
+
 class HookCaller:
     """Calls a task's hooks. For each event it keeps only the methods that were overridden."""
 
-    def __init__(self, hooks: Iterable[RunHooks], driver: Driver) -> None:
+    def __init__(
+        self, hooks: Iterable[RunHooks], driver: Driver, *, no_steps_for: RunHooks | None = None
+    ) -> None:
         self._driver = driver
         self.failure: Exception | None = None
         """What a hook raised. It ends the run, whatever `on_error` says."""
         self.methods: dict[str, list[Callable[..., Any]]] = {event: [] for event in _EVENTS}
-        self.read_observations = False
-        """Whether some `on_step` needs the observation, or to render."""
+        needs: list[Collection[str] | None] = []
         for hook in hooks:
             for event, methods in self.methods.items():
                 method = getattr(hook, event, None)
-                if method and getattr(method, "__func__", None) is not getattr(RunHooks, event):
-                    own = getattr(getattr(method, "__func__", None), "native", None)
+                function = getattr(method, "__func__", None)
+                is_muted = event == "on_step" and hook is no_steps_for
+                if method and function is not getattr(RunHooks, event) and not is_muted:
+                    own = getattr(function, "native", None)
                     methods.append(method if own is None else _Native(own, hook))
-                    needed = getattr(hook, "needed_roles", None)  # it need not be a RunHooks
-                    self.read_observations |= event == "on_step" and (
-                        needed is None or bool(needed)
-                    )
+                    needs += [_needed_roles(hook)] * (event == "on_step")
+        roles = frozenset(role for need in needs for role in (["render"] if need is None else need))
+        self.roles = None if "render" in roles else roles
+        """All that any `on_step` reads, or None if one may read anything, or render."""
         self.want_steps = bool(self.methods["on_step"])
         self.films = any(type(method) is _Native for method in self.methods["on_step"])
         """Whether a video is being made, whose time must not count against an episode's."""

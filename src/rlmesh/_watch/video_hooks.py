@@ -205,5 +205,11 @@ class RunVideos(VideoHooks):
         shutil.rmtree(folder := videos_of(self._folder, episode), ignore_errors=True)
         return folder  # empty of an earlier run's videos
 
+    def videos_finished(
+        self, result: EpisodeResult, writers: list[VideoWriter], *, kept: bool
+    ) -> None:
+        if not writers:  # any that are there are of an earlier run's attempt
+            shutil.rmtree(videos_of(self._folder, result.index), ignore_errors=True)
+
     def no_frames(self) -> None:
         raise ValueError(f"video was asked for, but {NO_FRAMES}")

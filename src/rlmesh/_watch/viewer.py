@@ -7,7 +7,9 @@ threads, and whatever fails in them only turns them off.
 from __future__ import annotations
 
 import time
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from types import SimpleNamespace
 from typing import Protocol
 
 from rlmesh._data.values import Observation, snapshot
@@ -40,28 +42,39 @@ class Viewer(ViewerState):
         self._followed: Lane | None = None
 
     def step_observer(self, task: ViewedTask, lane: Lane, name: str | None) -> StepObserver:
-        """Make what `lane` calls with each observation. It returns whether to end the episode."""
+        """Make what `lane` tells of each observation."""
         reader: list[FrameReader] = []  # filled by the first snapshot
+        take = partial(self._take_snapshot, task, lane, name, reader)
+        return SimpleNamespace(
+            wants_frames=partial(self._is_due, lane), observe=partial(self._observe, lane, take)
+        )
 
-        async def observe(observation: Observation, ended: bool) -> bool:
-            if self._followed in (None, lane) and not self.off:
-                self._followed = lane
-                if time.monotonic() >= self._due:
-                    await self._close_on_failure(
-                        self._take_snapshot(task, lane, name, reader, observation)
-                    )
-                skip = self._skipping and lane.tally.steps and task.contract.resets_lanes
-                if skip or ended:
-                    self._followed, self._skipping = None, False
-                if skip:
-                    return True
-            elif self._followed is not None and self._followed.episode is None:
-                self._followed = None  # its episode has failed, or met a cap
-            if self._failures:
-                self._warn_of_failures()
-            return self.quitting
+    def _is_due(self, lane: Lane) -> bool:
+        return self._followed in (None, lane) and not self.off and time.monotonic() >= self._due
 
-        return observe
+    async def _observe(
+        self,
+        lane: Lane,
+        take_snapshot: Callable[[Observation], Awaitable[None]],
+        observation: Observation,
+        *,
+        whole: bool,
+        ended: bool,
+    ) -> bool:
+        if self._followed in (None, lane) and not self.off:
+            self._followed = lane
+            if whole and self._is_due(lane):
+                await self._close_on_failure(take_snapshot(observation))
+            skip = self._skipping and lane.tally.steps and lane.env.contract.resets_lanes
+            if skip or ended:
+                self._followed, self._skipping = None, False
+            if skip:
+                return True
+        elif self._followed is not None and self._followed.episode is None:
+            self._followed = None  # its episode has failed, or met a cap
+        if self._failures:
+            self._warn_of_failures()
+        return self.quitting
 
     async def _close_on_failure(self, work: Awaitable[None]) -> None:
         try:

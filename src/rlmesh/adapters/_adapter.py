@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from rlmesh._core.leaf import Episode
 from rlmesh._data.values import Action, Observation, Payload
 from rlmesh.adapters._compile import Bridge, compile_action, compile_payload
+from rlmesh.adapters._declaration import Keys
 from rlmesh.adapters._describe import describe
 from rlmesh.adapters._plan import (
     Advisory,
@@ -152,6 +153,15 @@ class Adapter(AdapterBase[NDArray[np.float32]]):
             for leaf in self.plan.inputs
             if isinstance(leaf, ImagePlan) and _is_stacked(leaf)
         )
+
+    def lags(self) -> dict[Keys, list[int]]:
+        """For each part of the observation that is read: how many steps before a prediction."""
+        found: dict[Keys, set[int]] = {}
+        for leaf in self.plan.inputs:
+            offsets = leaf.offsets if isinstance(leaf, ImagePlan) else (0,)
+            for source in _sources(leaf):
+                found.setdefault(source.keys, set()).update(-offset for offset in offsets)
+        return {keys: sorted(lags) for keys, lags in found.items()}
 
     def observation_keys(self) -> frozenset[str] | None:
         """The top-level Dict keys that are read, or None if the whole observation is."""

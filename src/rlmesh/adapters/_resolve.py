@@ -5,7 +5,7 @@ All that can be known to fail, fails here.
 
 import pkgutil
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -274,6 +274,16 @@ def resolve_reader(contract: ContractLike, *items: ReadItem) -> Reader:
             )
         plans[leaf.role] = plan_input((leaf.role,), leaf, context)
     return Reader(plans)
+
+
+def paths_of_roles(contract: ContractLike, roles: Collection[str]) -> set[Keys]:
+    """Where the env's observations hold anything with one of these roles."""
+    with as_resolution_error():
+        tags = read_observation_tags(tags_entry(contract))
+    offers = observation_offers(tags, contract.observation_space, AdvisoryLog())
+    images = [one.source for one in offers.images if one.tag.role in roles]
+    states = [one.source.source for one in offers.states if one.tag.role in roles]
+    return {source.keys for source in (*images, *states) if source is not None}
 
 
 def _native_leaf(role: str, offers: Offers) -> Image | State | Text:

@@ -14,6 +14,7 @@ from rlmesh._core.codec import ValueCodec
 from rlmesh._data.arguments import as_seed
 from rlmesh._data.values import Action, Info, Observation, snapshot
 from rlmesh._envs.vector import batch_of, info_of, infos_of, row_of
+from rlmesh._episode.frames import Frames
 from rlmesh._episode.ports import (
     EnvPort,
     Episode,
@@ -24,6 +25,7 @@ from rlmesh._episode.ports import (
     uuid7,
 )
 from rlmesh._remote.client.env_client import EnvClient
+from rlmesh._remote.wire.frames import write_frames
 from rlmesh._remote.wire.messages import Data, Fields, StepResponse
 from rlmesh.adapters._projection import ObservationProjection
 
@@ -78,7 +80,12 @@ class ServedEnvPort(EnvPort):
         return self._client.steps_ahead and not self._played
 
     def plan(
-        self, actions: list[Action], *, every_observation: bool, stop_on_success: bool
+        self,
+        actions: list[Action],
+        unread: list[Frames],
+        *,
+        every_observation: bool,
+        stop_on_success: bool,
     ) -> None:
         packed = []
         with contextlib.suppress(ValueError):  # it will be raised when its step comes
@@ -89,12 +96,16 @@ class ServedEnvPort(EnvPort):
             "every_observation": every_observation,
             "stop_on_success": stop_on_success,
         }
+        if unread:
+            self._plan["unread"] = [*map(write_frames, (self._episode.unread, *unread))]
 
     async def step(self, action: Action) -> Transition:
         if not self._played:
             client, steps, began = self._client, 1, time.perf_counter_ns()
             packed = self._actions.encode(action, client.exact)
             request = {"action": packed, **self._names}
+            if self._episode.unread:
+                request["unread"] = [write_frames(self._episode.unread)]
             if (plan := self._plan) is not None:
                 request, steps, self._plan = request | plan, 1 + len(plan["further_actions"]), None
             await (reply := client.send_step(request, self._lane, self._key, steps))

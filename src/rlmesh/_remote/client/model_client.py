@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Generator
 from rlmesh._core.meta import MetaWriter
 from rlmesh._data.contract import EnvContract
 from rlmesh._data.values import Action, Observation
+from rlmesh._episode.frames import Reads
 from rlmesh._episode.ports import Episode, ModelPort
 from rlmesh._episode.resources import Capacity, TaskResources
 from rlmesh._models.episode_lock import turn_taking_advice
@@ -16,6 +17,7 @@ from rlmesh._remote.address import Address
 from rlmesh._remote.client.connection import Connection
 from rlmesh._remote.client.multiplexer import Reply
 from rlmesh._remote.options import ConnectOptions, disabled_extensions
+from rlmesh._remote.wire.frames import read_reads
 from rlmesh._remote.wire.messages import Fields, ModelError, ModelResponse, ResolveAdapterResponse
 from rlmesh._remote.wire.schema import (
     EXACT_VALUES,
@@ -59,6 +61,7 @@ class ModelClient:
     codecs: Codecs
     infos: MetaWriter
     projection: ObservationProjection | None
+    reads: Reads | None
 
     def __init__(self, address: Address, options: ConnectOptions) -> None:
         self.connection: Connection[ModelResponse] = Connection(address, options, MODEL_SERVICE)
@@ -136,6 +139,7 @@ class ModelClient:
         self.exact = EXACT_VALUES in resolution.extensions
         self.has_model_session = MODEL_SESSION in resolution.extensions
         self.codecs = Codecs(self._contract, spec)
+        self.reads = read_reads(resolution.reads) if resolution.reads else None
         self.projection = (
             ObservationProjection(self._contract, resolution.view) if resolution.view else None
         )
@@ -218,6 +222,16 @@ class ServedModelPort(ModelPort):
             client.resolution.batches or not client.has_model_session,
         )
         self.sees_every_step = client.resolution.history is not None
+        if (
+            client.has_model_session
+            and client.resolution.chunked
+            and client.resolution.native_chunk
+        ):
+            self.chunk_length = client.horizon
+
+    @property
+    def reads(self) -> Reads:
+        return self._client.reads or super().reads
 
     @property
     def projection(self) -> ObservationProjection | None:

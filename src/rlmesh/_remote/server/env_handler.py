@@ -19,12 +19,14 @@ from rlmesh._data.values import Action, Info, Observation, digest
 from rlmesh._envs.env import Env
 from rlmesh._envs.validator import CONFORMANCE_KEY, ValueValidator, as_sentence
 from rlmesh._envs.vector import batch_of, infos_of, row_of
+from rlmesh._episode.frames import Frames
 from rlmesh._episode.ports import Transition
 from rlmesh._remote.options import AHEAD_SECONDS
 from rlmesh._remote.server.env_catalog import EnvCatalog, ServedEnvs
 from rlmesh._remote.server.env_host import EnvSlot
 from rlmesh._remote.server.episode_tracker import EpisodeTracker
 from rlmesh._remote.server.session import RequestError
+from rlmesh._remote.wire.frames import read_frames
 from rlmesh._remote.wire.messages import (
     ConfigureEnvRequest,
     Data,
@@ -67,6 +69,7 @@ class EnvHandler:
         """The lanes that may step, as they have been reset and have not failed since."""
         self.builder, self._contract, self._codecs = envs.builder, envs.contract, envs.codecs
         self._all_lanes, self._lockstep = list(range(self._contract.num_envs)), envs.is_lockstep
+        self._frames = self._contract.frames
         self._tracker = EpisodeTracker(self._contract)
         self._set_up(exact=False, policy="")
 
@@ -241,12 +244,15 @@ class EnvHandler:
             raise RequestError("NOT_READY", "no episode is in progress; reset before stepping")
         try:
             action = self._codecs.actions[len(lanes)].decode(packed, self.validator.check_action)
+            unread = self._unread(request) if request.unread else None
         except ValueError as error:
             raise RequestError("INVALID_ACTION", error) from None
         self.ready.difference_update(lanes)
         times.append(_now())
         if len(lanes) == 1:
-            observation, reward, ended, cut, info = self._env(lanes[0]).step(action)
+            env = self._env(lanes[0])
+            transition = env.step_without(action, unread) if unread else env.step(action)
+            observation, reward, ended, cut, info = transition
             times.append(_now())
             rewards = [as_reward(reward)]
             terminated, truncated = b"\1" if ended else b"\0", b"\1" if cut else b"\0"
@@ -264,6 +270,14 @@ class EnvHandler:
             )
         self.ready.update(lanes)
         return reply, info
+
+    def _unread(self, request: StepRequest) -> Frames:
+        """The frames that the client will not read, of the step that the request has come to."""
+        played = len(request.earlier)
+        unread = read_frames(request.unread[played] if played < len(request.unread) else "")
+        if unknown := unread - self._frames:
+            raise ValueError(f"the observation has no image at {min(unknown, key=repr)!r:.200}")
+        return unread
 
     def _step_many(self, lanes: Sequence[int], action: Action) -> Transition:
         if self._lockstep:

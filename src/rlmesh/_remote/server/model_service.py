@@ -20,6 +20,7 @@ from rlmesh._remote.server.model_handler import PredictHandler
 from rlmesh._remote.server.session import Hosted, JoinSession, RequestError
 from rlmesh._remote.transport import same_host
 from rlmesh._remote.transport.streams import Pollable, ServerEnd
+from rlmesh._remote.wire.frames import write_reads
 from rlmesh._remote.wire.messages import (
     Data,
     Fields,
@@ -235,6 +236,7 @@ class ModelSession(JoinSession[JoinRequest]):
             "predicts_chunks": binding.predicts_chunks,
             "batches": binding.batches,
             "unproven": binding.unproven,
+            "reads": write_reads(binding.spec.reads) if contract.skips_frames else None,
         }
         return (session if has_session else {}) | {
             "native_chunk": binding.native_chunk,

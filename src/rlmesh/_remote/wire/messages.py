@@ -71,6 +71,7 @@ class StepRequest(Protocol):
     further_actions: Sequence[Data]
     every_observation: bool
     stop_on_success: bool
+    unread: Sequence[str]
     earlier: list[Fields]
     """The replies to its steps before the last. The server adds this."""
 
@@ -234,6 +235,7 @@ class ResolveAdapterResponse(Protocol):
     predicts_chunks: bool
     batches: bool
     unproven: bool
+    reads: str
 
 
 class PredictResponse(Protocol):

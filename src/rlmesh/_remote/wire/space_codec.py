@@ -37,7 +37,7 @@ _MAX_PARTS = 1 << 14  # four bytes of a spec can stand for a space of ten thousa
 _MAX_PATH_BYTES = 1 << 24
 _MAX_STACKED_BYTES = 1 << 25
 _LARGE_BOX_SIZE = 1 << 12
-_UNSEEDABLE_KEY = "x.unseedable.v1"
+_UNSEEDABLE_KEY, _SKIPS_FRAMES_KEY = "x.unseedable.v1", "x.skip_frames.v1"
 _ANY_LENGTH = 2**31 - 1
 
 
@@ -252,9 +252,8 @@ def write_contract(contract: EnvContract, *, exact: bool) -> Any:
         if getattr(contract, side) is None:
             raise ValueError(f"an env needs an {side} to be used across a socket")
         write_space(getattr(contract, side), getattr(spec, side))
-    metadata = contract.metadata | (
-        {_UNSEEDABLE_KEY: True} if exact and not contract.seedable else {}
-    )
+    flags = {_UNSEEDABLE_KEY: not contract.seedable, _SKIPS_FRAMES_KEY: contract.skips_frames}
+    metadata = contract.metadata | {key: True for key, is_set in flags.items() if exact and is_set}
     spec.metadata.MergeFromString(bytes(meta_writer(exact=exact).map(metadata)))
     return message
 
@@ -294,6 +293,7 @@ def read_contract(message: Any, limit: int, *, lanes_alone: bool) -> EnvContract
         raise ValueError(f"a space is not valid: {error}") from None
     metadata = read_map(spec.metadata.SerializeToString())
     seedable = metadata.pop(_UNSEEDABLE_KEY, None) is not True
+    skips_frames = metadata.pop(_SKIPS_FRAMES_KEY, None) is True
     return EnvContract(
         id=spec.id,
         metadata=metadata,
@@ -304,4 +304,5 @@ def read_contract(message: Any, limit: int, *, lanes_alone: bool) -> EnvContract
         autoreset_mode=modes[message.autoreset_mode],
         resets_lanes=count == 1 or lanes_alone or message.takes_reset_mask,
         seedable=seedable,
+        skips_frames=skips_frames,
     )
