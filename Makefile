@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BUF ?= npx --yes @bufbuild/buf@1.76.0
 QUICK := $(addprefix --ignore tests/,benchmarks isolated sims frameworks peers ray screens soak) --numprocesses 3 --dist worksteal
 LINKLESS := $(addprefix --ignore tests/,adapters bench identity results venvs launchers/test_shipping.py runner/test_saving.py)
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix src/rlmesh/_core/*.,pyx pxd h))
+BUILD_INPUTS := pyproject.toml setup.py src/rlmesh/_venvs/extensions.py $(wildcard $(addprefix src/rlmesh/_core/*.,pyx pxd h))
 
 .PHONY: demo test test-grpc test-sims test-benchmarks test-benchmarks-full test-isolated test-frameworks test-peers test-ray test-screens test-versions test-oldest test-newest soak fuzz lint format proto bench
 

@@ -26,7 +26,11 @@ def environment_for(requirements: Requirements | None, python: Python) -> Enviro
     if requirements is None and python is None:
         return None
     environment = Environment(requirements, None if python is None else os.fspath(python))
-    return None if environment.is_current() else environment
+    if not environment.is_current():
+        return environment
+    if python is not None and requirements is not None and requirements.unmet():
+        environment.prepare()  # which says how to install any package that is missing altogether
+    return None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
