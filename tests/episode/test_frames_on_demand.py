@@ -242,3 +242,27 @@ def test_one_hook_that_needs_observations_gets_them_for_all():
     rlmesh.run(remembering(batched=False), Varied(), seeds=[2], execution_horizon=3, hooks=hooks)
 
     assert [[e.read("x/time")[0] for e in hook.events] for hook in hooks] == [[0, 1, 2]] * 2
+
+
+@pytest.mark.parametrize(("per_frame", "verdict"), [(0, "PASS"), (1, "FAIL")])
+def test_check_finds_an_env_whose_episode_depends_on_what_it_draws(cli, write, per_frame, verdict):
+    write(f"""
+        import studio
+
+        class Noisy(studio.Studio):
+            def reset(self, *, seed=None, options=None):
+                self.draws = 0
+                return super().reset(seed=seed + 9)
+
+            def draw(self, camera):
+                self.draws += {per_frame} * (camera not in self.unread)
+                return super().draw(camera)
+
+            def observe(self):
+                observation = super().observe()
+                return observation | {{"t": observation["t"] + self.draws}}
+
+        env = Noisy("log")
+    """)
+
+    assert f"{verdict}  skipping" in cli("check", "env.py", status=per_frame).stdout

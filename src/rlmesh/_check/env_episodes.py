@@ -30,6 +30,7 @@ from rlmesh._data.values import (
 from rlmesh._envs.env import Env
 from rlmesh._envs.success import bad_flag_error
 from rlmesh._envs.vector import info_of, row_of, split_ending
+from rlmesh._episode.frames import NO_FRAMES
 
 _EPISODES = 3
 _MAX_SEEDS = 8  # an env with few starts may give the same one three times by chance
@@ -94,6 +95,9 @@ class EpisodeChecks:
         alike = report.run("repeats", partial(_check_repeats, self._first, self._again, self._unit))
         report.run("varies", partial(_check_varies, self._first, self._unit, repeatable=alike))
         report.run("success", self._success_finding)
+        if isinstance(self._env, Env) and self._contract.skips_frames and alike:
+            advice = "in skip_rendering, leave out the drawing and nothing else"
+            report.run("skipping", partial(self._check_skipping, self._env), advice)
         if self._lanes > 1:
             longer = EpisodeLimits(
                 4 * self._limits.steps, 4 * self._limits.seconds
@@ -135,22 +139,37 @@ class EpisodeChecks:
     def _play(self, number: int, traces: dict[int, Trace], limits: EpisodeLimits) -> None:
         """Play the episode of that seed or trial, and keep its trace in `traces`."""
         self._played += 1
-        # The seed stays put between trials, or an env that ignored its trial would not show it.
-        by_trial = self._unit == "trial"
-        seed, options = (0, {TRIAL_INDEX: number}) if by_trial else (number * self._lanes, None)
         actions = random_actions(self._contract, self._lanes)
-        trace = traces[number] = [self._observe(self._env.reset(seed, options)[0])]
+        trace = traces[number] = [self._observe(self._reset(number))]
         for step in limits.count():
             observation, reward, terminated, truncated, info = self._env.step(next(actions))
             self._score(reward, info)
             flags = np.array([terminated, truncated], bool)
-            outcome = {"the reward": digest(reward), "the ending": digest(flags)}
-            trace.append(self._observe(observation) | outcome)
+            trace.append(self._observe(observation) | _outcome_digests(reward, flags))
             if step.bit_count() == 1 and not self._render():  # a frame can take a tenth of a second
                 return
             if flags.any():
                 self._ended += 1
                 return
+
+    def _reset(self, number: int) -> Observation:
+        # The seed stays put between trials, or an env that ignored its trial would not show it.
+        by_trial = self._unit == "trial"
+        seed, options = (0, {TRIAL_INDEX: number}) if by_trial else (number * self._lanes, None)
+        return self._env.reset(seed, options)[0]
+
+    def _check_skipping(self, env: Env) -> str:
+        """Play the first episode again, with the frames of two steps in three skipped."""
+        self._reset(0)
+        actions, whole = random_actions(self._contract, 1), self._first[0]
+        for step, expected in enumerate(whole[1:], 1):
+            unread = self._contract.frames if step % 3 else NO_FRAMES
+            observation, reward, *flags, _ = env.step_without(next(actions), unread)
+            found = _leaf_digests(observation) | _outcome_digests(reward, np.array(flags, bool))
+            for part in found.keys() - {path_name("observation", path) for path in unread}:
+                message = f"with frames skipped, {part} differed at step {step}"
+                require(found[part] == expected.get(part), message)
+        return "skipping frames changes nothing else"
 
     def _observe(self, observation: Observation) -> dict[str, str]:
         """Pass an observation to the value and camera checks, and return its leaves' digests."""
@@ -164,7 +183,7 @@ class EpisodeChecks:
         for path, leaf in value_leaves(rows[0]):
             if path in self._cameras:
                 self._cameras[path].add(self._played, leaf)
-        return {path_name("observation", p): digest(leaf) for p, leaf in value_leaves(observation)}
+        return _leaf_digests(observation)
 
     def _score(self, reward: Any, info: Info) -> None:
         """Check each lane's reward, and look for a success flag in its info."""
@@ -203,6 +222,14 @@ class EpisodeChecks:
             return Finding("skip", "no step was played")
         detail = "no info held a success flag" + ("" if self._ended else ", but no episode ended")
         return Finding("warn", detail, 'for a success rate, put a bool in info["is_success"]')
+
+
+def _leaf_digests(observation: Observation) -> dict[str, str]:
+    return {path_name("observation", p): digest(leaf) for p, leaf in value_leaves(observation)}
+
+
+def _outcome_digests(reward: object, flags: object) -> dict[str, str]:
+    return {"the reward": digest(reward), "the ending": digest(flags)}
 
 
 def _first_difference(one: Trace, other: Trace) -> tuple[int, str] | None:
