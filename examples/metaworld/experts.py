@@ -1,4 +1,9 @@
-"""Meta-World's scripted experts, as one model. `noise` weakens them."""
+"""Meta-World's scripted experts, as one model. `noise` weakens them.
+
+They are part of Meta-World, so this model needs it too: `pip install metaworld==3.1.2`.
+
+    rlmesh suite examples/metaworld/experts.py metaworld-mt50 --workers 8
+"""
 
 import warnings
 

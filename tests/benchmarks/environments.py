@@ -36,7 +36,7 @@ def reference_packages():
 
     def fill(folder):
         install = "--python", python, "install", "--no-compile", "--target", folder
-        pip(*install, "torch==2.13.0")
+        pip(*install, "--no-warn-conflicts", "torch==2.13.0", "draccus")
         pip(*install, "--no-deps", "--ignore-requires-python", "lerobot==0.7.1")
 
     return cached(f"references-{version}", fill)

@@ -1,4 +1,4 @@
-"""Every task of LIBERO and of Meta-World. It takes long, so pytest runs it only when it is named."""
+"""Every task of LIBERO and Meta-World. It is slow, so pytest runs it only when it is named."""
 
 import runpy
 

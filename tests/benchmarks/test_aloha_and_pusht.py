@@ -28,7 +28,7 @@ def test_episodes_and_greatest_rewards_are_the_official_ones(
 ):
     kind = name.partition("-")[0]
     official = call_meanwhile(name, plain_loops.lerobot_gym, kind, gym_id, 3, steps)
-    model = Traced(kind=kind, log=str(tmp_path / "log"))
+    model = Traced.from_config(kind=kind, log=str(tmp_path / "log"))
 
     result = rlmesh.run(model, name, episodes=3, max_episode_steps=steps, workers=workers)
 

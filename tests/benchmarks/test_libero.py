@@ -57,7 +57,7 @@ def test_episodes_are_the_official_ones_on_one_worker_on_two_and_after_a_kill(
             child.kill()
     assert len(traces_in(one)) == 2
     subprocess.run(command, check=True)
-    model = Traced(kind="libero", log=str(two), keys=keys)
+    model = Traced.from_config(kind="libero", log=str(two), keys=keys)
     rlmesh.run(model, target, episodes=EPISODES, max_episode_steps=STEPS, workers=2)
 
     assert traces_in(one) == traces_in(two) == official.result()

@@ -16,15 +16,7 @@ import rlmesh.bench
 from rlmesh.bench import metaworld as mt10
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "metaworld"
-SUITE = [
-    "suite",
-    EXAMPLE / "experts.py",
-    EXAMPLE / "mt10.toml",
-    "--workers",
-    "2",
-    "--episodes",
-    "4",
-]
+SUITE = ["suite", EXAMPLE / "experts.py", "metaworld-mt10", "--workers", "2", "--episodes", "4"]
 
 
 @pytest.mark.timeout(600)
