@@ -24,11 +24,12 @@ pytestmark = pytest.mark.timeout(600)
     ids=["cube", "insertion", "pusht"],
 )
 def test_episodes_and_greatest_rewards_are_the_official_ones(
-    name, gym_id, steps, workers, tmp_path
+    name, gym_id, steps, workers, tmp_path, monkeypatch
 ):
     kind = name.partition("-")[0]
     official = call_meanwhile(name, plain_loops.lerobot_gym, kind, gym_id, 3, steps)
-    model = Traced.from_config(kind=kind, log=str(tmp_path / "log"))
+    model = Traced.from_config(kind=kind)
+    monkeypatch.setenv("TRACE_LOG", str(tmp_path / "log"))
 
     result = rlmesh.run(model, name, episodes=3, max_episode_steps=steps, workers=workers)
 

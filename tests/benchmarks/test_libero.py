@@ -38,13 +38,14 @@ EPISODES, STEPS = 3, 2
     ids=["openvla", "openpi", "lerobot"],
 )
 def test_episodes_are_the_official_ones_on_one_worker_on_two_and_after_a_kill(
-    suite, task, convention, loop, seed, keys, tmp_path
+    suite, task, convention, loop, seed, keys, tmp_path, monkeypatch
 ):
     official = call_meanwhile(suite, loop, suite, task, seed, EPISODES, STEPS, references=True)
     target, one, two = f"{suite}@{convention}/{task}", tmp_path / "one", tmp_path / "two"
     command = [*RLMESH, "run", f"{HERE}/traced.py:Traced", target, "--out", tmp_path / "run"]
     command += ["--episodes", str(EPISODES), "--max-episode-steps", str(STEPS)]
-    command += ["--model-kwargs", json.dumps({"kind": "libero", "log": str(one), "keys": keys})]
+    command += ["--model-kwargs", json.dumps({"kind": "libero", "keys": keys})]
+    monkeypatch.setenv("TRACE_LOG", str(one))
 
     def has_saved_two():
         assert child.poll() is None
@@ -57,7 +58,8 @@ def test_episodes_are_the_official_ones_on_one_worker_on_two_and_after_a_kill(
             child.kill()
     assert len(traces_in(one)) == 2
     subprocess.run(command, check=True)
-    model = Traced.from_config(kind="libero", log=str(two), keys=keys)
+    monkeypatch.setenv("TRACE_LOG", str(two))
+    model = Traced.from_config(kind="libero", keys=keys)
     rlmesh.run(model, target, episodes=EPISODES, max_episode_steps=STEPS, workers=2)
 
     assert traces_in(one) == traces_in(two) == official.result()
@@ -66,10 +68,9 @@ def test_episodes_are_the_official_ones_on_one_worker_on_two_and_after_a_kill(
 def test_the_scripted_policy_solves_a_task_in_the_same_steps_as_in_a_plain_loop():
     plain = call_meanwhile("libero", plain_loops.libero_scripted, str(SCRIPTED), 2, references=True)
     model = runpy.run_path(SCRIPTED)["Scripted"]
+    small = rlmesh.Task("libero-spatial/0", {"frame_size": 32})
 
-    result = rlmesh.run(
-        model, "libero-spatial/0", episodes=2, workers=2, env_kwargs={"frame_size": 32}
-    )
+    (result,) = rlmesh.run_suite(model, {"bowl": small}, episodes=2, workers=2).values()
 
     assert [[one.success, one.steps] for one in result.episodes] == plain.result()
     assert (result.success_rate, result.advisories) == (1, ())

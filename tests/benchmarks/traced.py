@@ -1,6 +1,7 @@
 """The tracing policy as a model, which notes what it sees in a file that outlasts a kill."""
 
 import json
+import os
 
 import tracing
 
@@ -10,12 +11,13 @@ import rlmesh
 class Traced(rlmesh.Model):
     spec = rlmesh.NO_ADAPTER
 
-    def load(self, kind: str, log: str, keys: list | None = None):
-        self.kind, self.log, self.keys = kind, log, keys
+    def load(self, kind: str, keys: list | None = None):
+        self.kind, self.keys = kind, keys
 
     def predict(self, observation, context):
         seen, action = tracing.act(self.kind, observation, self.keys)
-        with open(self.log, "a") as file:
+        # If a parameter named the file, the model would count as changed whenever that grew.
+        with open(os.environ["TRACE_LOG"], "a") as file:
             print(json.dumps([context["episode_seed"], context["predict_index"], seen]), file=file)
         return action
 
