@@ -158,6 +158,11 @@ class PlayOptions:
         if self.video not in (None, "all", "failures"):
             raise ValueError(f'video must be "all", "failures" or None, got {self.video!r}')
 
+    @property
+    def count_is_open(self) -> bool:
+        """Whether nobody has said how many episodes to play."""
+        return self.episodes is None and self.seeds is None
+
     def use_official_settings(self, benchmark: Mapping[str, Any] | None) -> None:
         """Take a benchmark's episodes, seeds, cap and stop for whichever the user has not chosen.
 
@@ -166,7 +171,7 @@ class PlayOptions:
         if not benchmark:
             return
         official = benchmark["official"]
-        if self.episodes is None and self.seeds is None:
+        if self.count_is_open:
             self.episodes = self.count = whole_number("episodes", official["episodes"], 1)
         if self.seeds is None and self.base_seed is None:
             first = as_seed(official["seed_base"] + self.trial_index_base) or 0

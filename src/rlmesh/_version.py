@@ -12,7 +12,8 @@ _FRAMEWORKS = ("numpy", "gymnasium", "torch", "jax")
 
 
 def runtime_versions() -> dict[str, Any]:
-    loaded = {name: sys.modules[name] for name in _FRAMEWORKS if name in sys.modules}
+    # One that another thread is still importing has no version yet.
+    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _FRAMEWORKS}
     return {
         "package_version": __version__,
         "language": "python",
@@ -20,5 +21,5 @@ def runtime_versions() -> dict[str, Any]:
         "os": sys.platform,
         "os_version": platform.release(),
         "arch": platform.machine(),
-        "framework_versions": {name: str(module.__version__) for name, module in loaded.items()},
+        "framework_versions": {name: str(version) for name, version in versions.items() if version},
     }

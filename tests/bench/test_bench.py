@@ -144,6 +144,14 @@ def test_a_given_env_stays_open_and_must_show_its_config(loco):
     assert env.closes == 0
 
 
+def test_a_run_on_a_given_env_resumes(loco, tmp_path):
+    keywords = BIGYM | {"out": tmp_path}
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(half, env=loco.Env(loco.Config()), hooks=StopAfter(3), **keywords)
+
+    assert "record" in evaluate(half, env=loco.Env(loco.Config()), **keywords)
+
+
 def test_a_built_env_is_closed_when_the_policy_fails(loco):
     with pytest.raises(ZeroDivisionError):
         evaluate(breaks_once, **BIGYM)

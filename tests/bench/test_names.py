@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 
+import gymnasium as gym
 import pytest
 from crew import Stepper, StopAfter, Walk, facts
 from rigs import ROOT
@@ -37,6 +38,7 @@ def test_a_task_is_played_with_its_official_settings(run, word):
     [
         ({"episodes": 2}, {"seeds": [100, 101]}, "smoke run of 2"),
         ({"seeds": range(6)}, None, "seeds: official from 100, actual 0..5"),
+        ({"seeds": [None] * 6}, "unseeded", "seeds: official from 100, actual None"),
         ({"trial_index_base": 2}, {"seeds": range(102, 108)}, "trial_index_base"),
         ({"max_episode_steps": 50}, None, "max_episode_steps: official 6, actual 50"),
         ({"stop_on_success": False}, None, "stop_on_success: official True, actual False"),
@@ -46,7 +48,7 @@ def test_a_task_is_played_with_its_official_settings(run, word):
 def test_the_users_own_settings_win_and_earn_no_record(keywords, same_as, reason, tmp_path):
     result = rlmesh.run(Stepper, "walks/far", out=tmp_path, **keywords)
 
-    assert facts(result) == by_hand("far", **same_as or keywords)
+    assert same_as == "unseeded" or facts(result) == by_hand("far", **same_as or keywords)
     assert reason in summarize(result)["no_record_reason"]
     assert not (tmp_path / "record.json").exists()
 
@@ -60,7 +62,30 @@ def test_a_convention_has_settings_of_its_own_and_its_name_in_the_record():
 
 def test_a_session_takes_the_official_settings():
     with rlmesh.session(Stepper, "walks/level") as session:
-        assert facts(session.run()) == by_hand("level")
+        played = session.run()
+        assert facts(played) == by_hand("level")
+        for episode in played.episodes:
+            (observation, _), steps = session.reset(seed=episode.seed), 0
+            while not session.done:
+                observation, steps = session.step(session.predict(observation))[0], steps + 1
+            assert steps == episode.steps
+
+
+def test_a_record_holds_no_secret_and_goes_once_the_run_has_lost_it(tmp_path):
+    rlmesh.run(Stepper, "walks/far", out=tmp_path, checkpoint="https://me:hunter2222@example.com")
+    assert "hunter2222" not in (tmp_path / "record.json").read_text()
+
+    rlmesh.run(Stepper, "walks/far", out=tmp_path, episodes=7, force_resume=True)
+
+    assert list(tmp_path.glob("record*")) == []
+
+
+def test_a_wrapper_around_a_served_benchmark_is_a_violation(spawn):
+    with rlmesh.RemoteEnv(f"{spawn('walks').address}#far") as env:
+        assert "record" in summarize(rlmesh.run(Stepper, env))
+        wrapped = summarize(rlmesh.run(Stepper, gym.wrappers.TransformReward(env, abs)))
+
+    assert wrapped["protocol_violations"] == ["wrappers: official none, actual TransformReward"]
 
 
 @pytest.mark.parametrize(

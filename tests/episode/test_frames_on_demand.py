@@ -207,6 +207,30 @@ def test_a_resumed_run_replays_its_episode_without_drawing_more(log, tmp_path):
     assert steps_drawn(log) == [0, 4, 8]
 
 
+def test_a_hook_that_has_not_said_what_it_reads_can_render_the_last_frame(log):
+    class Rendering(Studio):
+        render_mode = "rgb_array"
+
+        def observe(self):
+            self.last = super().observe()
+            return self.last
+
+        def render(self):
+            return self.last["wrist"]
+
+    class Photographer(rlmesh.RunHooks):
+        def on_run_start(self, context):
+            self.render = context.frame_sources().render
+
+        def on_episode_end(self, result):
+            self.photo = self.render()
+
+    hook = Photographer()
+    rlmesh.run(viewer_of(log), Rendering(log), seeds=[3], execution_horizon=4, hooks=hook)
+
+    assert hook.photo.min() == 4
+
+
 def test_a_hook_is_not_shown_the_frames_that_no_hook_has_asked_for(log):
     rlmesh.run(viewer_of(log), AlwaysDrawn(Studio(log)), seeds=[2], hooks=(hook := Reads([WRIST])))
 
@@ -265,4 +289,4 @@ def test_check_finds_an_env_whose_episode_depends_on_what_it_draws(cli, write, p
         env = Noisy("log")
     """)
 
-    assert f"{verdict}  skipping" in cli("check", "env.py", status=per_frame).stdout
+    assert f"{verdict}  skipping" in cli("check", "env.py", status=1).stdout  # its frames are plain

@@ -161,7 +161,7 @@ def test_what_cannot_reach_it_is_refused(file, other):
     with pytest.raises(rlmesh.EnvironmentException, match="a function cannot travel"):
         rlmesh.run(Stepper, f"{file}:Judged", python=other)
     file.write_text(f'# /// script\n# dependencies = ["simulator"]\n# ///\n{file.read_text()}')
-    with pytest.raises(ValueError, match="it lacks simulator.*pip install"):
+    with pytest.raises(ValueError, match=r"it lacks simulator.*pip install"):
         rlmesh.run(Stepper, str(file), python=sys.executable)
     with pytest.raises(ValueError, match="nowhere"):
         rlmesh.run(Stepper, str(file), python="/nowhere/python")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from rlmesh._api.keywords import PlayKeywords, shows_keywords
 from rlmesh._data.arguments import as_seed, whole_number
-from rlmesh._data.contract import EnvContract
+from rlmesh._data.contract import BENCHMARK_KEY, EnvContract
 from rlmesh._data.values import Action, Observation
 from rlmesh._episode.lane import EpisodeRules, Step
 from rlmesh._episode.ports import Start
@@ -268,7 +268,11 @@ async def _reset(
                 stacklevel=5,
             )
     resources.forget_quit()  # the loop is the caller's, so the key ends only an episode
-    observation, info = await bound.lanes[0].reset(as_seed(seed), trial, EpisodeRules())
+    rules = EpisodeRules()
+    if benchmark := bound.contract.metadata.get(BENCHMARK_KEY):  # whose env has no cap of its own
+        (official := PlayOptions()).use_official_settings(benchmark)
+        rules = official.rules(chunked=False)
+    observation, info = await bound.lanes[0].reset(as_seed(seed), trial, rules)
     return bound.to_env_framework(observation), info
 
 

@@ -104,8 +104,8 @@ async def tasks_of(tasks: Tasks, options: SessionOptions, driver: Driver) -> dic
         return await _served_tasks(servers, options)
     found = find(tasks, "env", python=options.python)[0] if isinstance(tasks, str) else tasks
     if isinstance(found, IsolatedEnv):
-        listing = partial(found.call, _variants_here, stopped=lambda: driver.stopped)
-        found = {one.id: Task._of_variant(found, one) for one in await driver.to_thread(listing)}
+        variants = await found.call_async(driver, _variants_here)
+        found = {one.id: Task._of_variant(found, one) for one in variants}
     elif is_factory(found):
         factory: Any = found() if isinstance(found, type) else found
         found = {one.id: Task._of_variant(factory, one) for one in _variants_here(factory)}

@@ -104,14 +104,14 @@ def _csv_of(summary: Mapping[str, Any]) -> str:
     return csv_text([names, *([int(x) if type(x) is bool else x for x in row] for row in cells)])
 
 
-def _csv_path(path: str | os.PathLike[str]) -> Path:
+def csv_beside(path: str | os.PathLike[str]) -> Path:
     return Path(f"{os.fspath(path)}.episodes.csv")
 
 
 def save(summary: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """Write what `evaluate` returned as JSON, and its rows beside it as `PATH.episodes.csv`."""
     table, document = _csv_of(summary), strict_json(summary, indent=2) + "\n"
-    write_atomically(_csv_path(path), table)
+    write_atomically(csv_beside(path), table)
     write_atomically(path, document)
 
 
@@ -198,7 +198,7 @@ def verify(path: str | os.PathLike[str]) -> dict[str, Any]:
 
     One of an earlier version of its protocol gains `superseded`, which says how that differed.
     """
-    beside = _csv_path(path)
+    beside = csv_beside(path)
     if any(one.exists() and one.stat().st_size > _MAX_BYTES for one in (Path(path), beside)):
         raise ValueError(f"{path} or its CSV is larger than {_MAX_BYTES >> 20} MiB")
     try:

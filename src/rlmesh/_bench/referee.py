@@ -21,7 +21,7 @@ from rlmesh._bench.config import (
 from rlmesh._bench.protocol import Protocol
 from rlmesh._bench.timestep import StepType, pack_timestep
 from rlmesh._data.contract import BENCHMARK_KEY, EXTRAS_KEY, REPEATABLE_KEY, SUCCESS_RULE_KEY
-from rlmesh._data.values import Action, Observation
+from rlmesh._data.values import Action, Observation, space_leaves
 from rlmesh._envs.env import Env
 from rlmesh._envs.foreign import (
     can_be_seeded,
@@ -91,6 +91,8 @@ class Referee:
     What it finds reaches the run in its metadata, under BENCHMARK_KEY.
     """
 
+    is_referee = True
+
     def __init__(
         self, env: Any, task: str, settings: RefereeSettings, *, given: bool = False
     ) -> None:
@@ -110,7 +112,9 @@ class Referee:
         self.metadata = tags | contract.metadata
         if protocol.repeatable and not given:
             self.metadata[REPEATABLE_KEY] = True
-        self.metadata[BENCHMARK_KEY] = _facts(settings, task) | findings
+        leaves = space_leaves(contract.observation_space)
+        has_text = {"gives_instruction": any(isinstance(x, spaces.Text) for _, x in leaves)}
+        self.metadata[BENCHMARK_KEY] = _facts(settings, task) | has_text | findings
         self.metadata[SUCCESS_RULE_KEY] = flag_rule(protocol.success)
         self.render_mode, self.render, self.close = render_mode_of(env), inner.render, inner.close
         self.may_render = inner.renders

@@ -10,7 +10,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rlmesh._bench.record import Summary, row_of, save, statistics_of, statistics_over_tasks
+from rlmesh._bench.record import (
+    Summary,
+    csv_beside,
+    row_of,
+    save,
+    statistics_of,
+    statistics_over_tasks,
+)
 from rlmesh._bench.referee import flag_rule
 from rlmesh._options import DEFAULT_MAX_STEPS
 from rlmesh._secrets import redact
@@ -20,9 +27,9 @@ from rlmesh.results.episode import distinct
 RECORD_FILE = "record.json"
 
 
-def _run_violations(result: RunResult, official: Mapping[str, Any]) -> list[str]:
+def _run_violations(result: RunResult, facts: Mapping[str, Any]) -> list[str]:
     """List the keywords of `run` that depart from the protocol."""
-    identity, rule = result.identity, result.success_rule
+    identity, rule, official = result.identity, result.success_rule, facts["official"]
     cap = identity["max_episode_steps"]
     actual = {
         "max_episode_steps": None if cap == DEFAULT_MAX_STEPS else cap,
@@ -31,6 +38,7 @@ def _run_violations(result: RunResult, official: Mapping[str, Any]) -> list[str]
         "stop_on_success": identity["stop_on_success"],
         "trial_index_base": identity["trial_index_base"] or None,
         "until_width": result.until_width,
+        "instruction": identity["instruction"] if facts["gives_instruction"] else None,
     }
     found = [
         f"{name}: official {official.get(name)!r}, actual {value!r}"
@@ -38,7 +46,7 @@ def _run_violations(result: RunResult, official: Mapping[str, Any]) -> list[str]
         if value != official.get(name)
     ]
     first = official["seed_base"] + identity["trial_index_base"]
-    if any(one.seed not in (None, first + one.index) for one in result.episodes):
+    if any(one.seed != first + one.index for one in result.episodes):
         found.append(f"seeds: official from {first}, actual {identity['seeds']}")
     return found
 
@@ -63,7 +71,7 @@ def _task_summary(result: RunResult, method: str | None) -> Summary:
     facts, model = software.pop("benchmark"), result.identity["model"]
     official, substrate, interval = facts["official"], facts["substrate"], result.success_interval()
     rows = [row_of(one, facts["columns"], official["stop_on_success"]) for one in result.episodes]
-    violations = redact([*facts["violations"], *_run_violations(result, official)])
+    violations = redact([*facts["violations"], *_run_violations(result, facts)])
     shared = {
         "protocol": facts["protocol"],
         "convention": facts["convention"],
@@ -85,10 +93,11 @@ def _task_summary(result: RunResult, method: str | None) -> Summary:
     }
     if reason := _why_no_record(result, official["episodes"], violations):
         return summary | {"no_record_reason": reason}
+    checkpoint = result.identity["checkpoint"] or model.get("checkpoint") or "n/a"
     record = {
         "eval_protocol_version": facts["version"],
         "backend": (substrate or {}).get(facts["backend_field"]) or "none",
-        "checkpoint": str(result.identity["checkpoint"] or model.get("checkpoint") or "n/a"),
+        "checkpoint": redact(str(checkpoint)),
         "seed_base": official["seed_base"],
         "software": software,
     }
@@ -164,6 +173,10 @@ def verdict(summary: Summary) -> str:
 
 
 def save_record(result: RunResult | SuiteResult, out: str | os.PathLike[str]) -> None:
-    """Keep the record in the run's folder, if it has earned one."""
+    """Keep the record in the run's folder or, if it has earned none, remove any earlier one."""
+    path = Path(out).expanduser() / RECORD_FILE
     if "record" in (summary := summarize(result)):
-        save(summary, Path(out).expanduser() / RECORD_FILE)
+        save(summary, path)
+    else:
+        for file in (path, csv_beside(path)):
+            file.unlink(missing_ok=True)

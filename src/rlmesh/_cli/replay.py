@@ -47,6 +47,8 @@ _REWARD_TOLERANCE = 1e-4  # a network rounds differently in a batch of another s
 class _Throttle(RunHooks):
     """Hooks that slow a run to so many steps a second, so that it can be watched."""
 
+    needed_roles = ()
+
     def __init__(self, per_second: float) -> None:
         self._pause, self._due = 1 / per_second, 0.0
 

@@ -34,6 +34,8 @@ def _folder_stamp(folder: Path) -> list[int]:
 class CommandSaver(RunHooks):
     """Hooks that save the command once the run has been let into its folder."""
 
+    needed_roles = ()
+
     def __init__(self, folder: Path, command: dict[str, object]) -> None:
         self._folder, self._command = folder.absolute(), redact(command) | {"cwd": os.getcwd()}
         self.resumed = 0

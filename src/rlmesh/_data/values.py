@@ -74,6 +74,8 @@ def replace_leaves(value: Any, replacements: Mapping[Path, object], path: Path =
         return replacements[path]
     if not (keys := {one[len(path)] for one in replacements if one[: len(path)] == path}):
         return value
+    if not isinstance(value, Mapping | tuple | list):
+        raise ValueError(f"{path_name('observation', path)} should hold frames, but is {value!r}")
     inner = dict(value) if isinstance(value, Mapping) else dict(enumerate(value))
     inner |= {key: replace_leaves(inner.get(key), replacements, (*path, key)) for key in keys}
     return inner if isinstance(value, Mapping) else tuple(inner.values())

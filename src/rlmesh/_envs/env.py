@@ -13,7 +13,7 @@ import re
 import reprlib
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, Protocol, TypeGuard
 
@@ -22,7 +22,13 @@ from numpy.typing import NDArray
 
 from rlmesh._core.checked_env import EnvStepper
 from rlmesh._core.tally import truth
-from rlmesh._data.contract import SUCCESS_RULE_KEY, EnvContract, metadata_of
+from rlmesh._data.contract import (
+    BENCHMARK_KEY,
+    REPEATABLE_KEY,
+    SUCCESS_RULE_KEY,
+    EnvContract,
+    metadata_of,
+)
 from rlmesh._data.frameworks import Framework, to_numpy
 from rlmesh._data.values import Action, Observation, value_leaves
 from rlmesh._envs.autoreset import autoreset_mode, parse_mode
@@ -120,6 +126,14 @@ def _is_seedable(env: object) -> bool:
     return can_be_seeded(env) and (not isinstance(served, EnvContract) or served.seedable)
 
 
+def _as_wrapped(env: object, benchmark: Mapping[str, Any]) -> dict[str, Any]:
+    """The metadata that changes if a benchmark's env is inside a wrapper, which may alter it."""
+    if any(getattr(type(env), mark, False) for mark in ("is_referee", "is_remote")):
+        return {}
+    violations = [*benchmark["violations"], f"wrappers: official none, actual {type(env).__name__}"]
+    return {BENCHMARK_KEY: {**benchmark, "violations": violations}, REPEATABLE_KEY: False}
+
+
 def _contract_of(env: object, autoreset: str | None = None) -> EnvContract:
     """Read an env's contract. `autoreset` is the mode of a vector env that declares none."""
     vector = vector_in(env)
@@ -127,6 +141,8 @@ def _contract_of(env: object, autoreset: str | None = None) -> EnvContract:
     metadata = metadata_of(env)
     if rule := benchmark_rule(env):
         metadata.setdefault(SUCCESS_RULE_KEY, rule)
+    if BENCHMARK_KEY in metadata:
+        metadata |= _as_wrapped(env, metadata[BENCHMARK_KEY])
     name = getattr(getattr(env, "spec", None), "id", None)
     count = int(getattr(vector, "num_envs", 1))
     if autoreset is not None:

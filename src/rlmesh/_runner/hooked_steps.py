@@ -20,16 +20,18 @@ class HookedSteps:
 
     def __init__(self, hooks: HookCaller, bound: BoundTask) -> None:
         self._hooks, self._bound, self._roles = hooks, bound, hooks.roles
+        contract = bound.contract
         self._reads = hooks.roles != frozenset()
         self._watched: Frames | None = None if hooks.roles is None else NO_FRAMES
         self._hidden: dict[tuple[object, ...], None] = {}
         if hooks.roles:
-            contract = bound.contract
             is_tagged = ENV_METADATA_KEY in contract.metadata
             paths = paths_of_roles(contract, hooks.roles) if is_tagged else set()
             self._watched = contract.frames & paths
             # On any env, so that a hook which reads more than it says cannot work on some only.
             self._hidden = dict.fromkeys(contract.frames - paths)
+        if hooks.may_render and contract.skips_frames and contract.renders_rgb:
+            self._watched = None  # its `render` may give the last frame that it drew
 
     def rules(self, rules: EpisodeRules) -> EpisodeRules:
         """Those rules, with what the hooks read."""

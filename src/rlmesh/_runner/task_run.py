@@ -269,9 +269,9 @@ class TaskRun:
 
     async def _record(self, result: EpisodeResult, lane: Lane, attempt: Attempt) -> bool:
         """Count and save an episode. Returns False if filming it may have cost the lane its env."""
+        self.results.add(result)
         # Filmed before it is saved, so that a run which is killed meanwhile films it on resuming.
         is_sound = not self._filmer or result.success or await self._filmer.film(lane, attempt)
-        self.results.add(result)
         if self._writer is not None:
             self._gather_advisories()
             await self._writer.add(result)

@@ -79,7 +79,10 @@ class WorkerPool(SlotPool):
         await self._workers.open()
         model = self._model or await self._place_models()  # before envs take all the room
         requests = await self._workers.pack([builder for builder, _ in self._envs.values()])
-        self.size = min(self.size, sum(max(task.unplayed, 1) for task in tasks))
+        # An env that only its worker can import may turn out to have an official count.
+        envs = self._envs.values()
+        if not any(isinstance(env, ByName) and own.count_is_open for env, own in envs):
+            self.size = min(self.size, sum(max(task.unplayed, 1) for task in tasks))
         for (task, (builder, options)), request in zip(self._envs.items(), requests, strict=True):
             binder = TaskBinder(model, options, self._run, task.cleanup, task.name)
             self.tasks[task] = _SharedTask(binder, builder, request, self.size)

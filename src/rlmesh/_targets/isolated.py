@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -58,6 +60,16 @@ class IsolatedEnv:
         """Make that call in a process of its own, building the environment first if need be."""
         named = self.by_name(function, *arguments)
         return self.environment.prepare(stopped).call(ByName.load, named, stopped=stopped)
+
+    async def call_async(self, driver: Driver, function: Callable[..., Any]) -> Any:
+        """As `call`, on another thread. It stops once the run has, or nobody awaits it any more."""
+        abandoned = threading.Event()
+        try:
+            return await driver.to_thread(
+                partial(self.call, function, stopped=lambda: driver.stopped or abandoned.is_set())
+            )
+        finally:
+            abandoned.set()
 
 
 class SoleWorker:

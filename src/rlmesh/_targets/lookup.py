@@ -16,8 +16,9 @@ from typing import Any
 import gymnasium
 
 from rlmesh._bench.protocol import Protocol
-from rlmesh._bench.referee import RefereeFactory
+from rlmesh._bench.referee import Referee, RefereeFactory
 from rlmesh._bench.registry import factory_for, named_benchmark, protocol_names
+from rlmesh._data.contract import BENCHMARK_KEY
 from rlmesh._discovery import import_module, member
 from rlmesh._envs.builder import EnvBuilder, is_factory
 from rlmesh._envs.env import is_env
@@ -217,7 +218,7 @@ def env_here(source: object, keywords: Mapping[str, object], autoreset: str | No
 def benchmark_of(env: object) -> Mapping[str, Any] | None:
     """The official settings of an env that has been looked up, if it is a benchmark's task."""
     if not isinstance(env, EnvBuilder | IsolatedEnv):
-        return None
+        return env.metadata[BENCHMARK_KEY] if isinstance(env, Referee) else None
     factory = env.factory if isinstance(env, EnvBuilder) else env.source
     if not isinstance(factory, RefereeFactory):
         return None

@@ -149,7 +149,7 @@ class HookCaller:
     """Calls a task's hooks. For each event it keeps only the methods that were overridden."""
 
     def __init__(
-        self, hooks: Iterable[RunHooks], driver: Driver, *, no_steps_for: RunHooks | None = None
+        self, hooks: Sequence[RunHooks], driver: Driver, *, no_steps_for: RunHooks | None = None
     ) -> None:
         self._driver = driver
         self.failure: Exception | None = None
@@ -168,6 +168,10 @@ class HookCaller:
         roles = frozenset(role for need in needs for role in (["render"] if need is None else need))
         self.roles = None if "render" in roles else roles
         """All that any `on_step` reads, or None if one may read anything, or render."""
+        self.may_render = any(
+            _needed_roles(hook) is None for hook in hooks if hook is not no_steps_for
+        )
+        """Whether one has not said what it reads, and so may render as an episode ends."""
         self.want_steps = bool(self.methods["on_step"])
         self.films = any(type(method) is _Native for method in self.methods["on_step"])
         """Whether a video is being made, whose time must not count against an episode's."""

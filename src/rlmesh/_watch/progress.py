@@ -24,6 +24,8 @@ def progress_hooks(wanted: bool | None, counts: Callable[[], Sequence[int]]) -> 
 class _ProgressBar(RunHooks):
     """Counts episodes, successes and errors on a tqdm bar, which opens with the first task."""
 
+    needed_roles = ()
+
     def __init__(self, counts: Callable[[], Sequence[int]]) -> None:
         self._counts, self._tasks_left = counts, len(counts())
         self._scored = self._succeeded = self._errors = 0

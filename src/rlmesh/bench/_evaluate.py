@@ -66,6 +66,8 @@ class _Callable:
 class _ProgressLog(RunHooks):
     """Hooks that print a task's violations, and a line for each of its episodes."""
 
+    needed_roles = ()
+
     def __init__(self, episodes: int, prefix: str) -> None:
         self._episodes, self._prefix, self._successes, self._scored = episodes, prefix, 0, 0
 
