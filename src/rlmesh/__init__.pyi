@@ -1,4 +1,4 @@
-from . import adapters, bench, launchers, numpy, params, policies, spaces
+from . import adapters, bench, launchers, numpy, params, policies, spaces, wrappers
 from ._api.describe import DESCRIBE_SCHEMA_VERSION, describe, describe_json
 from ._api.env_factory import EnvFactory
 from ._api.model import Model, RemoteModel
@@ -99,5 +99,6 @@ __all__ = [
     "session",
     "spaces",
     "trial_index",
+    "wrappers",
     "write_report",
 ]

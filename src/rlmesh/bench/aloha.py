@@ -49,6 +49,16 @@ class Aloha(LeRobotEnv):
         super().__init__(self._core, config)
         # Its own space ends at 1 radian, though it clips nothing, and the elbows start at 1.16.
         self.action_space = spaces.Box(-np.inf, np.inf, self._core.action_space.shape, np.float32)
+        # Its own task draws three cameras at each step, of which the env returns one.
+        task = self._core._env.task
+        task.get_observation, self._core._format_raw_obs = task.get_qpos, self._observe
+
+    def _observe(self, joints: Any) -> dict[str, Any]:
+        physics = self._core._env.physics
+        pixels = {"top": physics.render(480, 640, "top").copy() if self._draws else None}
+        if self._core.obs_type == "pixels":
+            return pixels
+        return {"pixels": pixels, "agent_pos": joints}
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

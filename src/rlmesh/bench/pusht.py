@@ -15,11 +15,28 @@ from rlmesh.bench._lerobot import LeRobotEnv, lerobot_protocol
 _OFFICIAL = {"obs_type": "pixels_agent_pos", "observation_height": 96, "observation_width": 96}
 
 
-def make_env(task: str, config: Mapping[str, Any] | None = None, **overrides: Any) -> LeRobotEnv:
+class PushT(LeRobotEnv):
+    """PushT's one task. An episode ends when it succeeds, and has no cap."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+        self._core = import_module("gym_pusht.envs").PushTEnv(**config)
+        super().__init__(self._core, config)
+        self._draw, self._core._render = self._core._render, self._draw_if_read
+
+    def _draw_if_read(self, visualize: bool = False) -> Any:
+        return self._draw(visualize) if visualize or self._draws else None
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        self._core._last_action = None  # or `render` would mark the last episode's last action
+        return super().reset(seed=seed, options=options)
+
+
+def make_env(task: str, config: Mapping[str, Any] | None = None, **overrides: Any) -> PushT:
     """Build the env, with the official config unless another is given."""
-    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    chosen = chosen_config(_OFFICIAL, config, overrides)
-    return LeRobotEnv(import_module("gym_pusht.envs").PushTEnv(**chosen), chosen)
+    return PushT(chosen_config(_OFFICIAL, config, overrides))
 
 
 PUSHT = lerobot_protocol(

@@ -100,6 +100,7 @@ def _protocol(name: str, convention: Convention) -> Protocol:
         exempt=("render_mode",),
         success="any",
         stop_on_success=True,
+        repeatable=True,
     )
 
 

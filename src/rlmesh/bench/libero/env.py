@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import string
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
@@ -24,7 +23,9 @@ from rlmesh.bench.libero.assets import find_assets, unusable_assets
 from rlmesh.bench.libero.conventions import CONVENTIONS
 from rlmesh.bench.libero.package import import_libero, read_start_states, task_files
 from rlmesh.bench.libero.scenes import Scenes
+from rlmesh.bench.libero.simulator import CAMERAS, Simulator
 from rlmesh.bench.libero.tasks import SUITES, instruction_for
+from rlmesh.wrappers._spaces import box_for
 
 _OBSERVATION_TAGS: dict[str, adapt.ImageTag | adapt.StateTag | adapt.TextTag] = {
     "agentview_image": adapt.ImageTag(adapt.IMAGE_PRIMARY, upside_down=True),
@@ -41,6 +42,7 @@ _ACTION = adapt.Action(
     adapt.Actuator(adapt.ACTION_DELTA_ROT, 3, "axis_angle"),
     adapt.Actuator(adapt.ACTION_GRIPPER, 1),
 )
+_IMAGES = tuple(f"{camera}_image" for camera in CAMERAS)
 SETTLING_STEPS = 10
 _STAY_OPEN = (0, 0, 0, 0, 0, 0, -1)
 
@@ -58,20 +60,7 @@ def tags_for(objects: Iterable[str] = ()) -> adapt.EnvTags:
 def _space_of(value: Any) -> spaces.Space[Any]:
     if isinstance(value, str):
         return spaces.Text(256, charset=string.ascii_letters + string.digits + " ")
-    low, high = (0, 255) if value.dtype == np.uint8 else (-np.inf, np.inf)
-    return spaces.Box(low, high, value.shape, value.dtype)
-
-
-def _build(libero: Any, bddl: Path, frame_size: int, assets: Path) -> Any:
-    try:
-        return libero.envs.OffScreenRenderEnv(
-            bddl_file_name=str(bddl),
-            camera_heights=frame_size,
-            camera_widths=frame_size,
-            ignore_done=True,  # or robosuite would refuse a step after its thousandth
-        )
-    except (OSError, ParseError, ValueError) as error:  # the last is from MuJoCo's compiler
-        raise unusable_assets(assets, error) from None
+    return box_for(value)
 
 
 class Libero(gymnasium.Env[dict[str, Any], Any]):
@@ -108,20 +97,26 @@ class Libero(gymnasium.Env[dict[str, Any], Any]):
         libero = import_libero(assets := find_assets())
         bddl, starts = task_files(libero, suite, task)
         self._starts, self._next_trial = read_start_states(starts), 0
-        # Building draws a scene too, which must not disturb the caller's generator.
-        self._env = Stream(0).call(_build, libero, bddl, self._frame_size, assets)
-        self._simulator = self._env.env
+        try:
+            # Building draws a scene too, which must not disturb the caller's generator.
+            self._simulator: Simulator = Stream(0).call(Simulator, libero, bddl, self._frame_size)
+        except (OSError, ParseError, ValueError) as error:  # the last is from MuJoCo's compiler
+            raise unusable_assets(assets, error) from None
         self._scenes = Scenes(self._simulator, self._convention)
+        self._frames, core = self._simulator.frames, self._simulator.env
+        self._skipped: set[str | int] = set()
 
-        sample = self._observe(self._simulator._get_observations(force_update=True))
+        with self._frames.skipping():
+            sample = self._observe(core._get_observations(force_update=True))
+        sample |= dict.fromkeys(_IMAGES, np.empty((frame_size, frame_size, 3), np.uint8))
         self.observation_space = spaces.Dict({key: _space_of(x) for key, x in sample.items()})
         self.action_space = spaces.Box(-1, 1, (7,), np.float32)
         self.spec = EnvSpec(f"{suite}/{task}", kwargs=self.config)
         self.metadata = {
             "render_modes": ["rgb_array"],
-            "render_fps": self._simulator.control_freq,
+            "render_fps": core.control_freq,
             ENV_RESET_OPTIONS_KEY: [TRIAL_INDEX],
-            **tags_for(self._simulator.objects_dict).to_metadata(),
+            **tags_for(core.objects_dict).to_metadata(),
         }
 
     @property
@@ -135,13 +130,11 @@ class Libero(gymnasium.Env[dict[str, Any], Any]):
             "render_mode": self.render_mode,
         }
 
-    def _use_own_context(self) -> None:
-        """robosuite draws and frees in the thread's current GL context, which may be another's."""
-        if context := getattr(self._simulator.sim, "_render_context_offscreen", None):
-            context.gl_ctx.make_current()
+    def skip_rendering(self, leaves: frozenset[tuple[str | int, ...]]) -> None:
+        """Until this is called again, nobody reads these image leaves of what `step` returns."""
+        self._skipped = {name for name, *_ in leaves}
 
     def _observe(self, observation: dict[str, Any]) -> dict[str, Any]:
-        self._frame = observation["agentview_image"]
         return {**observation, "instruction": self._instruction}
 
     def reset(
@@ -152,22 +145,22 @@ class Libero(gymnasium.Env[dict[str, Any], Any]):
             trial = self._next_trial if seed is None else seed - self._convention.seed_base
         trial %= len(self._starts)
         self._next_trial = trial + 1
-        self._use_own_context()
-        self._scenes.reset(trial, seed)
-        observation = self._env.set_init_state(self._starts[trial])
-        for _ in range(self._settling_steps):  # the objects start in the air
-            observation, *_ = self._env.step(_STAY_OPEN)
+        with self._frames.skipping():
+            self._scenes.reset(trial, seed)
+            self._simulator.set_state(self._starts[trial])
+            for _ in range(self._settling_steps):  # the objects start in the air
+                self._simulator.step(_STAY_OPEN)
+        observation = self._simulator.env._get_observations()
         return self._observe(observation), {"task": self._task, "is_success": False}
 
     def step(self, action: Action) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:
-        self._use_own_context()
-        observation, reward, done, _ = self._env.step(np.array(action, np.float64))
+        with self._frames.skipping(self._skipped):
+            observation, reward, done, _ = self._simulator.step(np.array(action, np.float64))
         return self._observe(observation), reward, bool(done), False, {"is_success": bool(done)}
 
     def render(self) -> Any:
-        """The last frame of the main camera, upright."""
-        return self._frame[::-1, ::-1].copy() if self.render_mode else None
+        """The last frame of the main camera, upright. If it was skipped, it is drawn now."""
+        return self._frames.last(_IMAGES[0])[::-1, ::-1].copy() if self.render_mode else None
 
     def close(self) -> None:
-        self._use_own_context()
         self._simulator.close()

@@ -9,17 +9,16 @@ again, so each reset draws more numbers than the last. Steps draw nothing.
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rlmesh._core.streams import Stream, numpy_seed
 from rlmesh.bench.libero.conventions import Convention
+from rlmesh.bench.libero.simulator import Simulator
 
 _MAX_ATTEMPTS = 100
 
@@ -41,9 +40,9 @@ def _seeded(seed: int) -> Any:
 class Scenes:
     """Gives a new robosuite env of LIBERO's the scene of any of a convention's episodes."""
 
-    def __init__(self, simulator: Any, convention: Convention) -> None:
+    def __init__(self, simulator: Simulator, convention: Convention) -> None:
         self._simulator, self._convention = simulator, convention
-        self._samplers = list(simulator.object_property_initializers)
+        self._samplers = list(simulator.env.object_property_initializers)
         self._no_room = import_module("robosuite.utils.errors").RandomizationError
         # Draws made within it reach neither the episode's generator nor another thread's.
         self._stream = Stream(0)
@@ -54,7 +53,7 @@ class Scenes:
         """Reset for this episode. The seed counts only if the convention seeds each reset."""
         while (known := len(self._histories) - 1) < trial:
             self._histories.append(self._after(self._draw_only, known, None))
-        history = self._after(self._simulator.reset, trial, seed)
+        history = self._after(self._simulator.env.reset, trial, seed)
         if known == trial and self._convention.env_seed is not None:
             self._histories.append(history)
 
@@ -73,7 +72,7 @@ class Scenes:
         lock = np.random.get_bit_generator().lock  # type: ignore[attr-defined]
         with lock:
             np.random.set_state(history.generator)
-        self._simulator.object_property_initializers = self._samplers * history.loads
+        self._simulator.env.object_property_initializers = self._samplers * history.loads
         for attempt in range(1, _MAX_ATTEMPTS + 1):
             with contextlib.suppress(self._no_room):
                 reset()
@@ -83,16 +82,7 @@ class Scenes:
 
     def _draw_only(self) -> None:
         """Draw the numbers that a reset would, without loading, compiling or rendering."""
-        simulator, sim = self._simulator, self._simulator.sim
-        simulator.object_property_initializers += self._samplers
-        # Whether an object fits, and so how often its place is drawn, depends on these.
-        sim.model.body_pos[:], sim.model.body_quat[:] = self._compiled_poses
-        sim.reset()
-        sim.forward()
-        simulator._reset_internal()
-
-    @functools.cached_property
-    def _compiled_poses(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """The bodies' positions and rotations before any reset has moved the furniture."""
-        model = import_module("mujoco").MjModel.from_xml_string(self._simulator.model.get_xml())
-        return model.body_pos.copy(), model.body_quat.copy()
+        self._simulator.env.object_property_initializers += self._samplers
+        # Whether an object fits, and so how often its place is drawn, depends on the furniture.
+        self._simulator.restore()
+        self._simulator.env._reset_internal()
