@@ -5,7 +5,6 @@ rlmesh serve examples/fetch/env.py --port 5555
 
 import gymnasium as gym
 import gymnasium_robotics
-import numpy as np
 
 import rlmesh
 import rlmesh.adapters as adapt
@@ -13,14 +12,19 @@ import rlmesh.adapters as adapt
 gym.register_envs(gymnasium_robotics)
 
 
-class WithCamera(gym.ObservationWrapper):
-    def __init__(self, env, pixels):
-        super().__init__(env)
-        camera = gym.spaces.Box(0, 255, (pixels, pixels, 3), np.uint8)
-        self.observation_space = gym.spaces.Dict({**env.observation_space, "camera": camera})
+class ShowGoal(gym.ObservationWrapper):
+    """Moves the goal's marker at every step.
+
+    Fetch's own `render` does that, and so changes the steps after it. A camera may be skipped, and
+    must therefore change nothing.
+    """
 
     def observation(self, observation):
-        return {**observation, "camera": self.env.render()}
+        self.unwrapped._render_callback()
+        return observation
+
+    def render(self):
+        return self.unwrapped.mujoco_renderer.render("rgb_array")
 
 
 class PickAndPlace(rlmesh.EnvFactory):
@@ -46,4 +50,5 @@ class PickAndPlace(rlmesh.EnvFactory):
 
     def make(self, pixels: int = 256):
         env = gym.make("FetchPickAndPlace-v4", render_mode="rgb_array", width=pixels, height=pixels)
-        return WithCamera(env, pixels)
+        env = ShowGoal(env)
+        return rlmesh.wrappers.Cameras(env, {"camera": env.render})

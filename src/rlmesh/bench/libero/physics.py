@@ -32,7 +32,7 @@ class CompiledModel:
             if isinstance(array := getattr(self.model, name), np.ndarray):
                 if name.startswith(_ASSETS):
                     array.flags.writeable = False
-                else:
+                elif array.flags.writeable:
                     self._arrays[name] = array.copy()
 
     def can_stand_for(self, xml: str) -> bool:

@@ -16,7 +16,7 @@ class Simulator:
     """Holds, as `env`, the robosuite env that LIBERO's `OffScreenRenderEnv` would hold.
 
     Its reset is still robosuite's hard reset, which writes the task's XML anew. But while that XML
-    stays the same, the compiled model is restored, and the GL context keeps its meshes and textures.
+    stays the same, the compiled model is restored, and the GL context is kept.
     """
 
     def __init__(self, libero: Any, bddl: Path, frame_size: int) -> None:
