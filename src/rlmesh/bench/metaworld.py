@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 import pickle
@@ -12,6 +13,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
+from numpy.random import RandomState
 from numpy.typing import NDArray
 
 from rlmesh._bench.protocol import Protocol
@@ -97,24 +99,23 @@ def _classes() -> Mapping[str, Any]:
 
 
 @functools.cache
-def _draw_goals(tasks: tuple[str, ...], seed: int) -> dict[str, NDArray[np.float64]]:
-    """The goals of Meta-World's benchmark of these tasks, which are drawn in turn from one stream.
+def _draw_goals(tasks: tuple[str, ...], seed: int) -> tuple[NDArray[np.float64], RandomState]:
+    """The goals of the last of these tasks, and the stream from which all are drawn in turn.
 
     Meta-World itself seeds NumPy's global generator for this, from which any other thread may draw
     meanwhile. A generator of our own gives the same numbers, and nothing else can reach it.
     """
-    stream, goals = np.random.RandomState(seed), {}
-    for task in tasks:
-        env, drawn = _classes()[task](), []
-        env.np_random, env.seeded_rand_vec, env._freeze_rand_vec = stream, True, False
-        # Its usual 50 steps draw nothing, and take most of a reset's time.
-        env._reset_hand = functools.partial(env._reset_hand, 1)
-        for _ in range(_GOALS_PER_TASK):
-            env.reset()
-            drawn.append(env._last_rand_vec)
-        env.close()
-        goals[task] = np.array(drawn)
-    return goals
+    stream = copy.deepcopy(_draw_goals(tasks[:-1], seed)[1]) if tasks[1:] else RandomState(seed)
+    env, goals = _classes()[tasks[-1]](), []
+    env.np_random, env.seeded_rand_vec, env._freeze_rand_vec = stream, True, False
+    # Its usual 50 steps and its observations draw nothing, and take most of a reset's time.
+    env._reset_hand = functools.partial(env._reset_hand, 1)
+    env._get_obs = functools.partial(np.zeros, _OBSERVATION_SIZE)
+    for _ in range(_GOALS_PER_TASK):
+        env.reset()
+        goals.append(env._last_rand_vec)
+    env.close()
+    return np.array(goals), stream
 
 
 def goals_digest(goals: NDArray[np.float64]) -> str:
@@ -146,7 +147,8 @@ class MetaWorld(gymnasium.Wrapper[Any, Any, Any, Any]):
         if task not in (known := tasks if use_one_hot else _classes()):
             raise TargetError(unknown_name("task", task, known))
         self.task_name, self._goal_seed = task, goal_seed
-        self.goals = _draw_goals(tasks if task in tasks else (task,), goal_seed)[task].copy()
+        so_far = tasks[: tasks.index(task) + 1] if task in tasks else (task,)
+        self.goals = _draw_goals(so_far, goal_seed)[0].copy()
         self._one_hot = np.array([name == task for name in tasks if use_one_hot], np.float64)
         self._core = _classes()[task](render_mode=render_mode)
         self._core.max_path_length = max_path_length
@@ -212,6 +214,7 @@ def _protocol(
         exempt=("use_one_hot",),
         success="any",
         stop_on_success=True,
+        repeatable=True,
         superseded=superseded,
     )
 

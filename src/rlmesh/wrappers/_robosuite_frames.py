@@ -35,7 +35,7 @@ class DeferredFrames:
 
     def __init__(self, simulator: Any) -> None:
         self._simulator = simulator
-        self._skipped: Container[str] | None = ()
+        self._skipped: Container[object] | None = ()
         self._mujoco = import_module("mujoco")
         self._macros = import_module("robosuite.macros")
         self._defaults = import_module("robosuite.utils.observables")
@@ -48,7 +48,7 @@ class DeferredFrames:
         simulator._get_observations = self._get_observations
 
     @contextlib.contextmanager
-    def skipping(self, names: Container[str] | None = None) -> Iterator[None]:
+    def skipping(self, names: Container[object] | None = None) -> Iterator[None]:
         """Within this, the env gives None for these frames, or by default for all that it can."""
         before, self._skipped = self._skipped, names
         try:
