@@ -107,7 +107,10 @@ def libero(suite, number, episodes, steps, quick):
     If `quick`, only an episode's first and last frames are compared, and the plain loop draws no
     others. It compiles its model and makes its GL context at each reset all the same.
     """
+    never_closed = None if quick else make(suite, number, frame_size=64)
     env, ours, theirs = make(suite, number, frame_size=64), {}, {}
+    del never_closed  # which must not take the other's meshes and textures with it
+    gc.collect()
     actions = np.random.default_rng(number).uniform(-1, 1, (episodes, steps, 7))
     patterns = [random_pattern(env, steps, episode) for episode in range(episodes)]
     if quick:
@@ -175,7 +178,7 @@ def robosuite_lift(steps, options):
     import robosuite
     from robosuite.utils.observables import create_gaussian_noise_corrupter
 
-    def lift():
+    def lift(**options):
         cameras = ["agentview", "robot0_eye_in_hand", "birdview"]
         sizes = {"camera_heights": 32, "camera_widths": 48, "camera_depths": True}
         env = robosuite.make(
@@ -185,12 +188,13 @@ def robosuite_lift(steps, options):
         env.modify_observable("birdview_image", "corrupter", create_gaussian_noise_corrupter(0, 1))
         return env
 
-    env, ours, theirs = Robosuite(lift()), {}, {}
+    env, ours, theirs = Robosuite(lift(**options)), {}, {}
     actions = np.random.default_rng(0).uniform(-1, 1, (steps, *env.action_space.shape))
     for seed in 1, 0:
         observation, _ = env.reset(seed=seed)
         assert observation in env.observation_space
         ours[seed, "reset"] = digests(observation)
+        gc.collect()
         for step, leaves in enumerate(random_pattern(env, steps, seed)):
             observation, reward, terminated, done, info = step_without(env, actions[step], leaves)
             assert not terminated
@@ -199,7 +203,8 @@ def robosuite_lift(steps, options):
                 ours[seed, "render"] = digests(env.render())
     env.close()
 
-    plain = lift()
+    # With its default renderer, robosuite 1.5 spoils the frames when it collects an old GL context.
+    plain = lift(**options, renderer="mujoco")
     for seed in 0, 1:
         np.random.seed(seed)
         if hasattr(plain, "rng"):

@@ -40,6 +40,8 @@ class Robosuite(gymnasium.Env[dict[str, Any], Any]):
     def __init__(self, env: Any) -> None:
         self.env, self._simulator = env, _simulator_in(env)
         self._frames = DeferredFrames(self._simulator)
+        self._initialize_sim = self._simulator._initialize_sim
+        self._simulator._initialize_sim = self._replace_sim
         self._skipped: set[str | int] = set()
         self._stream: Stream | None = None
         # A forced update would move the sensors' timers, but a reset puts them back.
@@ -86,6 +88,16 @@ class Robosuite(gymnasium.Env[dict[str, Any], Any]):
     def close(self) -> None:
         self._frames.use_own_context()
         self._simulator.close()
+
+    def _replace_sim(self, xml_string: str | None = None) -> None:
+        """Free the old GL context before a hard reset makes another.
+
+        robosuite 1.5 leaves it to the garbage collector. Its meshes and textures are then freed by
+        number in the new context, which spoils that episode's frames.
+        """
+        self._frames.use_own_context()
+        self._simulator._destroy_sim()
+        self._initialize_sim(xml_string)
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call it with the global generators as the last seed left them, if there was one."""

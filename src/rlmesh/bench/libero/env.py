@@ -99,7 +99,7 @@ class Libero(gymnasium.Env[dict[str, Any], Any]):
         self._starts, self._next_trial = read_start_states(starts), 0
         try:
             # Building draws a scene too, which must not disturb the caller's generator.
-            self._simulator: Simulator = Stream(0).call(Simulator, libero, bddl, self._frame_size)
+            self._simulator = Stream(0).call(Simulator, libero, bddl, self._frame_size, self)
         except (OSError, ParseError, ValueError) as error:  # the last is from MuJoCo's compiler
             raise unusable_assets(assets, error) from None
         self._scenes = Scenes(self._simulator, self._convention)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,9 @@ from rlmesh.bench.libero.physics import CompiledModel, sharing_stages
 from rlmesh.wrappers._robosuite_frames import DeferredFrames
 
 CAMERAS = ("agentview", "robot0_eye_in_hand")
+# The garbage collector would free a simulator's meshes and textures by number, in whichever GL
+# context is current, and so spoil another's frames. These wait to be closed by the next one.
+_abandoned: list[Simulator] = []
 
 
 class Simulator:
@@ -19,7 +24,10 @@ class Simulator:
     stays the same, the compiled model is restored, and the GL context is kept.
     """
 
-    def __init__(self, libero: Any, bddl: Path, frame_size: int) -> None:
+    def __init__(self, libero: Any, bddl: Path, frame_size: int, owner: object) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                _abandoned.pop().close()
         self._frame_size = frame_size
         self._compiled: CompiledModel | None = None
         problem = libero.envs.bddl_utils.get_problem_info(str(bddl))["problem_name"]
@@ -38,6 +46,7 @@ class Simulator:
             camera_widths=frame_size,
             ignore_done=True,  # or robosuite would refuse a step after its thousandth
         )
+        weakref.finalize(owner, _abandoned.append, self)
 
     def _initialize_sim(self) -> None:
         env, xml = self.env, self.env.model.get_xml()
