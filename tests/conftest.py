@@ -13,6 +13,7 @@ import rlmesh
 from rlmesh._secrets import _known_secrets
 
 os.environ.setdefault("MUJOCO_GL", "osmesa")
+os.environ |= {"HF_HUB_OFFLINE": "1", "UV_PYTHON_DOWNLOADS": "never"}
 # So that child processes find rigs.py, and the same rlmesh as this one.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])

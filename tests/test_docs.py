@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
 # Every example is run as it stands, but smaller, and without a GPU or a cluster.
 SMALLER = {
+    '"libero-spatial"': "Factory",
     r"range\(500?\)": "range(4)",
     r"workers=\d+": "workers=2",
     "episodes=5000": "episodes=4",

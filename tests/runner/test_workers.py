@@ -352,7 +352,7 @@ def test_whatever_fails_each_episode_is_counted_once(lanes, retries, troubles):
 
     async def connect(task):
         resources = run.for_task(task.cleanup)
-        envs = [env_target(Flaky(), options, driver) for _ in range(lanes)]
+        envs = [env_target(Flaky(), options, driver, None) for _ in range(lanes)]
         ports = [(await env.open(resources))[0] for env in envs]
         binder = TaskBinder(model, options, run, task.cleanup)
         bound = await binder.bind(envs[0], ports[0].contract, lanes, resources)

@@ -99,6 +99,10 @@ def _python_in(settings: _TaskSettings, file: Path) -> str | None:
     return str(path.absolute()) if "/" in python or path.exists() else python
 
 
+def _as_keyword(python: Python) -> dict[str, Any]:
+    return {} if python is None else {"python": python}
+
+
 def read_suite(file: Path, python: Python = None) -> tuple[dict[str, Task], dict[str, Any]]:
     """Read a suite's tasks, and the keywords of `run` for them all. `python` is the flag's."""
     where, tasks = "", dict[str, Task]()
@@ -110,17 +114,18 @@ def read_suite(file: Path, python: Python = None) -> tuple[dict[str, Task], dict
             own = _checked(table, _TaskSettings)
             if not (word := own.env or top.env) or name in planned:
                 raise ValueError("there is another of that name" if word else "it has no `env`")
-            keywords: dict[str, Any] = own.keywords() | {"python": _python_in(own, file) or python}
+            keywords = own.keywords() | _as_keyword(_python_in(own, file) or python)
             planned[name] = word, top.params | own.params, keywords
         if not (planned or top.env):
             raise ValueError("it has no [tasks.NAME], and no `env` whose variants to take")
     except (OSError, ValueError, msgspec.ValidationError, RecursionError) as error:
         raise click.UsageError(f"{file}{where}: {getattr(error, 'strerror', error)}") from None
     for name, (word, params, keywords) in planned.items():
-        env = load_env(_relative_to_suite(word, file), params, keywords["python"])
+        env = load_env(_relative_to_suite(word, file), params, keywords.get("python"))
         tasks[name] = Task(env, **keywords)
     if not planned:
         tasks = list_tasks(servers_or_name(_relative_to_suite(top.env or "", file)), python)
         for task in tasks.values():
-            task.params, task.options["python"] = top.params | task.params, python
+            task.params = top.params | task.params
+            task.options.update(_as_keyword(python))  # type: ignore[typeddict-item]
     return tasks, shared
