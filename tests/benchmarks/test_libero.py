@@ -73,10 +73,9 @@ def test_the_scripted_policy_solves_a_task_in_the_same_steps_as_in_a_plain_loop(
     (result,) = rlmesh.run_suite(model, {"bowl": small}, episodes=2, workers=2).values()
 
     assert [[one.success, one.steps] for one in result.episodes] == plain.result()
-    assert (result.success_rate, result.advisories) == (1, ())
-    assert rlmesh.bench.summarize(result)["protocol_violations"] == [
-        "frame_size: official 256, actual 32"
-    ]
+    assert result.success_rate == 1
+    (advisory,) = result.advisories
+    assert "frame_size: official 256, actual 32" in advisory
 
 
 def test_tasks_instructions_start_states_and_caps_are_those_of_libero_and_lerobot():
