@@ -7,6 +7,7 @@ import pytest
 from habits import Drift, Drifts, Noisy, Stateless, lanes, plain_loop, played
 
 import rlmesh
+from rlmesh._core.streams import Stream
 
 
 def draws():
@@ -132,3 +133,17 @@ def test_the_hooked_functions_keep_their_hashes_and_work_in_hot_loops(python):
         assert (table[random.random], table[random.getrandbits]) == (1, 2)
         assert type(np.random.get_bit_generator().jumped()) is np.random.MT19937
     """)
+
+
+def test_setting_numpys_state_keeps_each_streams_spare_normal_deviate():
+    def after_one_draw(seed):
+        (generator := np.random.RandomState(seed)).randn()
+        return generator
+
+    one, other = Stream(1), Stream(2)
+    one.call(np.random.randn)
+
+    other.call(lambda: np.random.set_state(after_one_draw(3).get_state()))
+
+    assert other.call(np.random.randn) == after_one_draw(3).randn()
+    assert one.call(np.random.randn) == after_one_draw(1).randn()

@@ -273,6 +273,15 @@ class MT19937(PlainMT19937):
         return plain.__reduce__()
 
 
+cdef object plain_set_state = np.random.set_state
+
+
+def set_state(state):
+    """Before 2.4, NumPy sets the spare normal deviate without the lock, so in the wrong stream."""
+    with numpy_bit_generator().lock:
+        plain_set_state(state)
+
+
 cdef hook_numpy():
     global current_stream
     cdef PyObject *outer = current_stream
@@ -282,5 +291,6 @@ cdef hook_numpy():
         state = np.random.get_state(legacy=False)
         np.random.set_bit_generator(generator)
         np.random.set_state(state)
+        np.random.set_state = set_state
     finally:
         current_stream = outer
