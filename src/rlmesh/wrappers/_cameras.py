@@ -14,14 +14,17 @@ from rlmesh._data.values import Action
 from rlmesh.wrappers._spaces import box_for
 
 _STATE = "state"
+# A call of `mj_forward` shows in these, and the next step may depend on any of them.
+_MUJOCO_FIELDS = ("qpos", "qvel", "qacc_warmstart", "xpos", "site_xpos")
 
 
 class Cameras(gymnasium.Wrapper[dict[str, Any], Any, Any, Any]):
     """Adds each camera's frame to the observation, and calls it only if that frame will be read.
 
     A camera is a function of no arguments, such as `env.render`. It must change nothing in the env,
-    or an episode would depend on who watches it. An observation that is not a dict goes under the
-    key "state". To learn the frames' spaces, this resets the env and calls each camera once.
+    or an episode would depend on who watches it; in an env with MuJoCo's `data`, that is checked.
+    An observation that is not a dict goes under the key "state". To learn the frames' spaces, this
+    resets the env and calls each camera once.
     """
 
     def __init__(
@@ -57,8 +60,24 @@ class Cameras(gymnasium.Wrapper[dict[str, Any], Any, Any, Any]):
     def _with_frames(
         self, observation: Any, skipped: frozenset[tuple[str | int, ...]]
     ) -> dict[str, Any]:
-        frames = {x: None if (x,) in skipped else self._draw(x) for x in self._cameras}
+        frames = {x: None if (x,) in skipped else self._draw_checked(x) for x in self._cameras}
         return {**(observation if self._is_dict else {_STATE: observation}), **frames}
+
+    def _mujoco_state(self) -> list[bytes]:
+        data = getattr(self.unwrapped, "data", None)
+        fields = (getattr(data, name, None) for name in _MUJOCO_FIELDS)
+        return [field.tobytes() for field in fields if isinstance(field, np.ndarray)]
+
+    def _draw_checked(self, name: str) -> Any:
+        before, frame = self._mujoco_state(), self._draw(name)
+        if self._mujoco_state() != before:
+            raise RuntimeError(
+                f"the camera {name!r} changes the simulation, as Gymnasium-Robotics' render does, "
+                "so results would depend on which frames are drawn; make that change at every "
+                "step instead, and give a camera that only draws, such as "
+                "lambda: env.unwrapped.mujoco_renderer.render('rgb_array')"
+            )
+        return frame
 
     def _draw(self, name: str) -> Any:
         # It is copied, since cameras that share a renderer may share its buffer too.
