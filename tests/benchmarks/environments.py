@@ -25,7 +25,9 @@ pathlib.Path("answer.json").write_text(json.dumps(answer))
 
 
 def interpreter_for(benchmark):
-    return Environment(get_protocol(benchmark).requirements).prepare()
+    """The interpreter for a benchmark's name, or for other requirements."""
+    is_name = isinstance(benchmark, str)
+    return Environment(get_protocol(benchmark).requirements if is_name else benchmark).prepare()
 
 
 @functools.cache

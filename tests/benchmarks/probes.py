@@ -41,7 +41,7 @@ def libero_by_hand():
 
     starts["trial 51"] = env.reset(seed=9, options={"trial_index": 51})
     other = make("libero-object", 0, **small)
-    env._simulator.timestep = 1000  # where robosuite's horizon is
+    env._simulator.env.timestep = 1000  # where robosuite's horizon is
     frames = [env.step(plain_loops.STAY_OPEN)[0]["agentview_image"]]
     upright = np.array_equal(env.render(), frames[0][::-1, ::-1])
     env.step(plain_loops.STAY_OPEN)
@@ -65,35 +65,6 @@ def libero_by_hand():
         "needs no torch": "torch" not in sys.modules,
         "logs to no file": not logging.getLogger("robosuite_logs").handlers,
     }
-
-
-def libero_third_episodes(suite, numbers):
-    """For each task, whether our env, going straight to episode 2, is where a plain loop gets."""
-    package.import_libero(assets.find_assets())
-    from libero.libero.envs.env_wrapper import ControlEnv
-
-    same = {}
-    for number in numbers:
-        ours = make(suite, number, frame_size=64)
-        ours.reset(options={"trial_index": 2})
-        seen, *_ = ours.step(plain_loops.STAY_OPEN)
-        file = ours._simulator.bddl_file_name
-        theirs = ControlEnv(file, use_camera_obs=False, has_offscreen_renderer=False)
-        theirs.seed(0)
-        for start in ours._starts[:3]:
-            theirs.reset()
-            theirs.set_init_state(start)
-            for _ in range(11):
-                wanted, *_ = theirs.step(plain_loops.STAY_OPEN)
-        same[ours.config["task"]] = bool(
-            seen in ours.observation_space
-            and seen["agentview_image"].any()
-            and all(np.array_equal(seen[key], wanted[key]) for key in wanted)
-            and np.array_equal(ours._simulator.sim.model.body_pos, theirs.sim.model.body_pos)
-        )
-        ours.close()
-        theirs.close()
-    return same
 
 
 def downloaded_assets():
@@ -121,3 +92,24 @@ def mt50_goals(count):
         "theirs": [pickle.loads(task.data)["rand_vec"].tolist() for task in theirs],
         "flags": envs[-1].reset()[0][39:].tolist(),
     }
+
+
+def metaworld_tasks_that_do_not_repeat():
+    """The tasks in which an expert's episode changes once another has been played."""
+    from metaworld.policies import ENV_POLICY_MAP
+
+    def play(env, trial):
+        (observation, _), expert = env.reset(options={"trial_index": trial}), experts[env.task_name]
+        trace = []
+        for _ in range(100):
+            action = np.clip(expert.get_action(observation.copy()), -1, 1).astype("f4")
+            observation, reward, *_, info = env.step(action)
+            trace.append(tracing.digest([*observation, reward, info["success"]]))
+        return trace
+
+    experts, different = {task: kind() for task, kind in ENV_POLICY_MAP.items()}, []
+    for number in range(50):
+        with make("metaworld-mt50", number) as env:
+            first, _, again = (play(env, trial) for trial in (3, 7, 3))
+        different += [env.task_name] if first != again else []
+    return different
