@@ -92,7 +92,7 @@ proto: $(VENV)/.test
 		$(sort $(patsubst proto/%,%,$(shell find proto -name '*.proto')))
 
 bench: $(VENV)/.sims $(VENV)/.test $(VENV)/.screens
-	set -e; for name in steps features sizes network sessions scale watching; do $(BIN)/python benchmarks/$$name.py; done
+	set -e; for name in steps features sizes network sessions scale watching failure_videos end_to_end/race; do $(BIN)/python benchmarks/$$name.py; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
