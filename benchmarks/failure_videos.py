@@ -12,7 +12,9 @@ from pathlib import Path
 import rlmesh
 import rlmesh.adapters as adapt
 
-Scripted = runpy.run_path(str(Path(__file__).parents[1] / "examples/libero/scripted.py"))["Scripted"]
+Scripted = runpy.run_path(str(Path(__file__).parents[1] / "examples/libero/scripted.py"))[
+    "Scripted"
+]
 TASK, EPISODES, ROUNDS = "libero-spatial/0", 4, 2
 
 
