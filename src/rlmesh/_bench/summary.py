@@ -66,10 +66,21 @@ def _why_no_record(result: RunResult, official: int, violations: list[str]) -> s
     return "; ".join(reason for reason, applies in reasons.items() if applies)
 
 
+def _figures(result: RunResult | SuiteResult) -> Summary:
+    interval = result.success_interval()
+    return {
+        "episodes": result.num_episodes,
+        "success_rate": result.success_rate,
+        "success_interval": interval and list(interval),
+        "mean_extras": result.mean_extras,
+        "num_errors": result.num_errors,
+    }
+
+
 def _task_summary(result: RunResult, method: str | None) -> Summary:
     software = dict(result.fingerprint)
     facts, model = software.pop("benchmark"), result.identity["model"]
-    official, substrate, interval = facts["official"], facts["substrate"], result.success_interval()
+    official, substrate = facts["official"], facts["substrate"]
     rows = [row_of(one, facts["columns"], official["stop_on_success"]) for one in result.episodes]
     violations = redact([*facts["violations"], *_run_violations(result, facts)])
     shared = {
@@ -80,11 +91,7 @@ def _task_summary(result: RunResult, method: str | None) -> Summary:
         "substrate": substrate or software,
     }
     summary = shared | {
-        "episodes": result.num_episodes,
-        "success_rate": result.success_rate,
-        "success_interval": interval and list(interval),
-        "mean_extras": result.mean_extras,
-        "num_errors": result.num_errors,
+        **_figures(result),
         "episode_rewards": [row["reward"] for row in rows],
         "episode_records": rows,
         "env_config": redact(facts["config"]),
@@ -127,14 +134,10 @@ def _why_no_suite_record(result: SuiteResult, tasks: Mapping[str, Summary]) -> s
 
 def _suite_summary(result: SuiteResult, method: str | None) -> Summary:
     tasks = {name: _task_summary(run, method) for name, run in result.items() if is_benchmark(run)}
-    first, interval = next(iter(tasks.values())), result.success_interval()
+    first = next(iter(tasks.values()))
     shared = {name: first[name] for name in ("protocol", "convention", "method")}
     summary = shared | {
-        "episodes": result.num_episodes,
-        "success_rate": result.success_rate,
-        "success_interval": interval and list(interval),
-        "mean_extras": result.mean_extras,
-        "num_errors": result.num_errors,
+        **_figures(result),
         "tasks": tasks,
     }
     if reason := _why_no_suite_record(result, tasks):
