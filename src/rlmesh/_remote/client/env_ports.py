@@ -52,6 +52,7 @@ class ServedEnvPort(EnvPort):
         self._actions = client.codecs.actions[1]
         self._observations: ValueCodec | None = None
         self._names: Fields = {}
+        self._episode = Episode(id="")
         self._plan: Fields | None = None
         self._played: deque[Transition | Exception] = deque()  # by the server, ahead of our caller
 
