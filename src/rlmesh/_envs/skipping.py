@@ -27,7 +27,7 @@ _BLIND_WRAPPERS = (
 def _layers_that_ignore_frames(env: Any) -> list[Any]:
     """The env and those within it, down to the first that may read or draw a frame."""
     layers = [env]
-    while type(layers[-1]) in _BLIND_WRAPPERS and "step" not in vars(layers[-1]):
+    while type(layers[-1]) in _BLIND_WRAPPERS:
         layers.append(layers[-1].env)
     return layers
 
@@ -38,7 +38,10 @@ def can_skip_frames(env: object) -> bool:
     A subclass that overrides only `step`, or a wrapper that passes attributes on, does not know
     that frames may be missing, so its env draws them all.
     """
-    core = _layers_that_ignore_frames(env)[-1]
+    *wrappers, core = _layers_that_ignore_frames(env)
+    # This comes first, as reading an object's `__dict__` slows every later use of its attributes.
+    if not hasattr(core, _METHOD) or any("step" in vars(wrapper) for wrapper in wrappers):
+        return False
     for owner in (core, *type(core).__mro__):
         if (members := getattr(owner, "__dict__", {})).keys() & {_METHOD, "step"}:
             return callable(members.get(_METHOD))
